@@ -1,0 +1,81 @@
+//! Blocks, and the table that says how much of each one is on disk.
+
+use std::ops::Range;
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+/// The unit of checking, claiming and fetching.
+pub const BLOCK_SIZE: u64 = 4 << 20;
+
+/// Bytes of one block's row in the table.
+pub(crate) const ROW: usize = 8;
+
+/// How many blocks an object of `size` bytes has.
+pub fn block_count(size: u64) -> usize {
+    size.div_ceil(BLOCK_SIZE) as usize
+}
+
+/// Where `block` lies in an object of `size` bytes.
+pub fn block_range(size: u64, block: usize) -> Range<u64> {
+    let start = block as u64 * BLOCK_SIZE;
+    start..size.min(start + BLOCK_SIZE)
+}
+
+/// A running CRC-32C.
+#[derive(Clone, Debug)]
+pub struct Crc(Digest);
+
+impl Default for Crc {
+    fn default() -> Self {
+        Self(Digest::new(CrcAlgorithm::Crc32Iscsi))
+    }
+}
+
+impl Crc {
+    /// The CRC of `bytes`.
+    pub fn of(bytes: &[u8]) -> u32 {
+        crc_fast::crc32_iscsi(bytes)
+    }
+
+    /// Continues from bytes whose CRC is `value`.
+    pub(crate) fn resume(value: u32) -> Self {
+        Self(Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, u64::from(!value)))
+    }
+
+    /// Takes in the next bytes.
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    /// The CRC of all bytes so far.
+    pub fn value(&self) -> u32 {
+        self.0.finalize() as u32
+    }
+}
+
+/// A table row: the first `len` bytes of a block were written, and have this CRC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fill {
+    /// How many bytes.
+    pub len: u32,
+    /// Their CRC-32C.
+    pub crc: u32,
+}
+
+impl Fill {
+    /// Whether this row covers all of the block at `range`.
+    pub fn covers(self, range: &Range<u64>) -> bool {
+        u64::from(self.len) == range.end - range.start
+    }
+
+    pub(crate) fn encode(self) -> [u8; ROW] {
+        (u64::from(self.len) | u64::from(self.crc) << 32).to_le_bytes()
+    }
+
+    /// A row that claims more than the block at `range` holds counts as empty.
+    pub(crate) fn decode(row: [u8; ROW], range: &Range<u64>) -> Self {
+        let row = u64::from_le_bytes(row);
+        let fill = Self { len: row as u32, crc: (row >> 32) as u32 };
+        if fill.len == 0 || u64::from(fill.len) > range.end - range.start { Self::default() } else { fill }
+    }
+}

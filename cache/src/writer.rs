@@ -1,0 +1,144 @@
+//! Filling one block of a partial entry, under its lock: data first, table second.
+
+use std::collections::HashSet;
+use std::io;
+use std::sync::{Arc, MutexGuard, PoisonError};
+
+use crate::table::ROW;
+use crate::{At, Crc, Entry, Fill, Result, block_range, os};
+
+/// The table follows the data this closely, so a kill loses little even with hundreds of blocks in flight.
+const RECORD_EVERY: u32 = 256 << 10;
+
+/// The answer to a request to fill a block.
+#[derive(Debug)]
+pub enum Claim {
+    /// The block is the caller's to fill.
+    Won(Box<Writer>),
+    /// Someone else is filling it.
+    Busy,
+    /// There is nothing to fill: read it.
+    Present,
+}
+
+/// The sole right to append to one block. Dropping it keeps what was written.
+#[derive(Debug)]
+pub struct Writer {
+    entry: Arc<Entry>,
+    block: usize,
+    crc: Crc,
+    written: u32,
+    recorded: u32,
+    /// Whether every byte so far went through this writer.
+    seen_all: bool,
+}
+
+impl Entry {
+    pub(crate) fn claims(&self) -> MutexGuard<'_, HashSet<usize>> {
+        self.claims.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Asks for the right to fill `block`, without waiting.
+    pub fn claim(self: &Arc<Self>, block: usize) -> Result<Claim> {
+        let is_present = || self.fill(block).covers(&block_range(self.size, block)) || self.is_frozen();
+        if is_present() {
+            return Ok(Claim::Present);
+        }
+        Ok(match self.lock(block)? {
+            None => Claim::Busy,
+            Some(_) if is_present() => Claim::Present,
+            Some(writer) => Claim::Won(Box::new(writer)),
+        })
+    }
+
+    /// Marks a block that failed its check as missing. False if the entry is past changing, and must be replaced.
+    pub fn forget(self: &Arc<Self>, block: usize) -> Result<bool> {
+        if self.is_frozen() {
+            return Ok(false);
+        }
+        match self.lock(block)? {
+            Some(_) if self.is_frozen() => Ok(false),
+            Some(mut writer) => writer.restart().map(|()| true),
+            None => Ok(true),
+        }
+    }
+
+    fn lock(self: &Arc<Self>, block: usize) -> Result<Option<Writer>> {
+        if let Some(kind) = self.read_only {
+            return Err(io::Error::from(kind)).at("write", &self.label());
+        }
+        let mut claims = self.claims();
+        if claims.contains(&block) || !os::try_lock(&self.table, block as u64..block as u64 + 1) {
+            return Ok(None);
+        }
+        claims.insert(block);
+        let Fill { len, crc } = self.fill(block);
+        let crc = Crc::resume(crc);
+        Ok(Some(Writer { entry: self.clone(), block, crc, written: len, recorded: len, seen_all: len == 0 }))
+    }
+}
+
+impl Writer {
+    /// How many bytes of the block are there.
+    pub fn written(&self) -> u64 {
+        self.written.into()
+    }
+
+    /// The start of the block as an earlier run left it. If that fails its check, the block starts again, empty.
+    pub fn resume(&mut self) -> Result<Vec<u8>> {
+        let mut start = Vec::new();
+        if self.written > 0 && !self.entry.read(self.block, &mut start) {
+            start.clear();
+            self.restart()?;
+        }
+        self.seen_all = true;
+        Ok(start)
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        (self.crc, self.written, self.seen_all) = (Crc::default(), 0, true);
+        self.entry.set_checked(self.block, false);
+        self.record()
+    }
+
+    /// Adds the next bytes of the block.
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let range = block_range(self.entry.size, self.block);
+        let offset = range.start + self.written();
+        assert!(bytes.len() as u64 <= range.end - offset, "bytes past the end of their block");
+        let reserved = if self.written == 0 { os::reserve(&self.entry.data, range.clone()) } else { Ok(()) };
+        if let Err(error) = reserved.and_then(|()| os::write_at(&self.entry.data, bytes, offset)) {
+            return Err(error).at("write", &self.entry.label());
+        }
+        self.crc.update(bytes);
+        self.written += bytes.len() as u32;
+        let full = range.start + self.written() == range.end;
+        self.entry.set_checked(self.block, full && self.seen_all);
+        if full || self.written - self.recorded >= RECORD_EVERY { self.record() } else { Ok(()) }
+    }
+
+    /// Sends the block on its way to the disk, so that dirty pages do not pile up.
+    pub fn start_writeback(&self) {
+        os::start_writeback(&self.entry.data, block_range(self.entry.size, self.block));
+    }
+
+    fn record(&mut self) -> Result<()> {
+        let row = Fill { len: self.written, crc: self.crc.value() }.encode();
+        if let Err(error) = os::write_at(&self.entry.table, &row, (self.block * ROW) as u64) {
+            return Err(error).at("write", &self.entry.label());
+        }
+        self.recorded = self.written;
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if self.written != self.recorded {
+            // On failure the row stays at an earlier length, which is still true.
+            let _ = self.record();
+        }
+        os::unlock(&self.entry.table, self.block as u64..self.block as u64 + 1);
+        self.entry.claims().remove(&self.block);
+    }
+}

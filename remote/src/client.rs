@@ -1,0 +1,142 @@
+//! The state that all requests share, and one attempt at a request.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::{HeaderMap, StatusCode};
+use reqwest::Response;
+use tokio::sync::OnceCell;
+use tokio::time::timeout;
+use url::Url;
+
+use crate::error::Retry;
+use crate::reply::{Refusal, origin, read_body};
+use crate::retry::Patience;
+use crate::stores::{self, Request, Store, s3::Account};
+use crate::transport::Transport;
+use crate::{Error, ErrorKind, Link, Place, Result};
+
+/// How to talk to stores. The AWS and hub settings not named here are read where their own tools read them.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The S3 endpoint, ahead of the configured one.
+    pub endpoint_url: Option<String>,
+    /// Send no credentials to S3 or the hub.
+    pub anonymous: bool,
+    /// The most requests in flight.
+    pub max_concurrency: usize,
+    /// Silence before a request is reissued.
+    pub stall_timeout: Duration,
+    /// Time without progress before giving up.
+    pub retry_timeout: Duration,
+    /// The same, for an endpoint that has never accepted a connection.
+    pub connect_timeout: Duration,
+}
+
+/// Connections, credentials and what has been learnt about the link. Clones share them.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    settings: Settings,
+    transport: Transport,
+    link: Arc<Link>,
+    aws: OnceCell<Arc<Account>>,
+}
+
+/// One request, as its store should address it.
+pub(crate) struct Call<'a> {
+    pub store: &'a dyn Store,
+    /// What errors call the thing asked for.
+    pub subject: &'a str,
+    pub request: Request,
+    /// Headers that go to every hop, unsigned.
+    pub headers: HeaderMap,
+    /// How long to wait for the head of the reply.
+    pub wait: Duration,
+}
+
+impl Client {
+    /// Does no I/O.
+    pub fn new(settings: Settings) -> Self {
+        let (transport, link) = (Transport::default(), Link::new(settings.max_concurrency));
+        Self(Arc::new(Shared { settings, transport, link, aws: OnceCell::new() }))
+    }
+
+    /// The place that `url` names. Sends no request.
+    pub async fn locate(&self, url: &str) -> Result<Place> {
+        let (store, path) = stores::locate(self, url).await?;
+        Ok(Place { client: self.clone(), store, path })
+    }
+
+    /// The link that this client's requests share.
+    pub fn link(&self) -> &Arc<Link> {
+        &self.0.link
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    pub(crate) async fn aws(&self) -> Result<Arc<Account>> {
+        self.0.aws.get_or_try_init(async || Account::load(self.settings()).await.map(Arc::new)).await.cloned()
+    }
+
+    /// Sends `call` once. Replies that speak of the object's version or size (412, 416) are left to the caller.
+    pub(crate) async fn send(&self, call: Call<'_>) -> Result<Response> {
+        let Call { store, subject, request, headers, wait } = call;
+        let began = Instant::now();
+        let sent = timeout(wait, self.0.transport.get(subject, &request, &headers, self.link())).await;
+        let silent = |_| Error::broken(subject, &origin(&request.url), format_args!("no answer for {wait:.1?}"));
+        let response = sent.map_err(silent)??;
+        let status = response.status();
+        if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS {
+            self.link().note_answer(began.elapsed());
+        }
+        if status.is_success() || matches!(status.as_u16(), 412 | 416) {
+            return Ok(response);
+        }
+        let refusal = Refusal::read(response, subject, self).await;
+        let error = store.explain(&request, &refusal).await;
+        if error.kind == ErrorKind::Throttled {
+            self.link().note_throttled();
+        }
+        Err(error)
+    }
+
+    /// Fetches and parses a listing or the like, with retries. `address` is called for each attempt.
+    pub(crate) async fn document<T, F: Future<Output = Result<Request>>>(
+        &self,
+        store: &dyn Store,
+        subject: &str,
+        address: impl Fn() -> F,
+        parse: impl Fn(&[u8]) -> std::result::Result<T, String>,
+    ) -> Result<(T, HeaderMap, Url)> {
+        const LIMIT: usize = 64 << 20;
+        let attempt = || async {
+            let (request, wait) = (address().await?, self.settings().stall_timeout);
+            let mut response = self.send(Call { store, subject, request, headers: HeaderMap::new(), wait }).await?;
+            let body = read_body(&mut response, LIMIT, subject, self).await?;
+            let origin = origin(response.url());
+            match parse(&body) {
+                Ok(parsed) => Ok((parsed, response.headers().clone(), response.url().clone())),
+                Err(_) if crate::is_html(&body) => Err(Error::html(subject, &origin)),
+                Err(cause) => {
+                    let message = format!("{origin} sent a listing of `{subject}` that cannot be read: {cause}");
+                    Err(Error::new(ErrorKind::InvalidFormat, message, "check that the endpoint is the right one"))
+                }
+            }
+        };
+        self.retrying(attempt).await
+    }
+
+    pub(crate) async fn retrying<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
+        let mut patience = Patience::new(self);
+        loop {
+            match attempt().await {
+                Err(error) if error.retry != Retry::Never => patience.wait(error).await?,
+                done => return done,
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Bytes of one version of one object. Knows nothing of caches or tensors.
+//!
+//! A [`Client`] turns a URL into a [`Place`], which can be listed or asked about a file. Either yields an
+//! [`ObjectInfo`] that pins a version, and an [`Object`] delivers ranges of that version or fails. Stores only say how
+//! to address and sign a request and what a refusal means; retries, redirects and the checks on a reply are shared.
+
+mod client;
+mod error;
+mod link;
+mod object;
+mod place;
+mod reply;
+mod retry;
+mod stores;
+mod transport;
+mod window;
+
+pub use client::{Client, Settings};
+pub use error::{Error, ErrorKind, Result};
+pub use link::{Link, Slot, Traffic};
+pub use object::{Digest, Fetched, Object, ObjectInfo, Version};
+pub use place::Place;
+pub use reply::is_html;

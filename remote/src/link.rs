@@ -1,0 +1,181 @@
+//! What all requests of a client share: their number, their size, and what counts as slow.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+
+use crate::window::Window;
+
+/// Larger requests save little, and AWS advises against them.
+const LARGEST_REQUEST: u64 = 32 << 20;
+/// The request size until a connection's speed is known.
+const FIRST_REQUEST: u64 = 8 << 20;
+/// A connection this many times slower than the median is a straggler.
+const STRAGGLER_RATIO: f64 = 5.0;
+
+/// Totals since the client was made.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    /// Bytes of objects received.
+    pub bytes: u64,
+    /// Requests sent, redirects and retries included.
+    pub requests: u64,
+    /// Attempts after the first.
+    pub retries: u64,
+    /// Replies that show the store to be up.
+    pub answers: u64,
+    pub(crate) throttled: u64,
+}
+
+/// The pace of a client's requests. Only the byte counter is touched for each piece of a body.
+#[derive(Debug)]
+pub struct Link {
+    most: usize,
+    bytes: AtomicU64,
+    state: Mutex<State>,
+    freed: Notify,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    traffic: Traffic,
+    active: usize,
+    window: Option<Window>,
+    /// Seconds to the head of a reply.
+    latencies: Recent,
+    /// Bytes per second of one connection.
+    rates: Recent,
+}
+
+impl State {
+    fn latency(&self) -> Duration {
+        Duration::from_secs_f64(self.latencies.median.unwrap_or_default())
+    }
+}
+
+#[derive(Debug, Default)]
+struct Recent {
+    samples: VecDeque<f64>,
+    median: Option<f64>,
+}
+
+impl Recent {
+    fn add(&mut self, sample: f64) {
+        self.samples.truncate(31);
+        self.samples.push_front(sample);
+        let mut sorted = Vec::from(self.samples.clone());
+        let middle = sorted.len() / 2;
+        self.median = Some(*sorted.select_nth_unstable_by(middle, f64::total_cmp).1);
+    }
+}
+
+/// The right to have one request in flight.
+#[derive(Debug)]
+pub struct Slot(Arc<Link>);
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.state().active -= 1;
+        self.0.freed.notify_one();
+    }
+}
+
+impl Link {
+    pub(crate) fn new(most: usize) -> Arc<Self> {
+        Arc::new(Self { most: most.max(1), bytes: AtomicU64::new(0), state: Mutex::default(), freed: Notify::new() })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Totals so far.
+    pub fn traffic(&self) -> Traffic {
+        Traffic { bytes: self.bytes.load(Relaxed), ..self.state().traffic }
+    }
+
+    /// Waits for room for one more range request. Safe to cancel.
+    pub async fn slot(self: &Arc<Self>) -> Slot {
+        while !self.take_slot() {
+            let _ = tokio::time::timeout(Duration::from_millis(20), self.freed.notified()).await;
+        }
+        Slot(self.clone())
+    }
+
+    fn take_slot(&self) -> bool {
+        let traffic = self.traffic();
+        let mut state = self.state();
+        let (now, latency, active) = (Instant::now(), state.latency(), state.active);
+        let window = state.window.get_or_insert_with(|| Window::new(self.most, latency, now));
+        if active >= window.limit() {
+            window.observe(now, traffic, latency);
+        }
+        let free = active < window.limit();
+        state.active += usize::from(free);
+        free
+    }
+
+    /// How much to ask for next, with `remaining` bytes not yet asked for.
+    ///
+    /// Requests shrink towards the end, so that all connections finish together, and none is so long that a later rise
+    /// in concurrency leaves it running alone.
+    pub fn request_size(&self, remaining: u64) -> u64 {
+        let state = self.state();
+        let share = remaining / state.window.as_ref().map_or(1, Window::limit) as u64;
+        let seconds = (8.0 * state.latency().as_secs_f64()).max(1.0);
+        let affordable = state.rates.median.map_or(FIRST_REQUEST, |rate| (rate * seconds) as u64);
+        share.min(affordable).min(LARGEST_REQUEST)
+    }
+
+    /// How long a reply may take to begin before a new connection is the better bet.
+    pub(crate) fn late_after(&self) -> Option<Duration> {
+        let state = self.state();
+        (state.latencies.samples.len() >= 8).then(|| (state.latency() * 10).max(Duration::from_secs(1)))
+    }
+
+    /// Whether a request that got `bytes` in `time` would get its `remaining` bytes much sooner on a new connection.
+    /// `None` while it is too early to tell.
+    pub(crate) fn is_straggler(&self, bytes: u64, time: Duration, remaining: u64) -> Option<bool> {
+        let state = self.state();
+        let (seconds, latency) = (time.as_secs_f64(), state.latency().as_secs_f64());
+        if seconds < (2.0 * latency).max(0.15) {
+            return None;
+        }
+        let Some(usual) = state.rates.median else { return (bytes > 0).then_some(false) };
+        // Bytes come in bursts: wait until a usual connection would have had several.
+        if usual * seconds < f64::from(3 << 20) && seconds < 5.0 {
+            return None;
+        }
+        let (rate, remaining) = (bytes as f64 / seconds, remaining as f64);
+        Some(rate * STRAGGLER_RATIO < usual && remaining > rate * 2.0 * (latency + remaining / usual))
+    }
+
+    pub(crate) fn note_rate(&self, bytes: u64, time: Duration) {
+        self.state().rates.add(bytes as f64 / time.as_secs_f64().max(1e-3));
+    }
+
+    pub(crate) fn note_bytes(&self, bytes: usize) {
+        self.bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn note_answer(&self, latency: Duration) {
+        let mut state = self.state();
+        state.traffic.answers += 1;
+        state.latencies.add(latency.as_secs_f64());
+    }
+
+    pub(crate) fn note_request(&self) {
+        self.state().traffic.requests += 1;
+    }
+
+    pub(crate) fn note_retry(&self) {
+        self.state().traffic.retries += 1;
+    }
+
+    pub(crate) fn note_throttled(&self) {
+        self.state().traffic.throttled += 1;
+    }
+}

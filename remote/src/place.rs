@@ -1,0 +1,121 @@
+//! A path in a store, which may turn out to be a folder or a file.
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::header::{CONTENT_ENCODING, ETAG, LAST_MODIFIED, RANGE};
+use http::{HeaderMap, HeaderValue};
+
+use crate::client::Call;
+use crate::reply::{content_range, etag, header, origin, read_body};
+use crate::stores::Store;
+use crate::{Client, Error, ErrorKind, Object, ObjectInfo, Result, Version, is_html};
+
+/// Enough of a file to tell it from a web page.
+const PROBE: usize = 256;
+/// A file that comes without a length is measured by reading it, up to this size.
+const LONGEST_UNMEASURED: usize = 64 << 20;
+
+/// A path in a store. It displays as a URL without secrets.
+#[derive(Clone)]
+pub struct Place {
+    pub(crate) client: Client,
+    pub(crate) store: Arc<dyn Store>,
+    /// Decoded, with no leading slash.
+    pub(crate) path: String,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.store.display(&self.path))
+    }
+}
+
+impl Place {
+    /// Text that tells this place from all others, and holds no signature. A final slash makes no difference.
+    pub fn identity(&self) -> [String; 2] {
+        [self.store.identity(self.path.trim_end_matches('/')), self.store.revision().into()]
+    }
+
+    /// Words that name the endpoint, to follow a message about this place. Empty where the URL names it.
+    pub fn whereabouts(&self) -> String {
+        self.store.endpoint().map(|url| format!(" (at {})", origin(&url))).unwrap_or_default()
+    }
+
+    /// The folder that holds this place, and its name there. `None` if it is spelled as a folder.
+    pub fn split(&self) -> Option<(Self, &str)> {
+        let (folder, name) = self.path.split_at(self.path.rfind('/').map_or(0, |slash| slash + 1));
+        (!name.is_empty()).then(|| (Self { path: folder.into(), ..self.clone() }, name))
+    }
+
+    /// The place `name` in this folder.
+    pub fn join(&self, name: &str) -> Self {
+        let slash = if self.path.is_empty() || self.path.ends_with('/') { "" } else { "/" };
+        Self { path: format!("{}{slash}{name}", self.path), ..self.clone() }
+    }
+
+    /// A version of a file in this folder, ready to read.
+    pub fn object(&self, info: ObjectInfo) -> Object {
+        Object::new(self.join(&info.name), info)
+    }
+
+    /// The files directly in this folder, or `None` if the store has no listings.
+    pub async fn list(&self) -> Result<Option<Vec<ObjectInfo>>> {
+        self.store.list(&self.client, &self.join("").path).await
+    }
+
+    /// The current version of the file `name` in this folder.
+    pub async fn stat(&self, name: &str) -> Result<ObjectInfo> {
+        let file = self.join(name);
+        let found = match file.split().filter(|_| self.store.pins_by_listing()) {
+            Some((folder, last)) => {
+                let listed = folder.list().await?.into_iter().flatten().find(|info| info.name == last);
+                let missing = || Error::new(ErrorKind::NotFound, format!("`{file}` was not found"), "check the URL");
+                listed.map(|info| (info.size, info.version)).ok_or_else(missing)
+            }
+            None => self.client.retrying(|| file.probe()).await,
+        };
+        found.map(|(size, version)| ObjectInfo { name: name.into(), size, version })
+    }
+
+    /// Learns size and version from a ranged GET, which works where HEAD is forbidden, as on presigned URLs.
+    async fn probe(&self) -> Result<(u64, Version)> {
+        let (client, store, subject) = (&self.client, &*self.store, &self.to_string());
+        let request = store.request(&self.path, None).await?;
+        let headers = HeaderMap::from_iter(HeaderValue::try_from(format!("bytes=0-{}", PROBE - 1)).map(|v| (RANGE, v)));
+        let wait = client.settings().stall_timeout;
+        let mut reply = client.send(Call { store, subject, request, headers, wait }).await?;
+        let (status, headers, origin) = (reply.status().as_u16(), reply.headers().clone(), origin(reply.url()));
+        let unsupported = |what: &str| {
+            let message = format!("{origin} sends `{subject}` {what}");
+            Error::new(ErrorKind::Unsupported, message, "serve the file as it is, with a Content-Length")
+        };
+        let size = match status {
+            206 => Some(content_range(&headers).ok_or_else(|| unsupported("with a bad Content-Range"))?.1),
+            416 => Some(0),
+            _ => reply.content_length(),
+        };
+        let start = read_body(&mut reply, size.map_or(LONGEST_UNMEASURED, |_| PROBE), subject, client).await?;
+        if status != 416 && is_html(&start) {
+            return Err(Error::html(subject, &origin));
+        }
+        if header(&headers, CONTENT_ENCODING).is_some_and(|name| ["gzip", "br", "zstd", "deflate"].contains(&name)) {
+            return Err(unsupported("compressed, though it was asked not to"));
+        }
+        if size.is_none() && start.len() >= LONGEST_UNMEASURED {
+            return Err(unsupported("without saying how long it is"));
+        }
+        let version = match etag(&headers) {
+            Some(tag) => Version::Etag(tag.into()),
+            None => Version::unpinned(header(&headers, ETAG).or(header(&headers, LAST_MODIFIED)).unwrap_or_default()),
+        };
+        Ok((size.unwrap_or(start.len() as u64), version))
+    }
+}
+
+impl Version {
+    pub(crate) fn unpinned(clue: &str) -> Self {
+        // The process id keeps forked children, who inherit the generator's state, apart.
+        Self::Unpinned { clue: clue.into(), nonce: format!("{}-{:032x}", std::process::id(), fastrand::u128(..)) }
+    }
+}

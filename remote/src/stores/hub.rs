@@ -1,0 +1,210 @@
+//! The Hugging Face hub. A revision is resolved to a commit once, and files are asked for at that commit.
+
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use http::header::{AUTHORIZATION, LINK};
+use http::{HeaderMap, HeaderValue};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::OnceCell;
+use url::Url;
+
+use super::{Request, Store, below, check_listing_length, encode, encode_path, parse_endpoint, variable};
+use crate::reply::{Refusal, header};
+use crate::{Client, Digest, Error, ErrorKind, ObjectInfo, Result, Version};
+
+pub(super) struct Repository {
+    endpoint: Url,
+    name: String,
+    revision: String,
+    credentials: HeaderMap,
+    /// Where the token came from, for messages.
+    who: &'static str,
+    commit: OnceCell<String>,
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    r#type: String,
+    path: String,
+    oid: String,
+    #[serde(default)]
+    size: u64,
+    lfs: Option<Lfs>,
+}
+
+#[derive(Deserialize)]
+struct Lfs {
+    oid: String,
+    size: u64,
+}
+
+/// Splits `org/name[@revision][/path]`.
+fn parse(text: &str) -> Option<(String, String, String)> {
+    let (org, rest) = text.split_once('/')?;
+    let (name, rest) = rest.split_at(rest.find(['@', '/']).unwrap_or(rest.len()));
+    let (revision, path) = match rest.strip_prefix('@') {
+        Some(rest) => {
+            let slashes = if rest.starts_with("refs/") { 2 } else { 0 };
+            rest.split_at(rest.match_indices('/').nth(slashes).map_or(rest.len(), |(at, _)| at))
+        }
+        None => ("main", rest),
+    };
+    let is_word = |part: &str| !part.trim_matches('.').is_empty() && encode(part) == part;
+    let revision = percent_decode_str(revision).decode_utf8().ok()?;
+    (is_word(org) && is_word(name) && !revision.trim_matches('.').is_empty())
+        .then(|| (format!("{org}/{name}"), revision.into(), path.trim_start_matches('/').into()))
+}
+
+fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// The token and its source, looked for as the hub's own client does.
+fn token() -> Option<(String, &'static str)> {
+    if let Some(token) = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")) {
+        return Some((token, "the token in HF_TOKEN"));
+    }
+    let path = |name| variable(name).map(PathBuf::from);
+    let caches = || path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    let home = || path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+    let saved = std::fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?).ok()?;
+    let saved = saved.trim_start_matches('\u{feff}').trim();
+    (!saved.is_empty()).then(|| (saved.into(), "the saved login"))
+}
+
+impl Repository {
+    pub fn locate(client: &Client, text: &str) -> Result<(Self, String)> {
+        let invalid = || Error::argument("the hf:// URL is not valid", "write it like hf://org/name[@revision][/path]");
+        let (name, revision, path) = parse(text).ok_or_else(invalid)?;
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let endpoint = parse_endpoint(&endpoint, "HF_ENDPOINT")?;
+        let (mut credentials, mut who) = (HeaderMap::new(), "no token");
+        if let Some((token, source)) = token().filter(|_| !client.settings().anonymous) {
+            let mut value = HeaderValue::try_from(format!("Bearer {token}"))
+                .map_err(|_| Error::argument(format!("{source} has characters that no token has"), "copy it again"))?;
+            value.set_sensitive(true);
+            credentials.insert(AUTHORIZATION, value);
+            who = source;
+        }
+        let commit = OnceCell::new_with(is_hex(&revision, 40).then(|| revision.clone()));
+        Ok((Self { endpoint, name, revision, credentials, who, commit }, path))
+    }
+
+    fn address(&self, url: Url) -> Request {
+        let ours = url.origin() == self.endpoint.origin();
+        Request { url, credentials: if ours { self.credentials.clone() } else { HeaderMap::new() } }
+    }
+
+    /// One page of an API reply, and the address of the next.
+    async fn page<T: DeserializeOwned>(&self, client: &Client, url: Url, subject: &str) -> Result<(T, Option<Url>)> {
+        let parse = |body: &[u8]| serde_json::from_slice(body).map_err(|error| error.to_string());
+        let address = || std::future::ready(Ok(self.address(url.clone())));
+        let (parsed, headers, from) = client.document(self, subject, address, parse).await?;
+        let next = header(&headers, LINK).and_then(|links| links.split(',').find(|link| link.contains("rel=\"next\"")));
+        Ok((parsed, next.and_then(|link| from.join(link.split_once('<')?.1.split_once('>')?.0).ok())))
+    }
+
+    async fn commit(&self, client: &Client) -> Result<&String> {
+        let url = below(&self.endpoint, &format!("api/models/{}/revision/{}", self.name, encode(&self.revision)));
+        let subject = self.display("");
+        self.commit.get_or_try_init(|| async { Ok(self.page::<Revision>(client, url, &subject).await?.0.sha) }).await
+    }
+}
+
+#[async_trait]
+impl Store for Repository {
+    fn display(&self, path: &str) -> String {
+        let revision = if self.revision == "main" { String::new() } else { format!("@{}", self.revision) };
+        format!("hf://{}{revision}{}{path}", self.name, if path.is_empty() { "" } else { "/" })
+    }
+
+    fn identity(&self, path: &str) -> String {
+        below(&self.endpoint, &format!("{}/{}", self.name, encode_path(path))).into()
+    }
+
+    fn endpoint(&self) -> Option<Url> {
+        Some(self.endpoint.clone())
+    }
+
+    fn revision(&self) -> &str {
+        &self.revision
+    }
+
+    fn pins_by_listing(&self) -> bool {
+        true
+    }
+
+    async fn request(&self, path: &str, version: Option<&Version>) -> Result<Request> {
+        let at = if let Some(Version::Commit { commit, .. }) = version { commit } else { &self.revision };
+        Ok(self.address(below(&self.endpoint, &format!("{}/resolve/{}/{}", self.name, encode(at), encode_path(path)))))
+    }
+
+    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Vec<ObjectInfo>>> {
+        let (commit, subject) = (self.commit(client).await?, self.display(folder));
+        let tree = format!("api/models/{}/tree/{}/{}", self.name, encode(commit), encode_path(folder));
+        let (mut next, mut files, mut seen) = (Some(below(&self.endpoint, tree.trim_end_matches('/'))), Vec::new(), 0);
+        while let Some(url) = next {
+            let items: Vec<Item>;
+            (items, next) = self.page(client, url, &subject).await?;
+            seen += items.len().max(100);
+            check_listing_length(seen, &subject)?;
+            for item in items.into_iter().filter(|item| item.r#type == "file") {
+                let Some(name) = item.path.strip_prefix(folder).filter(|name| !name.contains('/')) else { continue };
+                let (size, digest) = match item.lfs {
+                    Some(lfs) if is_hex(&lfs.oid, 64) => (lfs.size, Digest::Sha256(lfs.oid)),
+                    // The hub lists a gated repository to anyone, with the hashes starred out.
+                    Some(_) => {
+                        let message = format!("`{subject}` is gated, and {} does not open it", self.who);
+                        return Err(Error::new(ErrorKind::AccessDenied, message, ACCESS_HINT));
+                    }
+                    None => (item.size, Digest::GitBlob(item.oid)),
+                };
+                let version = Version::Commit { commit: commit.clone(), digest };
+                files.push(ObjectInfo { name: name.into(), size, version });
+            }
+        }
+        Ok(Some(files))
+    }
+
+    async fn explain(&self, _: &Request, refusal: &Refusal<'_>) -> Error {
+        let mut error = refusal.error(self.who);
+        match error.kind {
+            ErrorKind::AccessDenied => error.hint = ACCESS_HINT.into(),
+            ErrorKind::NotFound => error.hint = "check the repository's name, the revision and the path".into(),
+            _ => {}
+        }
+        error
+    }
+}
+
+const ACCESS_HINT: &str = "check the name; for a private or gated model, accept its terms and set HF_TOKEN";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn revisions_and_paths_are_told_apart() {
+        for (text, revision, path) in [
+            ("o/n", "main", ""),
+            ("o/n/", "main", ""),
+            ("o/n/a/b@c", "main", "a/b@c"),
+            ("o/n@v1/a/", "v1", "a/"),
+            ("o/n@refs/pr/3/a", "refs/pr/3", "a"),
+            ("o/n@feature%2Fx", "feature/x", ""),
+        ] {
+            assert_eq!(parse(text), Some(("o/n".into(), revision.into(), path.into())), "{text}");
+        }
+        for bad in ["gpt2", "o/", "/n", "o/n@", "../n", "o/n@..", "o/n?x"] {
+            assert_eq!(parse(bad), None, "{bad}");
+        }
+    }
+}

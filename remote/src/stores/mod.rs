@@ -1,0 +1,126 @@
+//! What differs between stores: addresses, credentials, listings and the meaning of a refusal.
+
+mod hub;
+pub(crate) mod s3;
+mod web;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use http::HeaderMap;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use url::Url;
+
+use crate::reply::Refusal;
+use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Version};
+
+/// The most files in one folder.
+const MAX_LISTED: usize = 200_000;
+
+/// An address and the credentials for it.
+#[derive(Clone)]
+pub(crate) struct Request {
+    pub url: Url,
+    pub credentials: HeaderMap,
+}
+
+impl Request {
+    pub fn anonymous(url: Url) -> Self {
+        Self { url, credentials: HeaderMap::new() }
+    }
+}
+
+/// Paths are decoded and have no leading slash; a folder's is empty or ends in a slash.
+#[async_trait]
+pub(crate) trait Store: Send + Sync {
+    /// The URL that messages show for `path`.
+    fn display(&self, path: &str) -> String;
+
+    /// What cache keys are made from: endpoint and path, with nothing that changes when a URL is signed again.
+    fn identity(&self, path: &str) -> String;
+
+    /// Where requests go, unless the URL says so itself.
+    fn endpoint(&self) -> Option<Url> {
+        None
+    }
+
+    /// The branch, tag or commit that was asked for, in a store that has them.
+    fn revision(&self) -> &str {
+        ""
+    }
+
+    /// Whether only a listing tells a file's version.
+    fn pins_by_listing(&self) -> bool {
+        false
+    }
+
+    /// Addresses one attempt to GET the object.
+    async fn request(&self, path: &str, version: Option<&Version>) -> Result<Request>;
+
+    /// The files directly in `folder`, or `None` if the store has no listings.
+    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Vec<ObjectInfo>>>;
+
+    /// Words a refusal of `request`. Where the store can mend the cause, it does, and the error asks for a retry.
+    async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error;
+}
+
+/// The store and the path that `url` names.
+pub(crate) async fn locate(client: &Client, url: &str) -> Result<(Arc<dyn Store>, String)> {
+    let (scheme, rest) = url.split_once("://").unwrap_or_default();
+    let (store, path): (Arc<dyn Store>, _) = match scheme.to_ascii_lowercase().as_str() {
+        "s3" => s3::Bucket::locate(client, rest).await.map(|(store, path)| (Arc::new(store) as _, path))?,
+        "http" | "https" => web::Site::locate(url).map(|(store, path)| (Arc::new(store) as _, path))?,
+        "hf" => hub::Repository::locate(client, rest).map(|(store, path)| (Arc::new(store) as _, path))?,
+        _ => {
+            let hint = "use a path or an s3://, http://, https:// or hf:// URL";
+            return Err(Error::new(ErrorKind::Unsupported, format!("`{scheme}://` sources are not supported"), hint));
+        }
+    };
+    // URL libraries fold these away, and would ask for another object.
+    if path.split('/').any(|part| part == "." || part == "..") {
+        let message = format!("`{}` has `.` or `..` in its path", store.display(&path));
+        return Err(Error::argument(message, "spell the path out"));
+    }
+    Ok((store, path))
+}
+
+/// What RFC 3986 does not call unreserved. SigV4 wants exactly these escaped.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+fn encode(text: &str) -> String {
+    utf8_percent_encode(text, RESERVED).to_string()
+}
+
+fn encode_path(path: &str) -> String {
+    encode(path).replace("%2F", "/")
+}
+
+/// `base`, with `path` (already encoded) added to its path.
+fn below(base: &Url, path: &str) -> Url {
+    let mut url = base.clone();
+    url.set_path(&format!("{}/{path}", base.path().trim_end_matches('/')));
+    url
+}
+
+/// Parses the endpoint given by `setting`. The text is not repeated in errors, since it may hold a password.
+fn parse_endpoint(text: &str, setting: &str) -> Result<Url> {
+    let is_plain = |url: &Url| url.username().is_empty() && url.password().is_none() && url.query().is_none();
+    Url::parse(text.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()) && is_plain(url)).ok_or_else(
+        || {
+            Error::argument(
+                format!("{setting} is not a plain http:// or https:// URL"),
+                "write it like https://host:9000",
+            )
+        },
+    )
+}
+
+fn check_listing_length(length: usize, subject: &str) -> Result<()> {
+    let message = format!("`{subject}` holds more than {MAX_LISTED} entries");
+    if length > MAX_LISTED { Err(Error::new(ErrorKind::Unsupported, message, "name the index file")) } else { Ok(()) }
+}
+
+/// An environment variable, unless it is blank.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}

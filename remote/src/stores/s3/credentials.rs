@@ -1,0 +1,142 @@
+//! The AWS CLI's chain of credential sources, with one shared refresh before each expiry.
+//!
+//! The chain is walked here, not by aws-config, so that errors can name the source and later sources cost nothing.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use aws_config::ecs::EcsCredentialsProvider;
+use aws_config::environment::EnvironmentVariableCredentialsProvider;
+use aws_config::imds::credentials::ImdsCredentialsProvider;
+use aws_config::profile::ProfileFileCredentialsProvider;
+use aws_config::provider_config::ProviderConfig;
+use aws_config::web_identity_token::WebIdentityTokenCredentialsProvider;
+use aws_credential_types::provider::ProvideCredentials;
+use aws_credential_types::provider::error::CredentialsError;
+use http::{HeaderMap, HeaderValue};
+use object_store::aws::AwsCredential;
+use tokio::sync::Mutex;
+
+use crate::error::{Retry, root_cause};
+use crate::reply::header;
+use crate::{Error, ErrorKind, Result, Settings};
+
+pub(super) struct Keys {
+    pub secret: AwsCredential,
+    source: String,
+    expires: Option<SystemTime>,
+    refresh_at: Option<SystemTime>,
+}
+
+pub(super) struct Credentials {
+    anonymous: bool,
+    region: String,
+    profile: String,
+    timeout: Duration,
+    current: Mutex<Option<Arc<Keys>>>,
+}
+
+type Source = fn(&ProviderConfig) -> Box<dyn ProvideCredentials>;
+
+impl Credentials {
+    pub fn new(settings: &Settings, region: &str, profile: &str) -> Self {
+        let (anonymous, timeout) = (settings.anonymous, settings.retry_timeout);
+        Self { anonymous, region: region.into(), profile: profile.into(), timeout, current: Mutex::default() }
+    }
+
+    /// The keys to sign a request about `subject` with, or `None` for anonymous access.
+    pub async fn get(&self, subject: &str) -> Result<Option<Arc<Keys>>> {
+        if self.anonymous {
+            return Ok(None);
+        }
+        let mut current = self.current.lock().await;
+        let ahead = |time: Option<SystemTime>| time.is_none_or(|time| SystemTime::now() < time);
+        if !current.as_ref().is_some_and(|keys| ahead(keys.refresh_at)) {
+            match self.find(subject).await {
+                Ok(keys) => *current = Some(keys),
+                Err(_) if current.as_ref().is_some_and(|keys| ahead(keys.expires)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(current.clone())
+    }
+
+    /// Called when the store calls the token in `sent` expired. True if there is another to try.
+    pub async fn renew(&self, sent: &HeaderMap, subject: &str) -> bool {
+        let was_sent = |keys: &Arc<Keys>| keys.secret.token.as_deref() == header(sent, "x-amz-security-token");
+        let mut current = self.current.lock().await;
+        if current.as_ref().is_some_and(was_sent)
+            && let Ok(keys) = self.find(subject).await
+        {
+            *current = Some(keys);
+        }
+        current.as_ref().is_some_and(|keys| !was_sent(keys))
+    }
+
+    /// Which credentials are in use, for messages.
+    pub async fn describe(&self) -> String {
+        let current = self.current.lock().await;
+        current.as_ref().map_or("no credentials".into(), |keys| format!("credentials from {}", keys.source))
+    }
+
+    async fn find(&self, subject: &str) -> Result<Arc<Keys>> {
+        let profile = format!("the profile `{}`", self.profile);
+        let chain: [(&str, Source); 5] = [
+            ("the environment", |_| Box::new(EnvironmentVariableCredentialsProvider::new())),
+            (&profile, |config| Box::new(ProfileFileCredentialsProvider::builder().configure(config).build())),
+            ("web identity", |config| {
+                Box::new(WebIdentityTokenCredentialsProvider::builder().configure(config).build())
+            }),
+            ("the container", |config| Box::new(EcsCredentialsProvider::builder().configure(config).build())),
+            ("instance metadata", |config| Box::new(ImdsCredentialsProvider::builder().configure(config).build())),
+        ];
+        let config = ProviderConfig::without_region().with_region(Some(aws_config::Region::new(self.region.clone())));
+        for (source, provider) in chain {
+            let failed = |kind, cause: &str| {
+                let message = format!("cannot get credentials for `{subject}` from {source}: {cause}");
+                Error::new(kind, message, "check them with `aws sts get-caller-identity`, or log in again")
+            };
+            let silent = || failed(ErrorKind::Unreachable, "no answer in time").retry(Retry::Later);
+            let provider = provider(&config);
+            match tokio::time::timeout(self.timeout, provider.provide_credentials()).await.map_err(|_| silent())? {
+                Ok(found) => {
+                    let unusable = || failed(ErrorKind::AccessDenied, "they hold characters that no key has");
+                    return Keys::new(&found, source).map(Arc::new).ok_or_else(unusable);
+                }
+                Err(CredentialsError::CredentialsNotLoaded(_)) => {}
+                Err(CredentialsError::ProviderTimedOut(_)) => return Err(silent()),
+                Err(error) => return Err(failed(ErrorKind::AccessDenied, &root_cause(&error))),
+            }
+        }
+        let message = format!(
+            "no AWS credentials for `{subject}` in the environment, {profile}, web identity, the container or \
+             instance metadata"
+        );
+        let hint = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE; a public bucket needs --anonymous";
+        Err(Error::new(ErrorKind::AccessDenied, message, hint))
+    }
+}
+
+impl Keys {
+    /// `None` if they cannot go into a header, where the signer would panic.
+    fn new(found: &aws_credential_types::Credentials, source: &str) -> Option<Self> {
+        // Keys that come from a mounted secret often end in a newline.
+        let secret = AwsCredential {
+            key_id: found.access_key_id().trim().into(),
+            secret_key: found.secret_access_key().trim().into(),
+            token: found.session_token().map(|token| token.trim().into()),
+        };
+        let fits = |text: &String| text.is_ascii() && HeaderValue::from_str(text).is_ok();
+        let (now, expires) = (SystemTime::now(), found.expiry());
+        let refresh_at = expires.map(|expires| {
+            let life = expires.duration_since(now).unwrap_or_default();
+            now + (life - (life / 4).min(Duration::from_secs(300))).max(Duration::from_millis(500))
+        });
+        (fits(&secret.key_id) && secret.token.iter().all(fits)).then(|| Self {
+            secret,
+            source: source.into(),
+            expires,
+            refresh_at,
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! One page of a ListObjectsV2 reply.
+
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+
+use crate::reply::strong_tag;
+use crate::{ObjectInfo, Version};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listing {
+    is_truncated: bool,
+    #[serde(default)]
+    contents: Vec<Item>,
+    encoding_type: Option<String>,
+    next_continuation_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Item {
+    key: String,
+    size: u64,
+    e_tag: Option<String>,
+    last_modified: Option<String>,
+}
+
+pub(super) struct Page {
+    pub files: Vec<ObjectInfo>,
+    pub next: Option<String>,
+}
+
+/// The files of the page that lie directly in `folder`.
+pub(super) fn parse(body: &[u8], folder: &str) -> Result<Page, String> {
+    let listing: Listing = quick_xml::de::from_reader(body).map_err(|error| error.to_string())?;
+    let next = listing.next_continuation_token.filter(|token| listing.is_truncated && !token.is_empty());
+    if listing.is_truncated && next.is_none() {
+        return Err("it is cut short, with no way to continue".into());
+    }
+    let encoded = listing.encoding_type.is_some();
+    let file = |item: Item| {
+        let decode = || percent_decode_str(&item.key.replace('+', " ")).decode_utf8_lossy().into_owned();
+        let key = if encoded { decode() } else { item.key.clone() };
+        let name = key.strip_prefix(folder).filter(|name| !name.is_empty() && !name.contains('/'))?;
+        let version = match item.e_tag.as_deref().and_then(strong_tag) {
+            Some(tag) => Version::ListedEtag(tag.into()),
+            None => Version::unpinned(&item.last_modified.unwrap_or_default()),
+        };
+        Some(ObjectInfo { name: name.into(), size: item.size, version })
+    };
+    Ok(Page { files: listing.contents.into_iter().filter_map(file).collect(), next })
+}

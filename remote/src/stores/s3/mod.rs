@@ -1,0 +1,137 @@
+//! S3 and its compatibles. object_store signs the requests; they travel the same way as every other store's.
+
+mod account;
+mod credentials;
+mod listing;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use http::header::AUTHORIZATION;
+use object_store::aws::AwsAuthorizer;
+use object_store::client::HttpRequestBody;
+use url::Url;
+
+pub(crate) use self::account::Account;
+use super::{Request, Store, check_listing_length, encode, encode_path};
+use crate::error::Retry;
+use crate::reply::{Refusal, header};
+use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Version};
+
+pub(super) struct Bucket {
+    account: Arc<Account>,
+    name: String,
+}
+
+impl Bucket {
+    /// `text` is `bucket/key`. As in the AWS CLI, the key is taken as it is typed, with no decoding.
+    pub async fn locate(client: &Client, text: &str) -> Result<(Self, String)> {
+        let (name, key) = text.split_once('/').unwrap_or((text, ""));
+        if name.trim_matches('.').is_empty() || encode(name) != name {
+            return Err(Error::argument("the s3:// URL has no valid bucket name", "write it like s3://bucket/folder/"));
+        }
+        Ok((Self { account: client.aws().await?, name: name.into() }, key.into()))
+    }
+
+    async fn sign(&self, path: &str, query: Option<&str>) -> Result<Request> {
+        let region = self.account.region(&self.name);
+        let mut url: Url = self.account.url(&self.name, &region, &encode_path(path))?;
+        url.set_query(query);
+        let Some(keys) = self.account.credentials.get(&self.display(path)).await? else {
+            return Ok(Request::anonymous(url));
+        };
+        let unsignable = |cause: String| {
+            Error::argument(format!("cannot sign a request for `{}`: {cause}", self.display(path)), "check the URL")
+        };
+        let request = http::Request::get(url.as_str()).body(HttpRequestBody::empty());
+        let mut request = request.map_err(|error| unsignable(error.to_string()))?;
+        let signed = AwsAuthorizer::new(&keys.secret, "s3", &region).try_authorize(&mut request, None);
+        signed.map_err(|error| unsignable(error.to_string()))?;
+        Ok(Request { url, credentials: request.into_parts().0.headers })
+    }
+}
+
+#[async_trait]
+impl Store for Bucket {
+    fn display(&self, path: &str) -> String {
+        format!("s3://{}/{path}", self.name)
+    }
+
+    fn identity(&self, path: &str) -> String {
+        format!("s3 {} {}/{path}", self.account.identity(), self.name)
+    }
+
+    fn endpoint(&self) -> Option<Url> {
+        self.account.url(&self.name, &self.account.region(&self.name), "").ok()
+    }
+
+    async fn request(&self, path: &str, _: Option<&Version>) -> Result<Request> {
+        self.sign(path, None).await
+    }
+
+    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Vec<ObjectInfo>>> {
+        let subject = self.display(folder);
+        let first = format!("delimiter=%2F&encoding-type=url&list-type=2&prefix={}", encode(folder));
+        let (mut query, mut files, mut seen) = (first.clone(), Vec::new(), 0);
+        loop {
+            let parse = |body: &[u8]| listing::parse(body, folder);
+            let page = match client.document(self, &subject, || self.sign("", Some(&query)), parse).await {
+                Ok((page, ..)) => page,
+                // Many policies allow GetObject and not ListBucket.
+                Err(error) if error.forbidden => return Ok(None),
+                Err(error) => return Err(error),
+            };
+            seen += page.files.len().max(10);
+            check_listing_length(seen, &subject)?;
+            files.extend(page.files);
+            match page.next {
+                Some(token) => query = format!("continuation-token={}&{first}", encode(&token)),
+                None => return Ok(Some(files)),
+            }
+        }
+    }
+
+    async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {
+        let credentials = &self.account.credentials;
+        let who = credentials.describe().await;
+        let mut error = refusal.error(&who);
+        let signature = header(&request.credentials, AUTHORIZATION).unwrap_or_default();
+        if let Some(region) = refusal.region.as_ref().filter(|_| matches!(refusal.status, 301 | 307 | 400)) {
+            let known = self.account.region(&self.name) == *region;
+            // Another request may have learnt the region while this one was under way.
+            if !known || (!signature.is_empty() && !signature.contains(&format!("/{region}/"))) {
+                self.account.set_region(&self.name, region);
+                return error.retry(Retry::Now);
+            }
+            if refusal.status != 400 {
+                error.hint = format!("the bucket is in {region}; use that region's endpoint");
+            }
+        }
+        let subject = refusal.subject;
+        let denied = |what: &str, hint: &str| {
+            Error::new(
+                ErrorKind::AccessDenied,
+                refusal.describe(&format!("cannot read `{subject}`: {what}"), &who),
+                hint,
+            )
+        };
+        match refusal.code.as_deref().unwrap_or_default() {
+            "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken" | "InvalidTokenId" => {
+                let renewed = credentials.renew(&request.credentials, subject).await;
+                let error = denied("the session token has expired or is not valid", "log in again");
+                error.retry(if renewed { Retry::Now } else { Retry::Never })
+            }
+            "InvalidAccessKeyId" => denied("the store does not know the access key", "check the key and the endpoint"),
+            "SignatureDoesNotMatch" => denied("the secret key is wrong", "check the secret key"),
+            "RequestTimeTooSkewed" => denied("this machine's clock is wrong", "set the clock"),
+            "AccessDenied" => Error { forbidden: true, ..error },
+            "RequestTimeout" => Error { kind: ErrorKind::Unreachable, ..error.retry(Retry::Later) },
+            "NoSuchBucket" => {
+                let what = format!("the bucket of `{subject}` does not exist");
+                let hint = "check the bucket's name, the endpoint and the addressing style";
+                Error::new(ErrorKind::NotFound, refusal.describe(&what, &who), hint)
+            }
+            _ => error,
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Plain HTTP. The URL's query and password go to every file beside it, and never into messages.
+
+use async_trait::async_trait;
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use super::{Request, Store, encode_path};
+use crate::reply::{Refusal, origin};
+use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Version};
+
+/// Query parameters of S3, CloudFront, GCS and Azure that say who may read, not what is read.
+const SIGNATURE_PREFIXES: [&str; 2] = ["x-amz-", "x-goog-"];
+#[rustfmt::skip]
+const SIGNATURE_NAMES: [&str; 23] = [
+    "awsaccesskeyid", "googleaccessid", "signature", "expires", "policy", "key-pair-id", "token",
+    "sig", "se", "st", "sp", "sv", "sr", "spr", "sip", "ss", "srt", "skoid", "sktid", "skt", "ske", "sks", "skv",
+];
+
+pub(super) struct Site {
+    url: Url,
+    path: String,
+}
+
+impl Site {
+    pub fn locate(text: &str) -> Result<(Self, String)> {
+        let invalid = |cause| Error::argument(format!("the URL is not valid: {cause}"), "check its host and port");
+        let mut url = Url::parse(text).map_err(invalid)?;
+        url.set_fragment(None);
+        let path = percent_decode_str(&url.path()[1..]).decode_utf8_lossy().into_owned();
+        Ok((Self { url, path: path.clone() }, path))
+    }
+}
+
+fn is_signature(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    SIGNATURE_NAMES.contains(&&*name) || SIGNATURE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+#[async_trait]
+impl Store for Site {
+    fn display(&self, path: &str) -> String {
+        format!("{}/{path}", origin(&self.url))
+    }
+
+    fn identity(&self, path: &str) -> String {
+        let mut query: Vec<_> = self.url.query_pairs().filter(|(name, _)| !is_signature(name)).collect();
+        query.sort();
+        let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+        format!("{}/{}?{query}", origin(&self.url), encode_path(path))
+    }
+
+    async fn request(&self, path: &str, _: Option<&Version>) -> Result<Request> {
+        let mut url = self.url.clone();
+        // A signature covers the path as it was spelled.
+        if path != self.path {
+            url.set_path(&format!("/{}", encode_path(path)));
+        }
+        Ok(Request::anonymous(url))
+    }
+
+    async fn list(&self, _: &Client, _: &str) -> Result<Option<Vec<ObjectInfo>>> {
+        Ok(None)
+    }
+
+    async fn explain(&self, _: &Request, refusal: &Refusal<'_>) -> Error {
+        let signed = self.url.query_pairs().any(|(name, _)| is_signature(&name));
+        let who = if signed || self.url.password().is_some() { "credentials from the URL" } else { "no credentials" };
+        let mut error = refusal.error(who);
+        if signed && matches!(error.kind, ErrorKind::AccessDenied | ErrorKind::InvalidArgument) {
+            error.kind = ErrorKind::AccessDenied;
+            error.hint = "the URL's signature may have expired; sign it again, and what was fetched is kept".into();
+        }
+        error
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn identity(url: &str) -> String {
+        let (site, path) = Site::locate(url).unwrap();
+        site.identity(&path)
+    }
+
+    #[test]
+    fn signing_again_keeps_the_identity_and_other_parameters_change_it() {
+        assert_eq!(identity("https://me:pw@h/a%20b?v=1&X-Amz-Signature=s&Expires=1"), "https://h/a%20b?v=1");
+        assert_eq!(identity("https://h/a%20b?sig=t&v=2"), "https://h/a%20b?v=2");
+    }
+}

@@ -1,0 +1,114 @@
+//! How many requests to keep in flight. A pure controller: it is told the time and the totals.
+//!
+//! It doubles the limit for as long as that raises throughput, steps back when it does not, and tries again later.
+//! It halves the limit when the store refuses a real share of the requests.
+
+use std::time::{Duration, Instant};
+
+use crate::Traffic;
+
+/// A doubling has to gain this much to be kept.
+const WORTHWHILE: f64 = 1.15;
+/// How long to stay at a limit that doubling did not beat.
+const HOLD: Duration = Duration::from_secs(3);
+/// After this long without demand, a measurement in progress says nothing about the link.
+const IDLE: Duration = Duration::from_millis(300);
+
+#[derive(Debug)]
+pub(crate) struct Window {
+    limit: usize,
+    most: usize,
+    /// The limit before the last doubling, and the bytes per second that it gave.
+    before: Option<(usize, f64)>,
+    /// Measuring starts here, once new connections have had time to speed up.
+    settled: Instant,
+    measuring: Option<(Instant, Traffic)>,
+    no_growth_until: Instant,
+    last_seen: Instant,
+}
+
+impl Window {
+    /// A far store needs more requests in flight for the same throughput, so the start follows the latency.
+    pub fn new(most: usize, latency: Duration, now: Instant) -> Self {
+        let limit = (latency.as_millis() as usize).clamp(32, 96).min(most);
+        let settled = now + Self::settling(latency);
+        Self { limit, most, before: None, settled, measuring: None, no_growth_until: now, last_seen: now }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    fn settling(latency: Duration) -> Duration {
+        latency * 3 / 2 + Duration::from_millis(20)
+    }
+
+    /// Call this often while there is more work than the limit lets through.
+    pub fn observe(&mut self, now: Instant, totals: Traffic, latency: Duration) {
+        if now - std::mem::replace(&mut self.last_seen, now) > IDLE {
+            (self.before, self.measuring, self.settled) = (None, None, now + Self::settling(latency));
+        }
+        if now < self.settled {
+            return;
+        }
+        let (since, start) = *self.measuring.get_or_insert((now, totals));
+        if now - since < latency.max(Duration::from_millis(120)) {
+            return;
+        }
+        let rate = (totals.bytes - start.bytes) as f64 / (now - since).as_secs_f64();
+        let (throttled, requests) = (totals.throttled - start.throttled, totals.requests - start.requests);
+        match self.before.take() {
+            _ if throttled >= 2 && throttled * 5 > requests => {
+                (self.limit, self.no_growth_until) = (self.limit.div_ceil(2), now + HOLD / 3);
+            }
+            Some((limit, earlier)) if rate < earlier * WORTHWHILE => {
+                (self.limit, self.no_growth_until) = (limit, now + HOLD);
+            }
+            _ if rate > 0.0 && now >= self.no_growth_until && self.limit < self.most => {
+                self.before = Some((self.limit, rate));
+                self.limit = self.most.min(self.limit * 2);
+            }
+            _ => {}
+        }
+        (self.measuring, self.settled) = (None, now + Self::settling(latency));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The limit at each 10 ms step, against a store that serves `rate(limit)` MB/s and refuses requests past `accepts`.
+    fn run(latency_ms: u64, steps: u32, accepts: usize, rate: impl Fn(u64) -> u64) -> Vec<usize> {
+        let (start, latency) = (Instant::now(), Duration::from_millis(latency_ms));
+        let (mut window, mut totals) = (Window::new(256, latency, start), Traffic::default());
+        let step = |step| {
+            totals.bytes += rate(window.limit().min(accepts) as u64) * 10_000;
+            totals.requests += window.limit() as u64;
+            totals.throttled += window.limit().saturating_sub(accepts) as u64;
+            window.observe(start + Duration::from_millis(10) * step, totals, latency);
+            window.limit()
+        };
+        (1..=steps).map(step).collect()
+    }
+
+    #[test]
+    fn a_far_store_gets_past_128_connections_within_four_round_trips() {
+        let limits = run(120, 100, usize::MAX, |connections| connections * 10);
+        assert!(limits[47] > 128, "{limits:?}");
+        assert_eq!(limits[99], 256);
+    }
+
+    #[test]
+    fn a_full_link_is_only_probed() {
+        let limits = run(30, 1000, usize::MAX, |connections| (connections * 90).min(625));
+        assert_eq!(limits.iter().max(), Some(&64));
+        assert!(limits.iter().filter(|limit| **limit == 32).count() > 900);
+    }
+
+    #[test]
+    fn refusals_lower_the_limit() {
+        let limits = run(30, 100, 4, |connections| connections * 90);
+        assert_eq!(limits[99], 4, "{limits:?}");
+    }
+}

@@ -1,0 +1,143 @@
+//! NoGDS: plain `pread`, from many threads.
+//!
+//! What is in the page cache is read straight into its tensor. What is not is read with direct I/O, which is faster and
+//! leaves the memory to the model; that goes through an aligned buffer, since tensors are not aligned in their files.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use mega_cache::BLOCK_SIZE;
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::memory::Buffer;
+use super::{Target, scatter};
+use crate::{DirectIo, os};
+
+/// Bytes are checked in pieces that are still in the core's own cache.
+const PIECE: usize = 256 << 10;
+/// Direct I/O needs offsets, lengths and addresses in whole sectors; none is larger than this.
+const SECTOR: u64 = 4096;
+
+/// The size of the scratch buffer that [`Reader::read`] needs.
+pub(crate) const SCRATCH: u64 = BLOCK_SIZE;
+
+/// Reads one file. The file is passed to each call, and must always be the same.
+#[derive(Debug)]
+pub(crate) struct Reader {
+    mode: DirectIo,
+    direct: OnceLock<io::Result<File>>,
+    /// Never touched: it is there to ask which pages are resident.
+    map: OnceLock<Option<MmapRaw>>,
+    direct_failed: AtomicBool,
+}
+
+/// How a read went.
+#[derive(Debug)]
+pub(crate) enum Route {
+    PageCache,
+    Disk,
+    /// Through the page cache, because direct I/O has just failed for this reason.
+    FellBack(io::Error),
+}
+
+#[derive(Debug)]
+pub(crate) enum Failure {
+    Read(io::Error),
+    /// Direct I/O was demanded and does not work here.
+    Direct(io::Error),
+}
+
+impl Reader {
+    pub fn new(mode: DirectIo) -> Self {
+        Self { mode, direct: OnceLock::new(), map: OnceLock::new(), direct_failed: AtomicBool::new(false) }
+    }
+
+    /// Reads `range`, which lies in one block and covers `targets`, and shows all its bytes to `see`, in order.
+    pub fn read(
+        &self,
+        file: &File,
+        range: Range<u64>,
+        targets: &mut [Target],
+        scratch: &mut Buffer,
+        see: &mut impl FnMut(u64, &[u8]),
+    ) -> Result<Route, Failure> {
+        let on_disk = self.mode == DirectIo::On || !self.is_resident(file, &range);
+        let mut route = if on_disk { Route::Disk } else { Route::PageCache };
+        if on_disk && self.mode != DirectIo::Off && !self.direct_failed.load(Relaxed) {
+            match self.read_direct(file, &range, scratch) {
+                Ok(bytes) => {
+                    for (offset, piece) in (range.start..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
+                        see(offset, piece);
+                        scatter(targets, offset, piece);
+                    }
+                    return Ok(route);
+                }
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Err(Failure::Read(error)),
+                Err(error) if self.mode == DirectIo::On => return Err(Failure::Direct(error)),
+                Err(error) => {
+                    self.direct_failed.store(true, Relaxed);
+                    route = Route::FellBack(error);
+                }
+            }
+        }
+        read_buffered(file, range, targets, scratch, see).map(|()| route).map_err(Failure::Read)
+    }
+
+    /// Goes by a page in the middle, which the read-ahead of neighbouring reads does not reach.
+    fn is_resident(&self, file: &File, range: &Range<u64>) -> bool {
+        let map = self.map.get_or_init(|| MmapOptions::new().map_raw_read_only(file).ok());
+        map.as_ref().is_none_or(|map| os::is_resident(map, range.start.midpoint(range.end) as usize))
+    }
+
+    fn read_direct<'a>(&self, file: &File, range: &Range<u64>, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
+        let direct = self.direct.get_or_init(|| os::reopen_direct(file));
+        let direct = direct.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+        let start = range.start / SECTOR * SECTOR;
+        let (skip, needed) = ((range.start - start) as usize, (range.end - start) as usize);
+        read_at_least(direct, &mut scratch[..needed.next_multiple_of(SECTOR as usize)], start, needed)?;
+        Ok(&scratch[skip..needed])
+    }
+}
+
+fn read_buffered(
+    file: &File,
+    range: Range<u64>,
+    targets: &mut [Target],
+    scratch: &mut [u8],
+    see: &mut impl FnMut(u64, &[u8]),
+) -> io::Result<()> {
+    let mut read = |offset: u64, into: &mut [u8]| {
+        (offset..)
+            .step_by(PIECE)
+            .zip(into.chunks_mut(PIECE))
+            .try_for_each(|(offset, piece)| read_exact(file, piece, offset).map(|()| see(offset, piece)))
+    };
+    let mut at = range.start;
+    for target in targets {
+        read(at, &mut scratch[..(target.offset - at) as usize])?;
+        read(target.offset, &mut target.window)?;
+        at = target.end();
+    }
+    read(at, &mut scratch[..(range.end - at) as usize])
+}
+
+pub(crate) fn read_exact(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
+    read_at_least(file, into, offset, into.len())
+}
+
+/// Goes on through short and interrupted reads.
+fn read_at_least(file: &File, into: &mut [u8], offset: u64, needed: usize) -> io::Result<()> {
+    let mut done = 0;
+    while done < needed {
+        match os::read_at(file, &mut into[done..], offset + done as u64) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(count) => done += count,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

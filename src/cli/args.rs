@@ -1,0 +1,113 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::{Backend, DirectIo, Options, Pattern, Result};
+
+const SOURCES: &str = "\
+A SOURCE is a folder, an index or a weight file: a path, s3://bucket/key, http(s)://host/path or
+hf://org/name[@revision][/path]. The cache is in MEGA_CACHE_DIR, by default ~/.cache/mega-loader.";
+
+/// Loads model weights from object storage into memory, through a checked local cache.
+#[derive(Parser)]
+#[command(name = "mega", bin_name = "mega", version, after_help = SOURCES)]
+pub(super) struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub(super) struct Common {
+    /// Print one JSON object, for failures too
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Send no credentials to S3 or the hub
+    #[arg(long, global = true)]
+    anonymous: bool,
+    /// The S3 endpoint, ahead of AWS_ENDPOINT_URL and the AWS profile
+    #[arg(long, global = true, value_name = "URL")]
+    endpoint_url: Option<String>,
+    /// Whether reads from disk bypass the page cache: auto, on or off
+    #[arg(long, global = true, value_name = "MODE")]
+    direct_io: Option<DirectIo>,
+    /// Show no progress
+    #[arg(short, long, global = true)]
+    pub quiet: bool,
+    /// Show each retry and its cause
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Load a model into memory, and report on it
+    #[command(after_help = SOURCES)]
+    Load(Load),
+    /// Bring models onto local disk, and print their folders
+    #[command(after_help = SOURCES)]
+    Prefetch(Prefetch),
+    /// List a model's tensors and metadata, from its headers alone
+    #[command(after_help = SOURCES)]
+    Inspect {
+        /// The model
+        source: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Load {
+    /// The model
+    pub source: PathBuf,
+    /// Where the tensors go
+    #[arg(long, default_value = "cpu")]
+    pub device: String,
+    /// How bytes get from disk into memory: auto, nogds or mmap
+    #[arg(long, value_name = "NAME")]
+    backend: Option<String>,
+    /// The same as --backend nogds
+    #[arg(long, conflicts_with = "backend")]
+    nogds: bool,
+    /// Load only the tensors whose names match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub include: Vec<Pattern>,
+    /// Print the SHA-256 of each loaded tensor
+    #[arg(long)]
+    pub digest: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Prefetch {
+    /// The models
+    #[arg(required = true, value_name = "SOURCE")]
+    pub sources: Vec<PathBuf>,
+    /// Copy the model's files to this folder too
+    #[arg(long, value_name = "DIR")]
+    pub to: Option<PathBuf>,
+    /// Fetch only the tensors whose names match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub include: Vec<Pattern>,
+    /// Read what is cached already, and fetch again what is damaged
+    #[arg(long)]
+    pub verify: bool,
+}
+
+impl Cli {
+    /// The environment's settings, overridden by the flags.
+    pub fn options(&self) -> Result<Options> {
+        let mut options = Options::from_env()?;
+        options.anonymous = self.common.anonymous;
+        options.endpoint_url = self.common.endpoint_url.clone();
+        options.direct_io = self.common.direct_io.unwrap_or(options.direct_io);
+        match &self.command {
+            Command::Load(Load { nogds: true, .. }) => options.backend = Backend::NoGds,
+            Command::Load(Load { backend: Some(name), .. }) => options.backend = name.parse()?,
+            _ => {}
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,136 @@
+//! Each command, and what it prints.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::args::{Load, Prefetch};
+use super::console::{Console, size};
+use crate::error::{printable, some_of};
+use crate::runtime::{Process, all, blocking};
+use crate::{Error, Loader, Pattern, PrefetchOptions, ReadOptions, Result, Stats, Tensor, TensorInfo, block_on, os};
+
+/// A result, for programs and for people.
+pub(super) struct Report {
+    pub json: Value,
+    pub text: String,
+}
+
+pub(super) fn load(loader: &Loader, console: &mut Console, arguments: &Load) -> Result<Report> {
+    let options = ReadOptions { device: arguments.device.parse()?, ..ReadOptions::default() };
+    let keep = |info: &TensorInfo| Pattern::choose(&arguments.include, &info.name);
+    let loaded = console.watch(loader.load(&arguments.source, options, keep))?;
+    if loaded.tensors.is_empty() && !arguments.include.is_empty() {
+        return Err(Pattern::unmatched(&arguments.include));
+    }
+    let (stats, infos): (_, Vec<_>) = (loader.stats(), loaded.tensors.iter().map(|t| t.info().clone()).collect());
+    let digests = if arguments.digest { digests(loaded.tensors)? } else { Vec::new() };
+
+    let (mut tensors, mut text) = (describe(&infos), String::new());
+    for ((name, tensor), digest) in tensors.iter_mut().zip(digests) {
+        text += &format!("{digest}  {}\n", printable(name));
+        tensor["sha256"] = digest.into();
+    }
+    let checks = if loaded.verified { "verified" } else { "not verified" };
+    let (what, backend) = (contents(&infos, &loaded.files), loaded.backend.to_string());
+    text += &format!("loaded {what} in {:.2} s ({backend}, {checks})\n{}", stats.seconds, traffic(&stats));
+    let (verified, files) = (loaded.verified, loaded.files);
+    let json = json!({"backend": backend, "verified": verified, "files": files, "tensors": tensors, "stats": stats});
+    Ok(Report { json, text })
+}
+
+fn digests(tensors: Vec<Tensor>) -> Result<Vec<String>> {
+    let digest = |tensor: Tensor| async { Ok(blocking(move || hex::encode(Sha256::digest(&*tensor.data))).await) };
+    block_on(Process::current()?.spawn(all(tensors.into_iter().map(digest).collect(), os::cores())))
+}
+
+pub(super) fn prefetch(loader: &Loader, console: &mut Console, arguments: &Prefetch) -> Result<Report> {
+    let Prefetch { sources, to, include, verify } = arguments;
+    if to.is_some() && sources.len() > 1 {
+        return Err(Error::argument("--to takes one model, since files of two would collide", "run once for each"));
+    }
+    let options = PrefetchOptions { to: to.clone(), include: include.clone(), verify: *verify };
+    let (mut models, mut text) = (Vec::new(), String::new());
+    for source in sources {
+        let folder = console.watch(loader.prefetch(source, options.clone()))?;
+        models.push(json!({"source": without_secrets(source), "path": folder.to_string_lossy()}));
+        text += &format!("{}\n", folder.display());
+    }
+    Ok(Report { json: json!({"models": models, "stats": loader.stats()}), text })
+}
+
+/// The source as it was typed, less a password or a query.
+fn without_secrets(source: &Path) -> String {
+    let text = source.to_string_lossy();
+    match url::Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme())) {
+        Some(url) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
+        None => text.into(),
+    }
+}
+
+pub(super) fn inspect(loader: &Loader, console: &mut Console, source: &Path) -> Result<Report> {
+    let model = console.watch(loader.open(source))?;
+    let infos: Vec<_> = model.tensors().cloned().collect();
+    let files: Vec<_> = model.metadata().map(|(file, _)| file.to_owned()).collect();
+
+    let rows: Vec<_> = infos.iter().map(|info| (printable(&info.name), format!("{:?}", info.shape), info)).collect();
+    let names = rows.iter().map(|row| row.0.chars().count()).max().unwrap_or(0).min(120);
+    let shapes = rows.iter().map(|row| row.1.len()).max().unwrap_or(0);
+    let mut text = String::new();
+    for (name, shape, info) in rows {
+        text += &format!("{name:names$}  {:7}  {shape:shapes$}  {:>9}\n", info.dtype, size(info.size).to_string());
+    }
+    let mut metadata = Map::new();
+    for (file, entries) in model.index_metadata().chain(model.metadata()) {
+        if !entries.is_empty() {
+            text += &format!("\n{}\n", printable(file));
+        }
+        for (key, value) in entries {
+            text += &format!("  {} = {}\n", printable(key), brief(value));
+        }
+        metadata.insert(file.into(), entries.clone().into());
+    }
+    text += &format!("\n{}\n", contents(&infos, &files));
+    let (tensors, stats) = (describe(&infos), loader.stats());
+    let json = json!({
+        "backend": null, "verified": false, "files": files, "tensors": tensors, "metadata": metadata, "stats": stats,
+    });
+    Ok(Report { json, text })
+}
+
+/// A tokenizer's vocabulary would fill the screen.
+fn brief(value: &Value) -> String {
+    let text = printable(&value.to_string());
+    match text.char_indices().nth(100) {
+        Some((end, _)) => format!("{}... (--json shows all)", &text[..end]),
+        None => text,
+    }
+}
+
+fn describe(infos: &[TensorInfo]) -> Map<String, Value> {
+    infos.iter().map(|info| (info.name.clone(), json!({"dtype": info.dtype.name(), "shape": info.shape}))).collect()
+}
+
+fn contents(infos: &[TensorInfo], files: &[String]) -> String {
+    let names = files.iter().map(|file| printable(file.rsplit('/').next().unwrap_or(file)));
+    let from = if files.len() > 2 { format!("{} shards", files.len()) } else { some_of(names) };
+    format!(
+        "{}, {}, from {from}",
+        counted(infos.len() as u64, "tensor"),
+        size(infos.iter().map(|info| info.size).sum())
+    )
+}
+
+fn traffic(stats: &Stats) -> String {
+    if stats.requests == 0 && stats.bytes_from_cache == 0 {
+        return String::new();
+    }
+    let retries = if stats.retries > 0 { format!(" ({} repeated)", stats.retries) } else { String::new() };
+    let (fetched, cached) = (size(stats.bytes_fetched), size(stats.bytes_from_cache));
+    format!("{fetched} fetched in {}{retries}, {cached} from the cache\n", counted(stats.requests, "request"))
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

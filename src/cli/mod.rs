@@ -1,0 +1,78 @@
+//! The `mega` command. It is in the library so that the Python package can run it too.
+
+mod args;
+mod commands;
+mod console;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::Parser;
+use serde_json::json;
+
+use self::args::{Cli, Command};
+use self::console::Console;
+use crate::{Error, ErrorKind, Loader, Result};
+
+const FAILED: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+
+/// Runs the command and returns its exit status. Signals are left to end the process: the cache survives any kill.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    let cli = match Cli::try_parse_from(&arguments) {
+        Ok(cli) => cli,
+        Err(error) => return usage(error, arguments.iter().any(|argument| argument == "--json")),
+    };
+    match run(&cli).and_then(|output| print(&output)) {
+        Ok(()) => 0,
+        Err(error) => fail(&error, cli.common.json),
+    }
+}
+
+fn run(cli: &Cli) -> Result<String> {
+    let loader = Loader::new(cli.options()?)?;
+    let mut console = Console::new(&loader, &cli.common);
+    let report = match &cli.command {
+        Command::Load(arguments) => commands::load(&loader, &mut console, arguments),
+        Command::Prefetch(arguments) => commands::prefetch(&loader, &mut console, arguments),
+        Command::Inspect { source } => commands::inspect(&loader, &mut console, source),
+    }?;
+    Ok(if cli.common.json { format!("{}\n", report.json) } else { report.text })
+}
+
+fn print(output: &str) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush()) {
+        // The reader, such as `head`, has all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.map_err(|error| Error::io("write", "standard output", &error)),
+    }
+}
+
+fn usage(mut error: clap::Error, as_json: bool) -> u8 {
+    // A misplaced argument may be a URL with a secret in it.
+    let culprit = clap::error::ContextKind::InvalidArg;
+    for kind in [culprit, clap::error::ContextKind::InvalidSubcommand] {
+        if let Some((scheme, _)) = error.get(kind).map(ToString::to_string).unwrap_or_default().split_once("://") {
+            error.insert(kind, clap::error::ContextValue::String(format!("{scheme}://...")));
+        }
+    }
+    if as_json && error.use_stderr() {
+        let text = error.render().to_string();
+        let message: Vec<_> = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty()).collect();
+        let message = message.iter().map(|line| line.trim()).collect::<Vec<_>>().join(" ");
+        return fail(&Error::argument(message, "see `mega --help`"), true);
+    }
+    // There is nowhere left to report a failure to print.
+    let _ = error.print();
+    if error.use_stderr() { WRONG_USAGE } else { 0 }
+}
+
+fn fail(error: &Error, as_json: bool) -> u8 {
+    if as_json {
+        let _ = print(&format!("{}\n", json!({ "error": error })));
+    }
+    console::say(&format!("error: {error}\nhint: {}", error.hint()));
+    if error.kind() == ErrorKind::InvalidArgument { WRONG_USAGE } else { FAILED }
+}

@@ -1,0 +1,145 @@
+//! What a loader and its models share: settings, the cache, the client, and what they report.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use mega_cache::Cache;
+use mega_remote::{Client, Settings};
+use serde::Serialize;
+
+use crate::runtime::{Process, Task, locked};
+use crate::{Error, Options, Result};
+
+/// Enough to fill 100 Gbit/s at the 50 MB/s of a poor connection to S3.
+const MOST_REQUESTS: usize = 256;
+/// What one connection's receive buffers can grow to.
+const BYTES_PER_REQUEST: u64 = 1 << 20;
+
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What a [`Loader`](crate::Loader) has done since it was made.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Bytes of files received from stores.
+    pub bytes_fetched: u64,
+    /// Bytes that were wanted and that the cache had.
+    pub bytes_from_cache: u64,
+    /// Requests sent, redirects and retries included.
+    pub requests: u64,
+    /// Requests that were sent again.
+    pub retries: u64,
+    /// Time since the loader was made.
+    pub seconds: f64,
+}
+
+/// How far a [`Loader`](crate::Loader) is with all that it has been asked for. Neither number ever falls.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Bytes dealt with.
+    pub done: u64,
+    /// Bytes known to be needed.
+    pub total: u64,
+}
+
+pub(crate) struct Context {
+    pub options: Options,
+    /// Half is for connections, half for buffers of disk reads.
+    pub budget: u64,
+    pub cache: Cache,
+    pub client: Client,
+    pub process: &'static Process,
+    pub from_cache: AtomicU64,
+    pub done: AtomicU64,
+    pub total: AtomicU64,
+    began: Instant,
+    warnings: Mutex<Warnings>,
+}
+
+#[derive(Default)]
+struct Warnings {
+    topics: HashSet<String>,
+    unread: Vec<String>,
+}
+
+impl Context {
+    pub fn new(options: Options) -> Result<Self> {
+        let budget = options.resolved_budget()?;
+        let affordable = (budget / 2 / BYTES_PER_REQUEST) as usize;
+        let client = Client::new(Settings {
+            endpoint_url: options.endpoint_url.clone(),
+            anonymous: options.anonymous,
+            max_concurrency: options.concurrency.unwrap_or(MOST_REQUESTS).min(affordable),
+            stall_timeout: options.stall_timeout,
+            retry_timeout: options.retry_timeout.unwrap_or(RETRY_TIMEOUT),
+            connect_timeout: options.retry_timeout.unwrap_or(Duration::from_secs(3)),
+        });
+        Ok(Self {
+            cache: Cache::new(&options.resolved_cache_dir()?),
+            options,
+            budget,
+            client,
+            process: Process::current()?,
+            from_cache: AtomicU64::new(0),
+            done: AtomicU64::new(0),
+            total: AtomicU64::new(0),
+            began: Instant::now(),
+            warnings: Mutex::default(),
+        })
+    }
+
+    /// Starts `work` on this crate's threads.
+    pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<Task<T>> {
+        self.check_process().map(|()| self.process.spawn(work))
+    }
+
+    /// Fails in a forked child, which has none of the threads.
+    pub fn check_process(&self) -> Result<()> {
+        if self.process.id != std::process::id() {
+            let hint = "open the model in the child, or start children with `spawn`";
+            return Err(Error::argument("a model that was opened before a fork cannot be used after it", hint));
+        }
+        Ok(())
+    }
+
+    pub fn retry_timeout(&self) -> Duration {
+        self.options.retry_timeout.unwrap_or(RETRY_TIMEOUT)
+    }
+
+    /// Tells the user something, once for each `topic`.
+    pub fn warn(&self, topic: &str, message: impl AsRef<str>) {
+        let mut warnings = locked(&self.warnings);
+        if warnings.topics.insert(topic.into()) {
+            let message = crate::error::printable(message.as_ref());
+            tracing::warn!("{message}");
+            warnings.unread.push(message);
+        }
+    }
+
+    pub fn warn_uncached(&self, error: &Error) {
+        self.warn("cache", format!("going on without caching: {error}; {}", error.hint()));
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut locked(&self.warnings).unread)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let traffic = self.client.link().traffic();
+        Stats {
+            bytes_fetched: traffic.bytes,
+            bytes_from_cache: self.from_cache.load(Relaxed),
+            requests: traffic.requests,
+            retries: traffic.retries,
+            seconds: self.began.elapsed().as_secs_f64(),
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        let done = self.done.load(Relaxed);
+        Progress { done, total: self.total.load(Relaxed).max(done) }
+    }
+}

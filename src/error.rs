@@ -1,0 +1,150 @@
+//! Failures: what went wrong, where, and what to do next.
+
+use std::io;
+
+use serde::Serialize;
+
+/// The class of a failure. It serialises, and displays, in snake case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No such source, file or tensor.
+    NotFound,
+    /// Credentials or file permissions are missing or were refused.
+    AccessDenied,
+    /// The store gave no usable answer in time.
+    Unreachable,
+    /// The store kept asking to slow down.
+    Throttled,
+    /// The model was replaced while it was being read.
+    Changed,
+    /// A file is cut short or fails its checksum.
+    Corrupt,
+    /// A file is not what its name says, or breaks its format's rules.
+    InvalidFormat,
+    /// Valid, but beyond this build.
+    Unsupported,
+    /// The disk or the memory is full.
+    NoSpace,
+    /// Offline, and the cache lacks something.
+    Offline,
+    /// Another process is writing to the same place.
+    Conflict,
+    /// A GPU or its driver failed.
+    Device,
+    /// Any other failure of the local system.
+    Io,
+    /// An argument or setting is wrong.
+    InvalidArgument,
+}
+
+impl std::fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A failure. It holds no secrets.
+#[derive(Clone, Debug, Serialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    hint: String,
+}
+
+/// The result of an operation of this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl AsRef<str>, hint: impl Into<String>) -> Self {
+        Self { kind, message: printable(message.as_ref()), hint: hint.into() }
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What to do next.
+    pub fn hint(&self) -> &str {
+        &self.hint
+    }
+
+    pub(crate) fn with_hint(self, hint: &str) -> Self {
+        Self { hint: hint.into(), ..self }
+    }
+
+    /// Adds `more` to the message.
+    pub(crate) fn and(self, more: &str) -> Self {
+        Self { message: self.message + &printable(more), ..self }
+    }
+
+    pub(crate) fn argument(message: impl AsRef<str>, hint: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message, hint)
+    }
+
+    pub(crate) fn changed(subject: &str) -> Self {
+        let message = format!("`{subject}` changed while it was being read");
+        Self::new(ErrorKind::Changed, message, "wait until its upload has finished, then run again")
+    }
+
+    /// `action` (such as "read") failed on the local `path`.
+    pub(crate) fn io(action: &str, path: impl std::fmt::Display, error: &io::Error) -> Self {
+        let (kind, hint) = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => (ErrorKind::NotFound, "check the path"),
+            io::ErrorKind::PermissionDenied => (ErrorKind::AccessDenied, "check the permissions"),
+            _ if is_full(error) => (ErrorKind::NoSpace, "free some space"),
+            _ => (ErrorKind::Io, "check the path, the disk and the process's limits"),
+        };
+        Self::new(kind, format!("cannot {action} `{path}`: {error}"), hint)
+    }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge)
+}
+
+/// `text` with control characters escaped: names from a file must not drive a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// The first few of `names`, quoted, for a message.
+pub(crate) fn some_of<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
+    let mut names = names.into_iter();
+    let shown: Vec<_> = names.by_ref().take(8).map(|name| format!("`{}`", name.as_ref())).collect();
+    match names.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+impl From<mega_remote::Error> for Error {
+    fn from(error: mega_remote::Error) -> Self {
+        use mega_remote::ErrorKind as Remote;
+        let kind = match error.kind {
+            Remote::NotFound => ErrorKind::NotFound,
+            Remote::AccessDenied => ErrorKind::AccessDenied,
+            Remote::Unreachable => ErrorKind::Unreachable,
+            Remote::Throttled => ErrorKind::Throttled,
+            Remote::Changed => ErrorKind::Changed,
+            Remote::InvalidFormat => ErrorKind::InvalidFormat,
+            Remote::Unsupported => ErrorKind::Unsupported,
+            Remote::InvalidArgument => ErrorKind::InvalidArgument,
+        };
+        Self::new(kind, error.message, error.hint)
+    }
+}
+
+impl From<mega_cache::Error> for Error {
+    fn from(error: mega_cache::Error) -> Self {
+        let (kind, hint) = if is_full(&error.source) {
+            (ErrorKind::NoSpace, "free some space, or set MEGA_CACHE_DIR to a larger disk; what was fetched is kept")
+        } else {
+            (ErrorKind::Io, "set MEGA_CACHE_DIR to a folder that this user can write")
+        };
+        Self::new(kind, error.to_string(), hint)
+    }
+}

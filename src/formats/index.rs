@@ -1,0 +1,61 @@
+//! The JSON index of a sharded model, in safetensors or MEGA.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+
+use super::{Edges, MAX_HEADER, Parsed, Stop, refuse_impostors};
+
+#[derive(Debug)]
+pub(crate) struct Index {
+    /// Paths below the index's folder, sorted. None leads out of it.
+    pub shards: Vec<String>,
+    /// Which shard holds each tensor.
+    pub weight_map: BTreeMap<String, String>,
+    pub metadata: Map<String, Value>,
+}
+
+#[derive(Deserialize)]
+struct Document {
+    #[serde(default)]
+    weight_map: BTreeMap<String, String>,
+    /// MEGA only. The values are paths on the machine that wrote the index, so only the keys count.
+    #[serde(default)]
+    shards: BTreeMap<String, IgnoredAny>,
+    metadata: Option<Map<String, Value>>,
+}
+
+pub(crate) fn parse_index(edges: &Edges) -> Parsed<Index> {
+    if edges.size > MAX_HEADER {
+        return Err(Stop::too_large(&format!("{} bytes,", edges.size), format_args!("{MAX_HEADER} for an index")));
+    }
+    let bytes = edges.first(edges.size)?;
+    refuse_impostors(edges)?;
+    let document: Document = serde_json::from_str(&decode(bytes)?).map_err(Stop::invalid)?;
+
+    let tidy = |name: String| name.trim_start_matches("./").to_owned();
+    let weight_map: BTreeMap<_, _> = document.weight_map.into_iter().map(|(name, file)| (name, tidy(file))).collect();
+    let shards: BTreeSet<_> = document.shards.into_keys().map(tidy).chain(weight_map.values().cloned()).collect();
+    if shards.is_empty() {
+        return Err(Stop::invalid("it has no `weight_map` that names a shard"));
+    }
+    if let Some(name) = shards.iter().find(|name| !mega_cache::is_safe_name(name)) {
+        return Err(Stop::invalid(format_args!("the shard name `{name}` is not a path inside the model's folder")));
+    }
+    Ok(Index { shards: shards.into_iter().collect(), weight_map, metadata: document.metadata.unwrap_or_default() })
+}
+
+/// Text as editors and shells save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+fn decode(bytes: &[u8]) -> Parsed<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Into::into),
+    };
+    text.ok_or_else(|| Stop::invalid("it is not UTF-8 text"))
+}

@@ -1,0 +1,88 @@
+//! safetensors: a length, a JSON header, then tensors back to back.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use serde::de::{Error as _, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
+
+use super::{Edges, Header, MAX_HEADER, Parsed, Stop, Stored, describe};
+use crate::ErrorKind;
+
+#[derive(Deserialize)]
+struct Record {
+    dtype: String,
+    shape: Vec<u64>,
+    data_offsets: (u64, u64),
+}
+
+/// The header as written. A map type would hide a repeated name.
+#[derive(Default)]
+struct Directory {
+    records: Vec<(String, Record)>,
+    metadata: Map<String, Value>,
+}
+
+impl<'de> Visitor<'de> for Directory {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        let mut names = HashSet::new();
+        while let Some(name) = map.next_key::<String>()? {
+            if !names.insert(name.clone()) {
+                return Err(A::Error::custom(format_args!("`{name}` appears twice")));
+            }
+            if name == "__metadata__" {
+                self.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
+            } else {
+                self.records.push((name, map.next_value()?));
+            }
+        }
+        Ok(self)
+    }
+}
+
+pub(super) fn parse(edges: &Edges) -> Parsed<Header> {
+    let start = edges.first(9)?;
+    let len = start[..8].iter().rev().fold(0, |len, byte| len << 8 | u64::from(*byte));
+    if !matches!(start[8], b'{' | b' ' | b'\n' | b'\r' | b'\t') || len >> 40 != 0 {
+        let hint = "name a weight file, an index, or the folder that holds them";
+        return Err(Stop::refused(ErrorKind::InvalidFormat, "is not a safetensors or MEGA file", hint));
+    }
+    if len > MAX_HEADER {
+        return Err(Stop::too_large(&format!("a header of {len} bytes,"), MAX_HEADER));
+    }
+    let data_start = 8 + len;
+    let mut json = serde_json::Deserializer::from_slice(&edges.first(data_start)?[8..]);
+    let directory = json.deserialize_map(Directory::default()).and_then(|directory| json.end().map(|()| directory));
+    let Directory { mut records, metadata } =
+        directory.map_err(|e| Stop::invalid(format_args!("in its header, {e}")))?;
+
+    records.sort_by_key(|(_, record)| record.data_offsets);
+    let (mut tensors, mut end) = (Vec::with_capacity(records.len()), data_start);
+    for (name, Record { dtype, shape, data_offsets: (from, to) }) in records {
+        let info = describe(name, &dtype, shape)?;
+        let fault = |what| Stop::invalid(format_args!("tensor `{}` {what}", info.name));
+        if from != end - data_start {
+            return Err(fault("does not start where the one before it ends"));
+        }
+        if to.checked_sub(from) != Some(info.size) {
+            return Err(fault("has offsets that do not fit its shape and dtype"));
+        }
+        let range = end..end.checked_add(info.size).ok_or_else(|| fault("is impossibly large"))?;
+        end = range.end;
+        tensors.push(Stored { info, range, checksum: None, encoding: None });
+    }
+    if end > edges.size {
+        return Err(Stop::truncated(end, edges.size));
+    }
+    if end < edges.size {
+        return Err(Stop::invalid(format_args!("its header accounts for {end} bytes, and it has {}", edges.size)));
+    }
+    Ok(Header { tensors, metadata, has_payload_hash: false, len })
+}

@@ -1,0 +1,40 @@
+//! Loads model weights from object storage into memory, through a checked cache on local disk.
+//!
+//! A load returns exactly the bytes of one version of a model, or fails in time with an [`Error`] that names the cause.
+//!
+//! ```no_run
+//! use mega_loader::{Loader, Options, ReadOptions, block_on};
+//!
+//! let loader = Loader::new(Options::from_env()?)?;
+//! let loaded = block_on(loader.load("s3://models/llama/", ReadOptions::default(), |_| true))?;
+//! for tensor in &loaded.tensors {
+//!     println!("{} {:?}", tensor.info().name, tensor.info().shape);
+//! }
+//! # Ok::<(), mega_loader::Error>(())
+//! ```
+//!
+//! The work runs on this crate's own threads, so the futures can be awaited on any executor, or by [`block_on`].
+//! Dropping one cancels its work and keeps what was fetched.
+
+mod backends;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod context;
+mod error;
+mod formats;
+mod loader;
+mod model;
+mod options;
+mod os;
+mod runtime;
+mod tensor;
+mod transfer;
+
+pub use context::{Progress, Stats};
+pub use error::{Error, ErrorKind, Result};
+pub use loader::Loader;
+pub use model::{Loaded, Model, Pattern, PrefetchOptions, ReadOptions, Source, TensorStream};
+pub use options::{Backend, DirectIo, Options};
+pub use runtime::{block_on, block_on_with};
+pub use tensor::{Device, Dtype, Tensor, TensorInfo};

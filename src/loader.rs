@@ -1,0 +1,83 @@
+//! The entry point.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::context::Context;
+use crate::model::Need;
+use crate::{
+    ErrorKind, Loaded, Model, Options, PrefetchOptions, Progress, ReadOptions, Result, Source, Stats, TensorInfo,
+};
+
+/// Opens, loads and prefetches models. Clones share connections, credentials and statistics.
+#[derive(Clone)]
+pub struct Loader {
+    context: Arc<Context>,
+}
+
+impl Loader {
+    /// Touches neither the network nor the cache.
+    pub fn new(options: Options) -> Result<Self> {
+        Ok(Self { context: Arc::new(Context::new(options)?) })
+    }
+
+    /// Pins the current version of a model and reads its headers.
+    pub async fn open(&self, source: impl Into<Source>) -> Result<Model> {
+        self.context.spawn(Model::open(self.context.clone(), source.into(), Need::Weights))?.await
+    }
+
+    /// Reads the tensors that `keep` accepts. If the model is replaced or arrives damaged, starts over once.
+    pub async fn load(
+        &self,
+        source: impl Into<Source>,
+        options: ReadOptions,
+        mut keep: impl FnMut(&TensorInfo) -> bool,
+    ) -> Result<Loaded> {
+        let (source, mut first) = (source.into(), true);
+        loop {
+            let loaded = async {
+                let model = self.open(source.clone()).await?;
+                let names: Vec<_> = model.tensors().filter(|info| keep(info)).map(|info| &info.name).collect();
+                model.read(&names, options).await
+            };
+            let loaded = loaded.await;
+            if !worth_repeating(&loaded, &mut first) {
+                return loaded;
+            }
+        }
+    }
+
+    /// Brings a model and its companion files onto the disk, and returns a folder that any other tool can read.
+    /// If the model is replaced or arrives damaged, starts over once.
+    pub async fn prefetch(&self, source: impl Into<Source>, options: PrefetchOptions) -> Result<PathBuf> {
+        let (source, mut first) = (source.into(), true);
+        loop {
+            let (context, source, options) = (self.context.clone(), source.clone(), options.clone());
+            let work = async move { Model::open(context, source, Need::Everything).await?.prefetch(options).await };
+            let folder = self.context.spawn(work)?.await;
+            if !worth_repeating(&folder, &mut first) {
+                return folder;
+            }
+        }
+    }
+
+    /// What this loader has done so far.
+    pub fn stats(&self) -> Stats {
+        self.context.stats()
+    }
+
+    /// How far this loader is.
+    pub fn progress(&self) -> Progress {
+        self.context.progress()
+    }
+
+    /// The warnings since the last call, such as for a fallback. Each also goes to `tracing`.
+    pub fn take_warnings(&self) -> Vec<String> {
+        self.context.take_warnings()
+    }
+}
+
+fn worth_repeating<T>(result: &Result<T>, first: &mut bool) -> bool {
+    let passing = result.as_ref().err().filter(|error| matches!(error.kind(), ErrorKind::Changed | ErrorKind::Corrupt));
+    passing.filter(|_| std::mem::take(first)).inspect(|error| tracing::info!("starting over: {error}")).is_some()
+}

@@ -1,0 +1,165 @@
+//! Holding one source to one version: finding it, in the store or else in the cache, and confirming it.
+//!
+//! Pinning each file does not pin a model, since a writer may have been between two files. So after a read that fetched,
+//! the source is looked at again; if a file has moved on, the read fails as `changed`. Only a version that has passed
+//! this is recorded as confirmed, and only a confirmed one is loaded without the store.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Mutex;
+
+use super::Need;
+use super::record::{Recalled, Records};
+use super::resolve::{Files, Resolved, resolve};
+use super::source::{Address, Place};
+use crate::context::Context;
+use crate::formats::Index;
+use crate::transfer::{offline, read_index};
+use crate::{Error, ErrorKind, Result};
+
+/// A store that is silent for this long is taken to be down, if the cache has the model.
+const OUTAGE_AFTER: Duration = Duration::from_secs(2);
+/// Many small reads share one second look in this time.
+const CONFIRM_EVERY: Duration = Duration::from_secs(1);
+
+pub(super) struct Pinned {
+    context: Arc<Context>,
+    need: Need,
+    pub files: Files,
+    pub index: Option<Index>,
+    records: Option<Records>,
+    /// Whether the version came from the records rather than from the store.
+    recalled: bool,
+    state: Mutex<State>,
+}
+
+struct State {
+    confirmed: bool,
+    /// Confirmed with every byte on disk, after which nothing more can be learnt.
+    settled: bool,
+    last_look: Option<Instant>,
+}
+
+enum Found {
+    InStore(Resolved),
+    InCache(Recalled),
+}
+
+impl Pinned {
+    pub async fn open(context: Arc<Context>, address: Address, need: Need) -> Result<Self> {
+        let place = address.locate(&context).await?;
+        let records = if let Place::Remote(place) = &place { Some(Records::new(&context, place)) } else { None };
+        let found = match &records {
+            None => Found::InStore(resolve(&context, &place, need).await?),
+            Some(records) if context.options.offline => Found::InCache(recall(&context, &place, records, need)?),
+            Some(records) => resolve_or_recall(&context, &place, records, need).await?,
+        };
+        let (recalled, confirmed, (files, index)) = match found {
+            Found::InStore(resolved) => {
+                (false, records.as_ref().is_some_and(|records| records.is_confirmed(&resolved.0)), resolved)
+            }
+            Found::InCache(Recalled { files, confirmed }) => {
+                let index = if let Some(file) = &files.index { Some(read_index(file).await?) } else { None };
+                (true, confirmed, (files, index))
+            }
+        };
+        let confirmed = confirmed || !files.could_be_mixed(need);
+        let state = Mutex::new(State { confirmed, settled: confirmed && files.are_on_disk(need), last_look: None });
+        Ok(Self { context, need, files, index, records, recalled, state })
+    }
+
+    /// Records the version as the source's current one. With `durable`, waits for the disk.
+    pub async fn remember(&self, durable: bool) -> Result<()> {
+        self.put(self.state.lock().await.confirmed, durable)
+    }
+
+    fn put(&self, confirmed: bool, durable: bool) -> Result<()> {
+        let records = self.records.as_ref().filter(|_| !self.recalled);
+        match records.map_or(Ok(()), |records| records.put(&self.files, confirmed, durable)) {
+            Err(error) if !durable => {
+                self.context.warn_uncached(&error);
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    /// Call this after each read, before its result is used.
+    pub async fn confirm(&self, fetched: bool) -> Result<()> {
+        let mut state = self.state.lock().await;
+        if state.settled || self.recalled && state.confirmed {
+            return Ok(());
+        }
+        if self.recalled {
+            let message = format!("the run that cached `{}` was cut off before it had checked it", self.files.folder);
+            return Err(Error::new(ErrorKind::Offline, message, "unset MEGA_OFFLINE and run once more"));
+        }
+        let whole = self.files.are_on_disk(self.need);
+        let is_stale = state.last_look.is_none_or(|time| time.elapsed() > CONFIRM_EVERY);
+        if !(whole || !state.confirmed || fetched && is_stale) {
+            return Ok(());
+        }
+        if self.files.could_be_mixed(self.need)
+            && let Err(error) = self.files.check_unchanged(&self.context, self.need).await
+        {
+            if error.kind() == ErrorKind::Changed {
+                state.confirmed = false;
+                self.records.iter().for_each(|records| records.remove(&self.files));
+            }
+            return Err(error);
+        }
+        *state = State { confirmed: true, settled: whole, last_look: Some(Instant::now()) };
+        self.put(true, false)?;
+        self.records.iter().filter(|_| whole).for_each(|records| records.drop_earlier_unpinned(&self.files));
+        Ok(())
+    }
+}
+
+async fn resolve_or_recall(context: &Arc<Context>, place: &Place, records: &Records, need: Need) -> Result<Found> {
+    let signs_of_life = || {
+        let traffic = context.client.link().traffic();
+        (traffic.answers, traffic.bytes)
+    };
+    let mut resolving = pin!(resolve(context, place, need));
+    loop {
+        let before = signs_of_life();
+        let failure = match tokio::time::timeout(OUTAGE_AFTER, &mut resolving).await {
+            Ok(Err(error)) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Throttled) => Some(error),
+            Ok(answered) => return answered.map(Found::InStore),
+            Err(_) if signs_of_life() == before => None,
+            Err(_) => continue,
+        };
+        if let Some(version) = records.newest_whole(need) {
+            let cause = failure.map_or(format!("no answer for {OUTAGE_AFTER:?}"), |error| error.to_string());
+            let message = format!("cannot check `{place}` for a newer version ({cause}); using the cached one");
+            context.warn(&place.to_string(), message);
+            return Ok(Found::InCache(version));
+        }
+        failure.map_or(Ok(()), Err)?;
+    }
+}
+
+/// The version to use offline: a whole one, or else the latest, of which the wanted part may be there.
+fn recall(context: &Context, place: &Place, records: &Records, need: Need) -> Result<Recalled> {
+    let Some(latest) = records.all().next() else {
+        return Err(offline([place.to_string()]));
+    };
+    match records.newest_whole(need) {
+        Some(whole) => {
+            let keys = |files: &Files| files.shards.iter().map(|shard| shard.key.clone()).collect::<Vec<_>>();
+            if keys(&whole.files) != keys(&latest.files) {
+                let message =
+                    format!("the cache has only part of the latest version of `{place}`; using an earlier one");
+                context.warn(&place.to_string(), message);
+            }
+            Ok(whole)
+        }
+        None if need == Need::Everything && latest.files.companions.is_none() => {
+            Err(offline([format!("{place}")])
+                .with_hint("its config and tokenizer files come only with `mega prefetch`"))
+        }
+        None => Ok(latest),
+    }
+}

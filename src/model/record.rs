@@ -1,0 +1,125 @@
+//! What the cache remembers of a remote source: the files of each version that it has met.
+
+use std::sync::Arc;
+
+use mega_cache::Key;
+use mega_remote::{ObjectInfo, Place as Remote};
+use serde::{Deserialize, Serialize};
+
+use super::Need;
+use super::resolve::Files;
+use super::source::Place;
+use crate::Result;
+use crate::context::Context;
+use crate::transfer::ModelFile;
+
+/// This is stored, so its serialised form is fixed. `docs/cache.md` describes it.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    source: String,
+    beside: bool,
+    listed: bool,
+    index: Option<ObjectInfo>,
+    shards: Vec<ObjectInfo>,
+    companions: Option<Vec<ObjectInfo>>,
+    confirmed: bool,
+}
+
+/// The records of one source.
+pub(super) struct Records {
+    context: Arc<Context>,
+    source: Remote,
+    key: Key,
+}
+
+/// A version out of the records.
+pub(super) struct Recalled {
+    pub files: Files,
+    /// Whether a second look at the source has shown the files to belong together.
+    pub confirmed: bool,
+}
+
+/// Names `files` together, whatever their order.
+pub(super) fn version_key(files: &[Arc<ModelFile>]) -> Key {
+    let mut parts: Vec<_> = files.iter().map(|file| format!("{} {}", file.key, file.name)).collect();
+    parts.sort();
+    Key::of(parts)
+}
+
+impl Records {
+    pub fn new(context: &Arc<Context>, source: &Remote) -> Self {
+        Self { context: context.clone(), source: source.clone(), key: Key::of(source.identity()) }
+    }
+
+    fn version(files: &Files) -> Key {
+        version_key(&files.needed(Need::Everything))
+    }
+
+    pub fn is_confirmed(&self, files: &Files) -> bool {
+        let stored = self.context.cache.record(&self.key, &Self::version(files));
+        stored.and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok()).is_some_and(|record| record.confirmed)
+    }
+
+    /// Makes `files` the source's most recent version. With `durable`, waits for the disk.
+    pub fn put(&self, files: &Files, confirmed: bool, durable: bool) -> Result<()> {
+        let infos = |files: &Vec<Arc<ModelFile>>| files.iter().filter_map(|file| file.info().cloned()).collect();
+        let record = Record {
+            source: self.source.to_string(),
+            beside: files.beside,
+            listed: files.listed,
+            index: files.index.as_ref().and_then(|file| file.info().cloned()),
+            shards: infos(&files.shards),
+            companions: files.companions.as_ref().map(infos),
+            confirmed,
+        };
+        let bytes = serde_json::to_vec_pretty(&record).expect("a record is plain data");
+        Ok(self.context.cache.put_record(&self.key, &Self::version(files), &bytes, durable)?)
+    }
+
+    pub fn remove(&self, files: &Files) {
+        self.context.cache.remove_record(&self.key, &Self::version(files));
+    }
+
+    /// The most recent first. A record that cannot be read is passed over.
+    pub fn all(&self) -> impl Iterator<Item = Recalled> {
+        self.context.cache.records(&self.key).into_iter().filter_map(|bytes| self.decode(&bytes))
+    }
+
+    /// The most recent version that can be loaded with no word from the store.
+    pub fn newest_whole(&self, need: Need) -> Option<Recalled> {
+        self.all().find(|version| version.confirmed && version.files.are_on_disk(need))
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Option<Recalled> {
+        let record: Record = serde_json::from_slice(bytes).ok()?;
+        let folder = if record.beside { self.source.split()?.0 } else { self.source.clone() };
+        crate::os::allow_open_files(3 * record.shards.len());
+        let file = |info: ObjectInfo| ModelFile::remote(&self.context, &folder, info).ok();
+        let each = |infos: Vec<ObjectInfo>| infos.into_iter().map(file).collect::<Option<Vec<_>>>();
+        let files = Files {
+            beside: record.beside,
+            listed: record.listed,
+            index: record.index.map_or(Some(None), |info| file(info).map(Some))?,
+            shards: each(record.shards).filter(|shards| !shards.is_empty())?,
+            companions: record.companions.map_or(Some(None), |infos| each(infos).map(Some))?,
+            folder: Place::Remote(folder.clone()),
+        };
+        Some(Recalled { files, confirmed: record.confirmed })
+    }
+
+    /// Each look at an unpinned file makes a new entry. Once `current` is whole, the earlier ones only take space.
+    pub fn drop_earlier_unpinned(&self, current: &Files) {
+        let current = current.needed(Need::Everything);
+        if !current.iter().any(|file| file.is_unpinned()) {
+            return;
+        }
+        let earlier = self.all().skip_while(|old| Self::version(&old.files) != version_key(&current)).skip(1);
+        for Recalled { files, .. } in earlier {
+            let unpinned: Vec<_> = files.needed(Need::Everything).into_iter().filter(|f| f.is_unpinned()).collect();
+            if !unpinned.is_empty() {
+                self.remove(&files);
+                unpinned.iter().for_each(|file| file.discard());
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Where a model is, as the user names it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::context::Context;
+use crate::{Error, Result, os};
+
+/// A folder, an index or a weight file: a path, or a `file://`, `s3://`, `http(s)://` or `hf://` URL.
+///
+/// Collect several to read them as one model.
+#[derive(Clone)]
+pub struct Source(pub(super) Vec<Address>);
+
+#[derive(Clone)]
+pub(super) enum Address {
+    Path(PathBuf),
+    Url(String),
+}
+
+impl fmt::Debug for Source {
+    /// A URL may hold a secret.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Source").finish_non_exhaustive()
+    }
+}
+
+impl From<&Path> for Source {
+    fn from(path: &Path) -> Self {
+        let is_scheme = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
+        let url = path.to_str().map(str::trim).filter(|text| text.split_once("://").is_some_and(|(s, _)| is_scheme(s)));
+        Self(vec![url.map_or_else(|| Address::Path(path.into()), |url| Address::Url(url.into()))])
+    }
+}
+
+macro_rules! source_from {
+    ($($text:ty),*) => {$(
+        impl From<$text> for Source {
+            fn from(text: $text) -> Self {
+                Path::new(&text).into()
+            }
+        }
+    )*};
+}
+
+source_from!(&str, String, &String, PathBuf, &PathBuf);
+
+impl<S: Into<Source>> FromIterator<S> for Source {
+    fn from_iter<I: IntoIterator<Item = S>>(sources: I) -> Self {
+        Self(sources.into_iter().flat_map(|source| source.into().0).collect())
+    }
+}
+
+/// An address that has been understood. It may turn out to be a folder or a file.
+#[derive(Clone)]
+pub(super) enum Place {
+    Local(PathBuf),
+    Remote(mega_remote::Place),
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::Remote(place) => place.fmt(f),
+        }
+    }
+}
+
+impl Address {
+    pub async fn locate(&self, context: &Context) -> Result<Place> {
+        match self {
+            Self::Path(path) if path.as_os_str().is_empty() => {
+                Err(Error::argument("the source is empty", "give a path or a URL"))
+            }
+            // Path libraries fold the two slashes into one. The text is not repeated, since it may hold a secret.
+            Self::Path(path) if ["s3:", "hf:", "http:", "https:"].iter().any(|scheme| path.starts_with(scheme)) => Err(
+                Error::argument("the source is a URL with one slash after its scheme", "pass URLs as text, with `://`"),
+            ),
+            Self::Path(path) => os::absolute(path).map(Place::Local),
+            Self::Url(url) if url.to_ascii_lowercase().starts_with("file://") => {
+                let path = url::Url::parse(url).ok().and_then(|url| url.to_file_path().ok());
+                let invalid = || Error::argument("the file:// URL is not valid", "write it like file:///models/llama");
+                path.map(Place::Local).ok_or_else(invalid)
+            }
+            Self::Url(url) => Ok(Place::Remote(context.client.locate(url).await?)),
+        }
+    }
+}

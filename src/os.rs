@@ -1,0 +1,118 @@
+//! This crate's operating-system calls.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use memmap2::MmapRaw;
+
+use crate::{Error, Result};
+
+pub(crate) fn user_cache_dir() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    named.or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
+
+/// `path` from the root, with a leading `~` expanded: service files and Python pass it on as it is.
+pub(crate) fn absolute(path: &Path) -> Result<PathBuf> {
+    let expanded = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    std::path::absolute(expanded.as_deref().unwrap_or(path)).map_err(|error| Error::io("find", path.display(), &error))
+}
+
+/// Asking reads several files, so the answer is kept.
+pub(crate) fn cores() -> usize {
+    static CORES: OnceLock<usize> = OnceLock::new();
+    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, Into::into))
+}
+
+fn sysconf(name: libc::c_int) -> Option<u64> {
+    // SAFETY: `sysconf` takes no pointers.
+    u64::try_from(unsafe { libc::sysconf(name) }).ok()
+}
+
+pub(crate) fn page_size() -> usize {
+    sysconf(libc::_SC_PAGESIZE).map_or(4096, |size| size as usize)
+}
+
+/// The machine's memory, or the lowest cgroup limit above this process.
+pub(crate) fn memory_limit() -> Option<u64> {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let physical = sysconf(libc::_SC_PHYS_PAGES).map(|pages| pages * page_size() as u64);
+    cgroup_limit(Path::new("/sys/fs/cgroup"), &groups).into_iter().chain(physical).min()
+}
+
+fn cgroup_limit(root: &Path, groups: &str) -> Option<u64> {
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let files = Path::new(own).ancestors().map(|group| root.join(group).join("memory.max"));
+    let files = files.chain([root.join("memory/memory.limit_in_bytes")]);
+    files.filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok()).min()
+}
+
+/// Raises the soft limit on open files, if `count` more might not fit under it.
+pub(crate) fn allow_open_files(count: usize) {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid `rlimit` for both calls.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur / 2 < count as libc::rlim_t {
+            limit.rlim_cur = limit.rlim_max.min(limit.rlim_cur + count as libc::rlim_t);
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
+/// Changes when the file is written to or replaced.
+pub(crate) fn stamp(meta: &Metadata) -> String {
+    format!("{} {} {}.{:09}", meta.ino(), meta.len(), meta.mtime(), meta.mtime_nsec())
+}
+
+pub(crate) fn read_at(file: &File, into: &mut [u8], offset: u64) -> io::Result<usize> {
+    file.read_at(into, offset)
+}
+
+/// A second descriptor of `file` that bypasses the page cache. It works for a file that was renamed or deleted.
+pub(crate) fn reopen_direct(file: &File) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// Whether the page of the mapped file at `offset` is in the page cache. Where the kernel will not tell, it says yes.
+pub(crate) fn is_resident(map: &MmapRaw, offset: usize) -> bool {
+    let mut state = 0;
+    let page = map.as_mut_ptr().wrapping_add(offset.min(map.len().saturating_sub(1)) / page_size() * page_size());
+    // SAFETY: the range is one page of `map`, so the kernel writes one byte, to `state`.
+    let status = unsafe { libc::mincore(page.cast(), 1, &mut state) };
+    status != 0 || state & 1 == 1
+}
+
+/// Asks for huge pages in a part of an anonymous mapping. It is only advice.
+pub(crate) fn prefer_huge_pages(map: &MmapRaw, offset: usize, len: usize) {
+    let _ = map.advise_range(memmap2::Advice::HugePage, offset, len);
+}
+
+/// Gives whole pages of a private mapping back to the system.
+///
+/// # Safety
+/// Nothing may use these pages' contents afterwards.
+pub(crate) unsafe fn release_pages(map: &MmapRaw, offset: usize, len: usize) {
+    // SAFETY: the caller is done with the contents, which is all that `MADV_DONTNEED` takes away.
+    let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, len) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_cgroup_limit_on_the_way_up_counts() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("pod/app")).unwrap();
+        fs::write(root.path().join("pod/app/memory.max"), "max\n").unwrap();
+        assert_eq!(cgroup_limit(root.path(), "0::/pod/app\n"), None);
+        fs::write(root.path().join("pod/memory.max"), "1000\n").unwrap();
+        fs::write(root.path().join("memory.max"), "5000\n").unwrap();
+        assert_eq!(cgroup_limit(root.path(), "0::/pod/app\n"), Some(1000));
+    }
+}

@@ -1,0 +1,135 @@
+//! Checks a file against the hash that its store publishes, once, while its blocks arrive.
+//!
+//! The proof that is kept is the list of the blocks' CRCs. While the cache's table equals it, the CRC check of each read
+//! stands for the hash.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use mega_cache::{Crc, block_count};
+use mega_remote::{Digest, Version};
+use sha2::Digest as _;
+use tokio::sync::Semaphore;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::ModelFile;
+use super::plan::Job;
+use crate::runtime::{blocking, locked};
+use crate::{Error, Result};
+
+const PROOF: &str = "verified";
+
+impl ModelFile {
+    pub(super) fn digest(&self) -> Option<&Digest> {
+        match &self.info()?.version {
+            Version::Commit { digest, .. } => Some(digest),
+            _ => None,
+        }
+    }
+
+    /// Whether the file has a published hash that the cache's copy is not known to match.
+    pub fn awaits_digest(&self) -> bool {
+        let (Some(_), Some(remote)) = (self.digest(), self.as_remote()) else { return false };
+        let Some(entry) = self.entry().filter(|entry| entry.is_complete()) else { return true };
+        let table: Vec<u8> = entry.fills().iter().flat_map(|fill| fill.crc.to_le_bytes()).collect();
+        let mut proof = locked(&remote.proof);
+        if proof.is_none() {
+            *proof = entry.note(PROOF);
+        }
+        *proof != Some(table)
+    }
+
+    /// Stores the proof, if there is one, beside the blocks.
+    pub(super) fn save_proof(&self) {
+        let proof = self.as_remote().and_then(|remote| locked(&remote.proof).clone());
+        if let (Some(proof), Some(entry)) = (proof, self.entry()) {
+            // Without it, the next run hashes the file again.
+            let _ = entry.set_note(PROOF, &proof);
+        }
+    }
+
+    pub(super) fn reject_digest(&self) -> Error {
+        self.reject("it does not match the hash that the hub publishes")
+    }
+}
+
+enum State {
+    Sha256(sha2::Sha256),
+    GitBlob(sha1::Sha1),
+}
+
+struct Hasher {
+    state: State,
+    crcs: Vec<u8>,
+}
+
+/// Hashes `file` from its finished `jobs`, which may come in any order. False if some block was not to be had.
+pub(super) async fn verify(
+    file: Arc<ModelFile>,
+    mut jobs: UnboundedReceiver<Job>,
+    cores: Arc<Semaphore>,
+) -> Result<bool> {
+    let (Some(digest), Some(remote)) = (file.digest(), file.as_remote()) else { return Ok(true) };
+    let (state, published) = match digest {
+        Digest::Sha256(hex) => (State::Sha256(sha2::Sha256::new()), hex),
+        Digest::GitBlob(hex) => (State::GitBlob(sha1::Sha1::new_with_prefix(format!("blob {}\0", file.size))), hex),
+    };
+    let (mut hasher, mut early) = (Hasher { state, crcs: Vec::new() }, BTreeMap::new());
+    for block in 0..block_count(file.size) {
+        let job = loop {
+            if let Some(job) = early.remove(&block) {
+                break job;
+            }
+            let Some(job) = jobs.recv().await else { return Ok(false) };
+            early.insert(job.block, job);
+        };
+        let _core = cores.acquire().await;
+        let Some(fed) = blocking(move || hasher.take(&job)).await? else { return Ok(false) };
+        hasher = fed;
+    }
+    let computed = match hasher.state {
+        State::Sha256(state) => hex::encode(state.finalize()),
+        State::GitBlob(state) => hex::encode(state.finalize()),
+    };
+    if !computed.eq_ignore_ascii_case(published) {
+        return Err(file.reject_digest());
+    }
+    *locked(&remote.proof) = Some(hasher.crcs);
+    file.save_proof();
+    Ok(true)
+}
+
+impl Hasher {
+    fn take(mut self, job: &Job) -> Result<Option<Self>> {
+        let Some(bytes) = assemble(job) else { return Ok(None) };
+        if !job.file.agrees_with_header(job.range().start, &bytes) {
+            return Err(job.file.reject_header());
+        }
+        match &mut self.state {
+            State::Sha256(state) => state.update(&bytes),
+            State::GitBlob(state) => state.update(&bytes),
+        }
+        self.crcs.extend(Crc::of(&bytes).to_le_bytes());
+        Ok(Some(self))
+    }
+}
+
+/// The block as the caller got it. What no target holds comes from the header's bytes, or else from the cache.
+fn assemble(job: &Job) -> Option<Vec<u8>> {
+    let (range, mut bytes) = (job.range(), Vec::new());
+    let len = (range.end - range.start) as usize;
+    let before_targets = job.targets.first().map_or(range.end, |target| target.offset) as usize;
+    let head = job.file.edges.get().and_then(|edges| edges.head.get(range.start as usize..before_targets));
+    bytes.extend_from_slice(head.unwrap_or_default());
+    if bytes.len() + job.targets.iter().map(|target| target.window.len()).sum::<usize>() == len {
+        job.targets.iter().for_each(|target| bytes.extend_from_slice(&target.window));
+        return Some(bytes);
+    }
+    if !job.file.entry()?.read(job.block, &mut bytes) || bytes.len() != len {
+        return None;
+    }
+    for target in &job.targets {
+        bytes[(target.offset - range.start) as usize..][..target.window.len()].copy_from_slice(&target.window);
+    }
+    Some(bytes)
+}

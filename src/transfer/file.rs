@@ -1,0 +1,223 @@
+//! One version of one file of a model, and its copy on local disk.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use mega_cache::{Entry, Key};
+use mega_remote::{Object, ObjectInfo, Place, Version};
+
+use crate::backends::nogds::Reader;
+use crate::context::Context;
+use crate::formats::Edges;
+use crate::runtime::locked;
+use crate::{Error, ErrorKind, Result, os};
+
+/// The largest file. The cache keeps a table with a row for each block, and trusts no claim of a larger size.
+const LARGEST: u64 = 8 << 40;
+
+pub(crate) struct ModelFile {
+    pub(super) context: Arc<Context>,
+    /// The path below the model's folder.
+    pub name: String,
+    /// The path or URL that messages show.
+    pub label: String,
+    pub size: u64,
+    /// Equal for two files exactly when they are the same version at the same address.
+    pub key: Key,
+    pub(super) origin: Origin,
+    /// What the header was parsed from. Every later read of these bytes must agree with it.
+    pub(super) edges: OnceLock<Edges>,
+}
+
+pub(super) enum Origin {
+    Local(Local),
+    Remote(Box<Remote>),
+}
+
+pub(super) struct Local {
+    path: PathBuf,
+    stamp: String,
+    pub file: File,
+    pub reader: Reader,
+}
+
+pub(super) struct Remote {
+    pub object: Object,
+    cached: Mutex<Option<Arc<Cached>>>,
+    /// Taken before `cached`, and held while an entry is copied.
+    replacing: Mutex<()>,
+    /// The CRCs that the blocks had when the file matched its published hash.
+    pub proof: Mutex<Option<Vec<u8>>>,
+}
+
+/// A remote file's entry in the cache.
+pub(super) struct Cached {
+    pub entry: Arc<Entry>,
+    pub reader: Reader,
+    pub seal_is_scheduled: AtomicBool,
+}
+
+impl ModelFile {
+    pub fn local(context: &Arc<Context>, folder: &Path, name: &str) -> Result<Arc<Self>> {
+        let path = folder.join(name);
+        let label = path.display().to_string();
+        let failed = |error| Error::io("open", &label, &error);
+        // Opening a pipe would wait for its writer.
+        if !fs::metadata(&path).map_err(failed)?.is_file() {
+            let hint = "name a weight file, an index, or the folder that holds them";
+            return Err(Error::new(ErrorKind::InvalidFormat, format!("`{label}` is not an ordinary file"), hint));
+        }
+        let file = File::open(&path).map_err(failed)?;
+        let meta = file.metadata().map_err(failed)?;
+        let (stamp, reader) = (os::stamp(&meta), Reader::new(context.options.direct_io));
+        let key = Key::of([&label, &stamp]);
+        Self::new(context, name.into(), label, meta.len(), key, Origin::Local(Local { path, stamp, file, reader }))
+    }
+
+    pub fn remote(context: &Arc<Context>, folder: &Place, info: ObjectInfo) -> Result<Arc<Self>> {
+        let (name, label, size) = (info.name.clone(), folder.join(&info.name).to_string(), info.size);
+        let object = folder.object(info);
+        let key = Key::of(object.identity());
+        let remote = Remote { object, cached: Mutex::default(), replacing: Mutex::default(), proof: Mutex::default() };
+        Self::new(context, name, label, size, key, Origin::Remote(Box::new(remote)))
+    }
+
+    fn new(
+        context: &Arc<Context>,
+        name: String,
+        label: String,
+        size: u64,
+        key: Key,
+        origin: Origin,
+    ) -> Result<Arc<Self>> {
+        if size > LARGEST {
+            let message = format!("`{label}` has {size} bytes, past the limit of 8 TiB for one file");
+            return Err(Error::new(ErrorKind::Unsupported, message, "split the model into shards"));
+        }
+        Ok(Arc::new(Self { context: context.clone(), name, label, size, key, origin, edges: OnceLock::new() }))
+    }
+
+    pub(super) fn as_remote(&self) -> Option<&Remote> {
+        match &self.origin {
+            Origin::Local(_) => None,
+            Origin::Remote(remote) => Some(remote),
+        }
+    }
+
+    /// The pin of a remote file.
+    pub fn info(&self) -> Option<&ObjectInfo> {
+        self.as_remote().map(|remote| remote.object.info())
+    }
+
+    /// Whether the store gives no way to tell this version from the next.
+    pub fn is_unpinned(&self) -> bool {
+        self.info().is_some_and(|info| matches!(info.version, Version::Unpinned { .. }))
+    }
+
+    fn hold(&self, entry: Arc<Entry>) -> Arc<Cached> {
+        let reader = Reader::new(self.context.options.direct_io);
+        Arc::new(Cached { entry, reader, seal_is_scheduled: AtomicBool::new(false) })
+    }
+
+    /// The cache's entry, if it has one that can be opened.
+    pub(super) fn cached(&self) -> Option<Arc<Cached>> {
+        let mut cached = locked(&self.as_remote()?.cached);
+        if cached.is_none() {
+            *cached = self.context.cache.find(&self.key, self.size).ok().flatten().map(|entry| self.hold(entry));
+        }
+        cached.clone()
+    }
+
+    /// The cache's entry, which is made if there is none.
+    pub(super) fn create(&self, remote: &Remote) -> Result<Arc<Cached>> {
+        let mut cached = locked(&remote.cached);
+        match &*cached {
+            Some(cached) => Ok(cached.clone()),
+            None => Ok(cached.insert(self.hold(self.context.cache.open(&self.key, self.size)?)).clone()),
+        }
+    }
+
+    /// Moves on from `old` to a new entry that has its good blocks, unless that has happened already. Takes long.
+    pub(super) fn replace(&self, old: &Arc<Cached>) -> Result<()> {
+        let Some(remote) = self.as_remote() else { return Ok(()) };
+        let _alone = locked(&remote.replacing);
+        if self.cached().is_some_and(|current| Arc::ptr_eq(&current, old)) {
+            let fresh = self.hold(old.entry.replace()?);
+            *locked(&remote.cached) = Some(fresh);
+        }
+        Ok(())
+    }
+
+    /// Takes what the cache has of this file out of it.
+    pub fn discard(&self) {
+        if let (Some(cached), Some(remote)) = (self.cached(), self.as_remote()) {
+            // In a cache that cannot be changed, the next run finds the same fault again.
+            let _ = cached.entry.discard();
+            *locked(&remote.cached) = None;
+        }
+    }
+
+    pub fn entry(&self) -> Option<Arc<Entry>> {
+        self.cached().map(|cached| cached.entry.clone())
+    }
+
+    /// Whether every byte is on local disk.
+    pub fn is_on_disk(&self) -> bool {
+        self.as_remote().is_none() || self.size == 0 || self.entry().is_some_and(|entry| entry.is_complete())
+    }
+
+    /// Lends the local file, or the sealed entry that [`store`](super::store) has made.
+    pub fn with_whole<T>(&self, borrow: impl FnOnce(&File) -> std::io::Result<T>) -> std::io::Result<T> {
+        match &self.origin {
+            Origin::Local(local) => borrow(&local.file),
+            Origin::Remote(_) => {
+                let sealed = self.entry().filter(|entry| entry.is_sealed());
+                borrow(sealed.ok_or_else(|| std::io::Error::other("its data has left the cache"))?.file())
+            }
+        }
+    }
+
+    /// Fails if a local file has been written to since it was opened.
+    pub fn check_unwritten(&self) -> Result<()> {
+        self.check_stamp(|local| local.file.metadata())
+    }
+
+    /// Also fails if its path leads to another file now.
+    pub fn check_unmoved(&self) -> Result<()> {
+        self.check_stamp(|local| fs::metadata(&local.path))
+    }
+
+    /// Whether this is the local file at `path`.
+    pub fn is_at(&self, path: &Path) -> bool {
+        self.as_remote().is_none() && self.check_stamp(|_| fs::metadata(path)).is_ok()
+    }
+
+    fn check_stamp(&self, now: impl Fn(&Local) -> std::io::Result<fs::Metadata>) -> Result<()> {
+        match &self.origin {
+            Origin::Local(local) if !now(local).is_ok_and(|meta| os::stamp(&meta) == local.stamp) => {
+                Err(Error::changed(&self.label))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn agrees_with_header(&self, offset: u64, bytes: &[u8]) -> bool {
+        self.edges.get().is_none_or(|edges| edges.agrees_with(offset, bytes))
+    }
+
+    /// The error for bytes that are known to be wrong. Nothing of the file stays in the cache.
+    pub fn reject(&self, evidence: &str) -> Error {
+        if let Err(changed) = self.check_unwritten() {
+            return changed;
+        }
+        self.discard();
+        let hint = "if this happens again, the file is damaged at its source or on the way: upload or copy it again";
+        Error::new(ErrorKind::Corrupt, format!("`{}` is damaged: {evidence}", self.label), hint)
+    }
+
+    pub(super) fn reject_header(&self) -> Error {
+        self.reject("two reads of its header differ")
+    }
+}

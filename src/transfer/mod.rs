@@ -1,0 +1,63 @@
+//! Moves the bytes of files: from the cache where it has them, from the store where it does not.
+//!
+//! A [`Plan`] cuts what is wanted of a file into one job per block. [`run`] takes each job to a disk reader or into a
+//! request, and returns when all are done. Dropping it cancels the work and keeps what has reached the cache.
+
+mod digest;
+mod edges;
+mod fetch;
+mod file;
+mod plan;
+mod read;
+mod schedule;
+mod seal;
+
+pub(crate) use self::edges::{read_header, read_index};
+pub(crate) use self::file::ModelFile;
+pub(crate) use self::plan::Plan;
+pub(crate) use self::schedule::run;
+pub(crate) use self::seal::store;
+use crate::context::Context;
+use crate::{Error, ErrorKind, Result};
+
+/// What a transfer is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Goal {
+    /// Fill the plans' targets. The cache gets a copy if it can take one.
+    Memory,
+    /// Fill the cache, or fail. With `verify`, sealed files are read and checked too.
+    Cache { verify: bool },
+}
+
+impl Goal {
+    /// Turns a failure of the cache into a warning, if the transfer can do without it.
+    fn tolerate<T>(self, context: &Context, result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
+        match result.map_err(Into::into) {
+            Err(error) if self == Self::Memory => {
+                context.warn_uncached(&error);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+}
+
+/// How a transfer went.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Report {
+    /// Some bytes came from the store.
+    pub fetched: bool,
+    /// A file has a published hash that these bytes were not checked against.
+    pub unverified: bool,
+}
+
+/// Whether `error` is the cache's rather than the store's or the model's.
+pub(crate) fn is_cache_failure(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Io | ErrorKind::NoSpace)
+}
+
+pub(crate) fn offline<S: AsRef<str>>(missing: impl IntoIterator<Item = S>) -> Error {
+    let names = crate::error::some_of(missing);
+    let message = format!("mega is offline, and the cache lacks some or all of {names}");
+    Error::new(ErrorKind::Offline, message, "unset MEGA_OFFLINE and run again, or `mega prefetch` the model first")
+}

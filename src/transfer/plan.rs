@@ -1,0 +1,101 @@
+//! What is wanted of a file, block by block.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use mega_cache::{BLOCK_SIZE, block_count, block_range};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::ModelFile;
+use crate::backends::Target;
+use crate::backends::memory::Filling;
+
+pub(crate) struct Plan {
+    pub(super) file: Arc<ModelFile>,
+    pub(super) jobs: BTreeMap<usize, Job>,
+}
+
+/// One block, and the memory that wants parts of it.
+pub(super) struct Job {
+    pub file: Arc<ModelFile>,
+    /// The place of its plan in the transfer.
+    pub lane: usize,
+    pub block: usize,
+    /// In file order, and apart.
+    pub targets: Vec<Target>,
+    /// Wanted bytes that progress has yet to count.
+    pub uncounted: u64,
+    /// How often the cache has let this job down.
+    pub setbacks: u8,
+    /// Where it goes when it is done, if the file is being hashed.
+    pub hasher: Option<UnboundedSender<Job>>,
+}
+
+impl Plan {
+    pub fn new(file: &Arc<ModelFile>) -> Self {
+        Self { file: file.clone(), jobs: BTreeMap::new() }
+    }
+
+    /// All of the file, for the cache.
+    pub fn whole(file: &Arc<ModelFile>) -> Self {
+        let mut plan = Self::new(file);
+        plan.add(0..file.size, None);
+        plan
+    }
+
+    /// Adds `range`, to be read `into` memory or just to be cached. Ranges must be added in order, and be apart.
+    pub fn add(&mut self, range: Range<u64>, mut into: Option<&mut Filling>) {
+        let mut offset = range.start;
+        while offset < range.end {
+            let block = (offset / BLOCK_SIZE) as usize;
+            let len = block_range(range.end, block).end - offset;
+            let job = self.jobs.entry(block).or_insert_with(|| Job::new(&self.file, block));
+            job.targets.extend(into.as_mut().map(|buffer| Target { offset, window: buffer.window(len as usize) }));
+            job.uncounted += len;
+            offset += len;
+        }
+    }
+
+    /// Leaves this plan out of progress and statistics.
+    pub fn quietly(mut self) -> Self {
+        self.jobs.values_mut().for_each(|job| job.uncounted = 0);
+        self
+    }
+
+    /// Adds a job with no targets for each block that has none.
+    pub(super) fn extend_to_whole(&mut self) {
+        for block in 0..block_count(self.file.size) {
+            self.jobs.entry(block).or_insert_with(|| Job::new(&self.file, block));
+        }
+    }
+}
+
+impl Job {
+    pub fn new(file: &Arc<ModelFile>, block: usize) -> Self {
+        Self { file: file.clone(), lane: 0, block, targets: Vec::new(), uncounted: 0, setbacks: 0, hasher: None }
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        block_range(self.file.size, self.block)
+    }
+
+    /// Reports up to `bytes` more as done.
+    pub fn count(&mut self, bytes: u64, from_cache: bool) {
+        let (bytes, context) = (bytes.min(self.uncounted), &self.file.context);
+        self.uncounted -= bytes;
+        context.done.fetch_add(bytes, Relaxed);
+        if from_cache {
+            context.from_cache.fetch_add(bytes, Relaxed);
+        }
+    }
+
+    pub fn finish(mut self, from_cache: bool) {
+        self.count(u64::MAX, from_cache);
+        if let Some(hasher) = self.hasher.take() {
+            // A hasher that has stopped has said why.
+            let _ = hasher.send(self);
+        }
+    }
+}

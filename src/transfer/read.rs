@@ -1,0 +1,100 @@
+//! Jobs whose blocks are on local disk. Each reader is a thread that takes jobs from a shared queue.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind::UnexpectedEof;
+use std::sync::{Arc, Mutex};
+
+use mega_cache::Crc;
+
+use super::Goal;
+use super::file::{Cached, Local, Origin};
+use super::plan::Job;
+use crate::backends::memory::Buffer;
+use crate::backends::nogds::{Failure, Route, SCRATCH};
+use crate::runtime::locked;
+use crate::{Error, ErrorKind, Result};
+
+/// After this many setbacks, a job goes round the cache.
+pub(super) const PATIENCE: u8 = 3;
+
+pub(super) type Queue = Arc<Mutex<VecDeque<Job>>>;
+
+/// Why a reader stopped.
+pub(super) enum Pause {
+    QueueIsEmpty,
+    /// The reads are waiting for the disk, so more readers would help.
+    ReachedDisk,
+    /// The cache's copy of this block is no good.
+    Missing(Job),
+}
+
+pub(super) fn work(queue: &Queue, goal: Goal, report_disk: bool) -> Result<Pause> {
+    let mut scratch = Buffer::allocate(&[SCRATCH])?.remove(0);
+    loop {
+        let Some(mut job) = locked(queue).pop_front() else { return Ok(Pause::QueueIsEmpty) };
+        let file = job.file.clone();
+        let route = match (&file.origin, file.cached()) {
+            (Origin::Local(local), _) => read_local(&mut job, local, &mut scratch)?,
+            (Origin::Remote(_), None) => return Ok(Pause::Missing(job)),
+            (Origin::Remote(_), Some(cached)) => match read_cached(&mut job, &cached, &mut scratch)? {
+                Some(route) => route,
+                None => return give_up_block(job, &cached, goal).map(Pause::Missing),
+            },
+        };
+        job.finish(file.as_remote().is_some());
+        if let Route::FellBack(error) = &route {
+            let message = format!("direct I/O failed for `{}` ({error}); reading through the page cache", file.label);
+            file.context.warn("direct", message);
+        }
+        if report_disk && !matches!(route, Route::PageCache) {
+            return Ok(Pause::ReachedDisk);
+        }
+    }
+}
+
+fn read_local(job: &mut Job, local: &Local, scratch: &mut Buffer) -> Result<Route> {
+    let (Some(first), Some(last)) = (job.targets.first(), job.targets.last()) else { return Ok(Route::PageCache) };
+    let (file, range, mut agrees) = (&job.file, first.offset..last.end(), true);
+    let mut see = |offset, bytes: &[u8]| agrees &= file.agrees_with_header(offset, bytes);
+    match local.reader.read(&local.file, range, &mut job.targets, scratch, &mut see) {
+        Ok(route) if agrees => Ok(route),
+        Ok(_) => Err(file.reject_header()),
+        Err(Failure::Read(error)) if error.kind() == UnexpectedEof => Err(Error::changed(&file.label)),
+        Err(Failure::Read(error)) => Err(Error::io("read", &file.label, &error)),
+        Err(Failure::Direct(error)) => Err(no_direct_io(&file.label, &error)),
+    }
+}
+
+/// `None` if the block cannot be read or fails its CRC.
+fn read_cached(job: &mut Job, cached: &Cached, scratch: &mut Buffer) -> Result<Option<Route>> {
+    let (file, range, mut crc, mut agrees) = (&job.file, job.range(), Crc::default(), true);
+    let mut see = |offset, bytes: &[u8]| {
+        crc.update(bytes);
+        agrees &= file.agrees_with_header(offset, bytes);
+    };
+    match cached.reader.read(cached.entry.file(), range, &mut job.targets, scratch, &mut see) {
+        Ok(_) if !cached.entry.check(job.block, crc.value()) => Ok(None),
+        Ok(route) if agrees => Ok(Some(route)),
+        Ok(_) => Err(file.reject_header()),
+        Err(Failure::Read(_)) => Ok(None),
+        Err(Failure::Direct(error)) => Err(no_direct_io(&file.label, &error)),
+    }
+}
+
+fn no_direct_io(label: &str, error: &std::io::Error) -> Error {
+    let message = format!("direct I/O does not work for `{label}`: {error}");
+    Error::new(ErrorKind::Unsupported, message, "set --direct-io or MEGA_DIRECT_IO to auto")
+}
+
+/// Makes room in the cache for the block to be fetched again.
+fn give_up_block(mut job: Job, cached: &Arc<Cached>, goal: Goal) -> Result<Job> {
+    let (file, context) = (&job.file, &job.file.context);
+    context.warn(&file.label, format!("part of `{}` is damaged in the cache, and has to be fetched again", file.label));
+    let forget = || if cached.entry.forget(job.block)? { Ok(()) } else { file.replace(cached) };
+    job.setbacks = if goal.tolerate(context, forget())?.is_some() { job.setbacks + 1 } else { PATIENCE };
+    if job.setbacks >= PATIENCE && goal != Goal::Memory {
+        let message = format!("the cache's copy of `{}` is damaged each time it is written", file.label);
+        return Err(Error::new(ErrorKind::Io, message, "check the disk that holds MEGA_CACHE_DIR"));
+    }
+    Ok(job)
+}

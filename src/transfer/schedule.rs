@@ -1,0 +1,334 @@
+//! The loop that decides where each job goes next. It moves no bytes itself.
+//!
+//! ```text
+//!            in the cache                      claimed
+//! job ──┬──────────────────> disk queue    ┌───────────> request
+//!       │         damaged ┌──────┘  ^      │
+//!       └──────────────> missing ───┼──────┤
+//!                           ^       │      │ another process has it
+//!                           └────── busy <─┘
+//! ```
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use mega_cache::{BLOCK_SIZE, Claim, block_count, block_range};
+use mega_remote::Slot;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
+
+use super::fetch::Request;
+use super::file::Cached;
+use super::plan::Job;
+use super::read::{self, PATIENCE, Pause, Queue};
+use super::{Goal, ModelFile, Plan, Report, digest, offline, seal};
+use crate::backends::nogds::SCRATCH;
+use crate::context::Context;
+use crate::runtime::{joined, locked};
+use crate::{Result, os};
+
+/// How often to look for blocks that another process has finished.
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+/// How often to try for its claims, in case it has died. This costs several system calls a block.
+const CLAIM_EVERY: Duration = Duration::from_millis(250);
+/// Enough reads of a block each to keep an NVMe drive busy.
+const DISK_READERS: usize = 16;
+
+/// One file's jobs, apart from those in the disk queue or in a request.
+struct Lane {
+    file: Arc<ModelFile>,
+    missing: BTreeMap<usize, Job>,
+    busy: Vec<Job>,
+    requests: usize,
+    fetched: bool,
+    /// Whether the cache's copy had matched the file's published hash before this transfer.
+    proven: bool,
+    /// How full the entry is, and since when.
+    filled: Option<(u64, Instant)>,
+}
+
+enum Event {
+    Reader(Pause),
+    Answered { lane: usize, left: Vec<Job> },
+    Replaced(Vec<Job>),
+    Hashed(bool),
+}
+
+struct Transfer {
+    context: Arc<Context>,
+    goal: Goal,
+    lanes: Vec<Lane>,
+    /// Files take turns: writes to one file wait for each other, and stores limit the rate of one object.
+    turn: usize,
+    missing: usize,
+    busy: usize,
+    claims_tried: Instant,
+    queue: Queue,
+    readers: usize,
+    reached_disk: bool,
+    hashing: Arc<Semaphore>,
+    tasks: JoinSet<Result<Event>>,
+    report: Report,
+}
+
+/// Carries out `plans`, which are for different files.
+pub(crate) async fn run(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Result<Report> {
+    let mut transfer = Transfer::new(context, goal);
+    plans.into_iter().for_each(|plan| transfer.add(plan));
+    let mut look = tokio::time::interval(LOOK_EVERY);
+    look.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        if context.options.offline && transfer.missing > 0 {
+            return Err(offline(
+                transfer.lanes.iter().filter(|lane| !lane.missing.is_empty()).map(|lane| &lane.file.label),
+            ));
+        }
+        transfer.start_readers();
+        let next = transfer.next_lane();
+        tokio::select! {
+            biased;
+            Some(event) = transfer.tasks.join_next() => transfer.handle(joined(event)?),
+            _ = look.tick(), if transfer.busy > 0 => transfer.look_at_busy(),
+            slot = context.client.link().slot(), if next.is_some() => transfer.request(next.unwrap_or_default(), slot)?,
+            else => return transfer.finish().await,
+        }
+    }
+}
+
+impl Transfer {
+    fn new(context: &Arc<Context>, goal: Goal) -> Self {
+        Self {
+            context: context.clone(),
+            goal,
+            lanes: Vec::new(),
+            turn: 0,
+            missing: 0,
+            busy: 0,
+            claims_tried: Instant::now(),
+            queue: Queue::default(),
+            readers: 0,
+            reached_disk: false,
+            hashing: Arc::new(Semaphore::new(os::cores().min(Self::most_buffers(context)))),
+            tasks: JoinSet::new(),
+            report: Report::default(),
+        }
+    }
+
+    fn most_buffers(context: &Context) -> usize {
+        (context.budget / 2 / SCRATCH) as usize
+    }
+
+    fn add(&mut self, mut plan: Plan) {
+        let (file, lane) = (plan.file.clone(), self.lanes.len());
+        let entry = file.entry();
+        let fills = entry.as_ref().map(|entry| entry.fills()).unwrap_or_default();
+        let is_cached = |block: usize| fills.get(block).is_some_and(|fill| fill.covers(&block_range(file.size, block)));
+
+        let (unproven, mut hasher) = (file.awaits_digest(), None);
+        if unproven && (0..block_count(file.size)).all(|block| plan.jobs.contains_key(&block) || is_cached(block)) {
+            let (sender, jobs) = mpsc::unbounded_channel();
+            let hashed = digest::verify(file.clone(), jobs, self.hashing.clone());
+            self.tasks.spawn(async { hashed.await.map(Event::Hashed) });
+            plan.extend_to_whole();
+            hasher = Some(sender);
+        } else {
+            self.report.unverified |= unproven;
+        }
+        self.lanes.push(Lane {
+            file: file.clone(),
+            missing: BTreeMap::new(),
+            busy: Vec::new(),
+            requests: 0,
+            fetched: false,
+            proven: file.digest().is_some() && !unproven,
+            filled: None,
+        });
+
+        let sealed = !unproven && entry.as_ref().is_some_and(|entry| entry.is_sealed());
+        let is_trusted = |block| sealed || entry.as_ref().is_some_and(|entry| entry.is_checked(block));
+        self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
+        for (block, job) in plan.jobs {
+            let job = Job { lane, hasher: hasher.clone(), ..job };
+            if file.as_remote().is_some() && !is_cached(block) {
+                self.add_missing(job);
+            } else if job.targets.is_empty() && self.goal != (Goal::Cache { verify: true }) && is_trusted(block) {
+                job.finish(true);
+            } else {
+                locked(&self.queue).push_back(job);
+            }
+        }
+    }
+
+    fn add_missing(&mut self, job: Job) {
+        self.missing += 1;
+        self.lanes[job.lane].missing.insert(job.block, job);
+    }
+
+    fn start_readers(&mut self) {
+        let most = if self.reached_disk { os::cores().max(DISK_READERS) } else { os::cores() };
+        let room = most.min(Self::most_buffers(&self.context)).saturating_sub(self.readers);
+        let waiting = locked(&self.queue).len();
+        for _ in 0..room.min(waiting) {
+            let (queue, goal, report_disk) = (self.queue.clone(), self.goal, !self.reached_disk);
+            self.tasks.spawn_blocking(move || read::work(&queue, goal, report_disk).map(Event::Reader));
+            self.readers += 1;
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Reader(pause) => {
+                self.readers -= 1;
+                match pause {
+                    Pause::QueueIsEmpty => {}
+                    Pause::ReachedDisk => self.reached_disk = true,
+                    Pause::Missing(job) => self.add_missing(job),
+                }
+            }
+            Event::Answered { lane, left } => {
+                self.lanes[lane].requests -= 1;
+                left.into_iter().for_each(|job| self.add_missing(job));
+            }
+            Event::Replaced(jobs) => jobs.into_iter().for_each(|job| self.add_missing(job)),
+            Event::Hashed(verified) => self.report.unverified |= !verified,
+        }
+    }
+
+    /// The next file that has something to ask for.
+    fn next_lane(&self) -> Option<usize> {
+        let is_ready = |lane: &Lane| !lane.missing.is_empty() && (lane.requests == 0 || !needs_one_stream(&lane.file));
+        let count = if self.missing == 0 { 0 } else { self.lanes.len() };
+        (self.turn..self.turn + count).map(|lane| lane % count).find(|lane| is_ready(&self.lanes[*lane]))
+    }
+
+    /// Claims the next run of missing blocks in a file, and asks for it.
+    fn request(&mut self, index: usize, slot: Slot) -> Result<()> {
+        self.turn = index + 1;
+        let file = self.lanes[index].file.clone();
+        let cached = file.as_remote().map(|remote| self.goal.tolerate(&self.context, file.create(remote)));
+        let (cached, one_stream) = (cached.transpose()?.flatten(), needs_one_stream(&file));
+        if let Some(cached) = cached.as_ref().filter(|_| one_stream && !self.lanes[index].fetched) {
+            self.add_rest_of_file(index, cached);
+        }
+        let size = self.context.client.link().request_size(self.missing as u64 * BLOCK_SIZE);
+        let most = if one_stream { usize::MAX } else { (size / BLOCK_SIZE).max(1) as usize };
+
+        let (lane, mut request) = (&mut self.lanes[index], Request::new(&file, self.goal));
+        while let Some(next) = lane.missing.first_entry().filter(|_| request.block_count() < most) {
+            let continues = request.last_block().filter(|_| !one_stream);
+            if continues.is_some_and(|last| last + 1 != *next.key()) {
+                break;
+            }
+            let claim = cached.as_ref().filter(|_| next.get().setbacks < PATIENCE).map(|c| c.entry.claim(*next.key()));
+            let claim = self.goal.tolerate(&self.context, claim.transpose())?.flatten();
+            // A block that has been begun starts a request, or its start would be fetched twice.
+            if continues.is_some() && matches!(&claim, Some(Claim::Won(writer)) if writer.written() > 0) {
+                break;
+            }
+            self.missing -= 1;
+            match claim {
+                None => request.push(next.remove(), None),
+                Some(Claim::Won(writer)) => request.push(next.remove(), Some(writer)),
+                Some(Claim::Present) => locked(&self.queue).push_back(next.remove()),
+                Some(Claim::Busy) => {
+                    lane.busy.push(next.remove());
+                    self.busy += 1;
+                }
+            }
+        }
+        if request.block_count() > 0 {
+            (lane.requests, lane.fetched, self.report.fetched) = (lane.requests + 1, true, true);
+            let sent = request.send(one_stream, slot);
+            self.tasks.spawn(async move { sent.await.map(|left| Event::Answered { lane: index, left }) });
+        }
+        Ok(())
+    }
+
+    /// Where each request starts from the file's first byte, the first caches it all.
+    fn add_rest_of_file(&mut self, lane: usize, cached: &Cached) {
+        let file = self.lanes[lane].file.clone();
+        if self.lanes[lane].busy.is_empty() {
+            for (block, fill) in cached.entry.fills().into_iter().enumerate() {
+                if !fill.covers(&block_range(file.size, block)) && !self.lanes[lane].missing.contains_key(&block) {
+                    self.add_missing(Job { lane, ..Job::new(&file, block) });
+                }
+            }
+        }
+    }
+
+    fn look_at_busy(&mut self) {
+        let claim_again = self.claims_tried.elapsed() >= CLAIM_EVERY;
+        if claim_again {
+            self.claims_tried = Instant::now();
+        }
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            let mut jobs = std::mem::take(&mut lane.busy);
+            self.busy -= jobs.len();
+            let Some(cached) = jobs.first().and_then(|job| job.file.cached()) else {
+                jobs.into_iter().for_each(|job| self.add_missing(job));
+                continue;
+            };
+            let fills = cached.entry.fills();
+            let filled = fills.iter().map(|fill| u64::from(fill.len)).sum();
+            lane.filled.take_if(|(before, _)| *before != filled);
+            let still_since = lane.filled.get_or_insert((filled, Instant::now())).1;
+            locked(&self.queue).extend(jobs.extract_if(.., |job| fills[job.block].covers(&job.range())));
+            if still_since.elapsed() > seal::lock_deadline(&self.context) && !jobs.is_empty() {
+                lane.filled = None;
+                self.go_round(cached, jobs);
+            } else if claim_again {
+                jobs.into_iter().for_each(|job| self.add_missing(job));
+            } else {
+                self.busy += jobs.len();
+                lane.busy = jobs;
+            }
+        }
+    }
+
+    /// The holder of these blocks has stopped. It may wake and write, so they go to a new file.
+    fn go_round(&mut self, cached: Arc<Cached>, mut jobs: Vec<Job>) {
+        let (file, goal) = (jobs[0].file.clone(), self.goal);
+        let message = format!("another process has stopped in the middle of `{}`; going on without it", file.label);
+        self.context.warn(&file.label, message);
+        self.tasks.spawn_blocking(move || {
+            let replaced = goal.tolerate(&file.context, file.replace(&cached))?.is_some();
+            for job in jobs.iter_mut().filter(|_| goal == Goal::Memory) {
+                job.setbacks = if replaced { job.setbacks + 1 } else { PATIENCE };
+            }
+            Ok(Event::Replaced(jobs))
+        });
+    }
+
+    async fn finish(&mut self) -> Result<Report> {
+        for Lane { file, proven, fetched, .. } in &self.lanes {
+            file.check_unwritten()?;
+            // Blocks that were fetched again must have the CRCs that they had when the file was hashed.
+            if *proven && *fetched {
+                if file.is_on_disk() && file.awaits_digest() {
+                    return Err(file.reject_digest());
+                }
+                self.report.unverified |= !file.is_on_disk();
+                file.save_proof();
+            }
+        }
+        if self.goal == Goal::Memory {
+            seal::behind(self.lanes.iter().map(|lane| &lane.file)).await;
+        }
+        Ok(self.report)
+    }
+}
+
+fn needs_one_stream(file: &ModelFile) -> bool {
+    file.as_remote().is_some_and(|remote| remote.object.needs_one_stream())
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        // Readers cannot be aborted, but stop when they find no job.
+        locked(&self.queue).clear();
+    }
+}

@@ -1,0 +1,87 @@
+//! Making complete entries durable: at once for a prefetch, behind the caller's back for a load.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use mega_cache::{Entry, Seal, block_count};
+
+use super::{Goal, ModelFile, Plan, Report, run};
+use crate::context::Context;
+use crate::runtime::{all, blocking};
+use crate::{Error, ErrorKind, Result};
+
+/// A load's caller gets this long with the disk and the cores before its files are synced.
+const GRACE: Duration = Duration::from_secs(1);
+/// The kernel has written out a file this old, so a sync takes no time.
+const FLUSHED_AFTER: Duration = Duration::from_secs(60);
+
+/// How long another process may hold a lock with no progress. A live one has reissued its request by then.
+pub(super) fn lock_deadline(context: &Context) -> Duration {
+    context.options.stall_timeout * 3 / 2
+}
+
+/// Carries out `plans` for whole files, and seals them. With `verify`, those that are sealed already are checked.
+pub(crate) async fn store(context: &Arc<Context>, mut plans: Vec<Plan>, verify: bool) -> Result<Report> {
+    plans.retain(|plan| plan.file.as_remote().is_some());
+    let mut pending: Vec<_> = plans.iter().map(|plan| plan.file.clone()).collect();
+    let mut report = Report::default();
+    // A round can fall short when another process replaces or removes an entry.
+    for round in 0..4 {
+        for (file, remote) in pending.iter().filter(|file| file.size == 0).filter_map(|f| Some((f, f.as_remote()?))) {
+            file.create(remote)?;
+        }
+        report.fetched |= run(context, plans, Goal::Cache { verify: verify || round > 0 }).await?.fetched;
+        let mut sealed = all(pending.iter().cloned().map(seal).collect(), 16).await?.into_iter();
+        pending.retain(|_| sealed.next() != Some(true));
+        if pending.is_empty() {
+            return Ok(report);
+        }
+        plans = pending.iter().map(|file| Plan::whole(file).quietly()).collect();
+    }
+    let message = format!("`{}` keeps being changed or removed in the cache", pending[0].label);
+    Err(Error::new(ErrorKind::Io, message, "check what else uses MEGA_CACHE_DIR, and the disk"))
+}
+
+/// False if the file needs another round.
+async fn seal(file: Arc<ModelFile>) -> Result<bool> {
+    let Some(cached) = file.cached().filter(|_| !file.awaits_digest()) else { return Ok(false) };
+    let deadline = Instant::now() + lock_deadline(&file.context);
+    while !cached.entry.is_sealed() {
+        let entry = cached.entry.clone();
+        match blocking(move || entry.seal()).await? {
+            Seal::Done => break,
+            Seal::Incomplete => return Ok(false),
+            Seal::Busy if Instant::now() < deadline => tokio::time::sleep(Duration::from_millis(20)).await,
+            Seal::Busy | Seal::Unfit => return blocking(move || file.replace(&cached)).await.map(|()| false),
+        }
+    }
+    Ok(true)
+}
+
+/// Seals the complete ones of `files` without waiting for the disk. If the process ends first, a later load does it.
+pub(super) async fn behind(files: impl Iterator<Item = &Arc<ModelFile>>) {
+    let (mut now, mut later) = (Vec::new(), Vec::new());
+    for file in files {
+        let Some(cached) = file.cached().filter(|cached| !cached.seal_is_scheduled.load(Relaxed)) else { continue };
+        let entry = &cached.entry;
+        if entry.is_complete() && !entry.is_sealed() && !file.awaits_digest() {
+            cached.seal_is_scheduled.store(true, Relaxed);
+            let age =
+                entry.file().metadata().and_then(|meta| meta.modified()).ok().and_then(|time| time.elapsed().ok());
+            let quick = age > Some(FLUSHED_AFTER) && (0..block_count(file.size)).all(|block| entry.is_checked(block));
+            if quick { &mut now } else { &mut later }.push(entry.clone());
+        }
+    }
+    // An entry that stays partial serves every load but a borrowing one, which seals it or says why it cannot.
+    let seal_all = |entries: Vec<Arc<Entry>>| entries.iter().for_each(|entry| drop(entry.seal()));
+    if !later.is_empty() {
+        tokio::spawn(async move {
+            tokio::time::sleep(GRACE).await;
+            blocking(move || seal_all(later)).await;
+        });
+    }
+    if !now.is_empty() {
+        blocking(move || seal_all(now)).await;
+    }
+}
