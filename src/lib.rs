@@ -6,7 +6,7 @@
 //! use mega_loader::{Loader, Options, ReadOptions, block_on};
 //!
 //! let loader = Loader::new(Options::from_env()?)?;
-//! let loaded = block_on(loader.load("s3://models/llama/", ReadOptions::default(), |_| true))?;
+//! let loaded = block_on(loader.load("s3://models/llama/", ReadOptions::default()))?;
 //! for tensor in &loaded.tensors {
 //!     println!("{} {:?}", tensor.info().name, tensor.info().shape);
 //! }

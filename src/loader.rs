@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use crate::context::Context;
 use crate::model::Need;
-use crate::{
-    ErrorKind, Loaded, Model, Options, PrefetchOptions, Progress, ReadOptions, Result, Source, Stats, TensorInfo,
-};
+use crate::{ErrorKind, Loaded, Model, Options, PrefetchOptions, Progress, ReadOptions, Result, Source, Stats};
 
 /// Opens, loads and prefetches models. Clones share connections, credentials and statistics.
 #[derive(Clone)]
@@ -26,21 +24,24 @@ impl Loader {
         self.context.spawn(Model::open(self.context.clone(), source.into(), Need::Weights))?.await
     }
 
-    /// Reads the tensors that `keep` accepts. If the model is replaced or arrives damaged, starts over once.
-    pub async fn load(
+    /// Reads all of a model's tensors. If it is replaced or arrives damaged, starts over once.
+    pub async fn load(&self, source: impl Into<Source>, options: ReadOptions) -> Result<Loaded> {
+        self.load_chosen(source, options, |model| model.tensors().map(|info| info.name.clone()).collect()).await
+    }
+
+    /// The same for the tensors that `choose` names. It is called again after starting over.
+    pub async fn load_chosen(
         &self,
         source: impl Into<Source>,
         options: ReadOptions,
-        mut keep: impl FnMut(&TensorInfo) -> bool,
+        mut choose: impl FnMut(&Model) -> Vec<String>,
     ) -> Result<Loaded> {
         let (source, mut first) = (source.into(), true);
         loop {
-            let loaded = async {
-                let model = self.open(source.clone()).await?;
-                let names: Vec<_> = model.tensors().filter(|info| keep(info)).map(|info| &info.name).collect();
-                model.read(&names, options).await
+            let loaded = match self.open(source.clone()).await {
+                Ok(model) => model.read(&choose(&model), options).await,
+                Err(error) => Err(error),
             };
-            let loaded = loaded.await;
             if !worth_repeating(&loaded, &mut first) {
                 return loaded;
             }

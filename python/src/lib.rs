@@ -1,1 +1,189 @@
-//! x
+//! `mega_loader._native`: converts arguments, leaves the interpreter, and calls the library. The API is in Python.
+
+mod tensor;
+
+use std::ffi::OsString;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use mega_loader::{Error, Options, PrefetchOptions, ReadOptions, Source, TensorInfo, TensorStream, block_on_with};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::tensor::Tensor;
+
+fn exception(error: Error) -> PyErr {
+    Python::attach(|py| {
+        let arguments = (error.kind().to_string(), error.to_string(), error.hint());
+        let made = py.import("mega_loader._errors").and_then(|errors| errors.call_method1("of_kind", arguments));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}
+
+/// Waits for `work` without the GIL. A signal handler that raises, as for Ctrl-C, cancels it.
+fn wait<T: Send>(py: Python<'_>, work: impl Future<Output = Result<T, Error>> + Send) -> PyResult<T> {
+    py.detach(|| block_on_with(work, || Python::attach(|py| py.check_signals())))?.map_err(exception)
+}
+
+/// A value that a forked child never drops. Its sockets are registered with the parent's poller, which the two share.
+struct Unforked<T>(Option<T>, u32);
+
+impl<T> From<T> for Unforked<T> {
+    fn from(value: T) -> Self {
+        Self(Some(value), std::process::id())
+    }
+}
+
+impl<T> Deref for Unforked<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only `drop` takes the value")
+    }
+}
+
+impl<T> Drop for Unforked<T> {
+    fn drop(&mut self) {
+        if self.1 != std::process::id() {
+            std::mem::forget(self.0.take());
+        }
+    }
+}
+
+/// Name, dtype, shape and size.
+type Description = (String, &'static str, Vec<u64>, u64);
+
+fn describe(info: &TensorInfo) -> Description {
+    (info.name.clone(), info.dtype.name(), info.shape.clone(), info.size)
+}
+
+#[pyclass(frozen, module = "mega_loader._native")]
+struct Loader {
+    loader: Unforked<mega_loader::Loader>,
+    reading: ReadOptions,
+}
+
+#[pymethods]
+impl Loader {
+    #[new]
+    #[pyo3(signature = (
+        device, borrow, *, cache_dir=None, offline=None, backend=None, direct_io=None, endpoint_url=None, anonymous=false,
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn new(
+        device: &str,
+        borrow: bool,
+        cache_dir: Option<PathBuf>,
+        offline: Option<bool>,
+        backend: Option<&str>,
+        direct_io: Option<&str>,
+        endpoint_url: Option<String>,
+        anonymous: bool,
+    ) -> PyResult<Self> {
+        let make = || {
+            let (mut options, mut reading) = (Options::from_env()?, ReadOptions::default());
+            (reading.device, reading.borrow) = (device.parse()?, borrow);
+            options.cache_dir = cache_dir.or(options.cache_dir);
+            options.offline = offline.unwrap_or(options.offline);
+            options.backend = backend.map_or(Ok(options.backend), str::parse)?;
+            options.direct_io = direct_io.map_or(Ok(options.direct_io), str::parse)?;
+            (options.endpoint_url, options.anonymous) = (endpoint_url, anonymous);
+            Ok(Self { loader: mega_loader::Loader::new(options)?.into(), reading })
+        };
+        make().map_err(exception)
+    }
+
+    fn open(&self, py: Python<'_>, sources: Vec<PathBuf>) -> PyResult<Model> {
+        let model = wait(py, self.loader.open(Source::from_iter(sources)))?;
+        Ok(Model { model: model.into(), reading: self.reading })
+    }
+
+    /// `keep` is called with each tensor's description. If it raises, nothing is read.
+    fn load(&self, py: Python<'_>, sources: Vec<PathBuf>, keep: Py<PyAny>) -> PyResult<Vec<Tensor>> {
+        let mut raised = None;
+        let choose = |model: &mega_loader::Model| {
+            let offered: Vec<_> = model.tensors().map(describe).collect();
+            let chosen = Python::attach(|py| keep.call1(py, (offered,))?.extract(py));
+            chosen.unwrap_or_else(|error| {
+                raised = Some(error);
+                Vec::new()
+            })
+        };
+        let loaded = wait(py, self.loader.load_chosen(Source::from_iter(sources), self.reading, choose));
+        raised.map_or(loaded, Err).map(|loaded| loaded.tensors.into_iter().map(Tensor::new).collect())
+    }
+
+    fn prefetch(
+        &self,
+        py: Python<'_>,
+        source: PathBuf,
+        to: Option<PathBuf>,
+        include: Vec<String>,
+        verify: bool,
+    ) -> PyResult<PathBuf> {
+        let mut options = PrefetchOptions::default();
+        options.include = include.iter().map(|glob| glob.parse()).collect::<Result<_, _>>().map_err(exception)?;
+        (options.to, options.verify) = (to, verify);
+        wait(py, self.loader.prefetch(source, options))
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        self.loader.take_warnings()
+    }
+
+    fn stats_json(&self) -> String {
+        serde_json::json!(self.loader.stats()).to_string()
+    }
+}
+
+#[pyclass(frozen, module = "mega_loader._native")]
+struct Model {
+    model: Unforked<mega_loader::Model>,
+    reading: ReadOptions,
+}
+
+#[pymethods]
+impl Model {
+    fn tensors(&self) -> Vec<Description> {
+        self.model.tensors().map(describe).collect()
+    }
+
+    fn metadata_json(&self) -> String {
+        let files = self.model.metadata().map(|(file, metadata)| (file.to_owned(), metadata.clone().into()));
+        serde_json::Value::Object(files.collect()).to_string()
+    }
+
+    fn read(&self, py: Python<'_>, name: &str) -> PyResult<Tensor> {
+        Ok(Tensor::new(wait(py, self.model.read(&[name], self.reading))?.tensors.remove(0)))
+    }
+
+    fn stream(&self, names: Vec<String>) -> PyResult<Stream> {
+        Ok(Stream(Mutex::new(self.model.stream(&names, self.reading).map_err(exception)?).into()))
+    }
+}
+
+#[pyclass(frozen, module = "mega_loader._native")]
+struct Stream(Unforked<Mutex<TensorStream>>);
+
+#[pymethods]
+impl Stream {
+    fn take(&self, py: Python<'_>) -> PyResult<Option<Tensor>> {
+        let stream = &mut *self.0.try_lock().map_err(|_| PyValueError::new_err("the iterator is already running"))?;
+        Ok(wait(py, async { stream.next().await.transpose() })?.map(Tensor::new))
+    }
+}
+
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| mega_loader::cli::main(arguments))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{Loader, Model, Stream, Tensor, main};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

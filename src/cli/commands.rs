@@ -9,7 +9,9 @@ use super::args::{Load, Prefetch};
 use super::console::{Console, size};
 use crate::error::{printable, some_of};
 use crate::runtime::{Process, all, blocking};
-use crate::{Error, Loader, Pattern, PrefetchOptions, ReadOptions, Result, Stats, Tensor, TensorInfo, block_on, os};
+use crate::{
+    Error, Loader, Model, Pattern, PrefetchOptions, ReadOptions, Result, Stats, Tensor, TensorInfo, block_on, os,
+};
 
 /// A result, for programs and for people.
 pub(super) struct Report {
@@ -19,8 +21,10 @@ pub(super) struct Report {
 
 pub(super) fn load(loader: &Loader, console: &mut Console, arguments: &Load) -> Result<Report> {
     let options = ReadOptions { device: arguments.device.parse()?, ..ReadOptions::default() };
-    let keep = |info: &TensorInfo| Pattern::choose(&arguments.include, &info.name);
-    let loaded = console.watch(loader.load(&arguments.source, options, keep))?;
+    let choose = |model: &Model| {
+        model.tensors().map(|info| info.name.clone()).filter(|name| Pattern::choose(&arguments.include, name)).collect()
+    };
+    let loaded = console.watch(loader.load_chosen(&arguments.source, options, choose))?;
     if loaded.tensors.is_empty() && !arguments.include.is_empty() {
         return Err(Pattern::unmatched(&arguments.include));
     }

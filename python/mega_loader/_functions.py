@@ -1,0 +1,194 @@
+"""Loading in one call."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from ._errors import InvalidArgumentError
+from ._frameworks import DType, Framework
+from ._model import unknown_tensor
+from ._session import Session, Settings, Source, Sources, flatten
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+    from ._native import _Description
+
+
+class BorrowedStateDict(OrderedDict[str, Any]):
+    """Copy-on-write views of a model's files. Each stays valid for as long as it is referred to."""
+
+    def close(self) -> None:
+        """Drops this dictionary's references."""
+        self.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _select(
+    offered: list[_Description],
+    framework: Framework,
+    tensor_filter: Callable[[str], bool] | None,
+    key_mapping: Callable[[str], str] | None,
+) -> dict[str, str]:
+    """The key of each tensor that passes the filter. Raises, before any is read, if the framework lacks a dtype."""
+    keys = {}
+    for description in offered:
+        name = description[0]
+        if tensor_filter is None or tensor_filter(name):
+            framework.layout(description)
+            keys[name] = name if key_mapping is None else key_mapping(name)
+    return keys
+
+
+@overload
+def load_state_dict(
+    filenames: Sources,
+    *,
+    device: object = ...,
+    dtype: object = ...,
+    nogds: bool = ...,
+    framework: str = ...,
+    tensor_filter: Callable[[str], bool] | None = ...,
+    key_mapping: Callable[[str], str] | None = ...,
+    strict_unique: bool = ...,
+    borrow: Literal[True],
+    **settings: Unpack[Settings],
+) -> BorrowedStateDict: ...
+@overload
+def load_state_dict(
+    filenames: Sources,
+    *,
+    device: object = ...,
+    dtype: object = ...,
+    nogds: bool = ...,
+    framework: str = ...,
+    tensor_filter: Callable[[str], bool] | None = ...,
+    key_mapping: Callable[[str], str] | None = ...,
+    strict_unique: bool = ...,
+    borrow: bool = ...,
+    **settings: Unpack[Settings],
+) -> OrderedDict[str, Any]: ...
+def load_state_dict(
+    filenames: Sources,
+    *,
+    device: object = "cpu",
+    dtype: object = DType.AUTO,
+    nogds: bool = False,
+    framework: str = "pt",
+    tensor_filter: Callable[[str], bool] | None = None,
+    key_mapping: Callable[[str], str] | None = None,
+    strict_unique: bool = True,
+    borrow: bool = False,
+    **settings: Unpack[Settings],
+) -> OrderedDict[str, Any]:
+    """Loads a model's tensors, all of one version.
+
+    `tensor_filter` chooses by name, and what it leaves out is not fetched. `key_mapping` then renames; if two names
+    collide, that is an error, or without `strict_unique` the later tensor wins. With `borrow`, tensors are
+    copy-on-write views of the cache where they can be, and their bytes are not checked again.
+    """
+    maker = Framework(framework, dtype)
+    keys: dict[str, str] = {}
+
+    def choose(offered: list[_Description]) -> list[str]:
+        nonlocal keys
+        keys = _select(offered, maker, tensor_filter, key_mapping)
+        names: dict[str, str] = {}
+        for name, key in keys.items():
+            if strict_unique and key in names:
+                message = f"tensors {names[key]!r} and {name!r} are both mapped to {key!r}"
+                raise InvalidArgumentError(message, "change `key_mapping`, or pass strict_unique=False")
+            names[key] = name
+        return list(names.values())
+
+    with Session(settings, device, nogds, borrow) as loader:
+        loaded = loader.load(flatten(filenames), choose)[::-1]
+    state: OrderedDict[str, Any] = BorrowedStateDict() if borrow else OrderedDict()
+    # One at a time, so that a cast frees each original as it goes.
+    while loaded:
+        tensor = loaded.pop()
+        state[keys[tensor.describe()[0]]] = maker.tensor(tensor)
+    return state
+
+
+def load_tensor(
+    filenames: Sources,
+    name: str,
+    *,
+    device: object = "cpu",
+    dtype: object = DType.AUTO,
+    nogds: bool = False,
+    framework: str = "pt",
+    **settings: Unpack[Settings],
+) -> Any:
+    """Loads one tensor, fetching only the headers and the blocks that hold it."""
+    state = load_state_dict(
+        filenames,
+        device=device,
+        dtype=dtype,
+        nogds=nogds,
+        framework=framework,
+        tensor_filter=lambda other: other == name,
+        **settings,
+    )
+    if name not in state:
+        raise unknown_tensor(name)
+    return state[name]
+
+
+def iter_tensors(
+    filenames: Sources,
+    *,
+    device: object = "cpu",
+    dtype: object = DType.AUTO,
+    nogds: bool = False,
+    framework: str = "pt",
+    tensor_filter: Callable[[str], bool] | None = None,
+    key_mapping: Callable[[str], str] | None = None,
+    **settings: Unpack[Settings],
+) -> Iterator[tuple[str, Any]]:
+    """Yields names and tensors, reading ahead within the memory budget. The headers are read by the call itself."""
+    maker, session = Framework(framework, dtype), Session(settings, device, nogds)
+    with session as loader:
+        model = loader.open(flatten(filenames))
+    keys = _select(model.tensors(), maker, tensor_filter, key_mapping)
+    stream = model.stream(list(keys))
+
+    def generate() -> Iterator[tuple[str, Any]]:
+        while True:
+            with session:
+                tensor = stream.take()
+            if tensor is None:
+                return
+            yield keys[tensor.describe()[0]], maker.tensor(tensor)
+
+    return generate()
+
+
+def prefetch(
+    source: Source,
+    *,
+    to: str | os.PathLike[str] | None = None,
+    include: str | Iterable[str] = (),
+    verify: bool = False,
+    **settings: Unpack[Settings],
+) -> Path:
+    """Brings a model and its config and tokenizer onto local disk, and returns a folder that any tool can read.
+
+    The folder is read-only and in the cache, unless `to` names one to copy into. `include` holds globs of the tensors
+    to fetch. `verify` reads what is cached already, and fetches again what is damaged.
+    """
+    sources = flatten(source)
+    if len(sources) != 1:
+        raise InvalidArgumentError("a prefetch makes one folder, from one source", "prefetch them one by one")
+    with Session(settings) as loader:
+        return loader.prefetch(sources[0], to, [include] if isinstance(include, str) else list(include), bool(verify))
