@@ -80,7 +80,7 @@ class Framework:
         if self._is_torch and isinstance(dtype, self._module.dtype):
             return dtype
         # By name, so that the enum of megatensors works too.
-        name = "AUTO" if dtype is None else str(getattr(dtype, "name", dtype)).upper()
+        name = "AUTO" if dtype is None else str(getattr(dtype, "name", getattr(dtype, "__name__", dtype))).upper()
         name = next((ours for ours, theirs in _NAMES.items() if theirs.upper() == name), name)
         if name != "AUTO" and name not in _NAMES:
             raise InvalidArgumentError(f"the dtype cannot be `{dtype}`", "use a member of mega_loader.DType")

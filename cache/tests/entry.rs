@@ -1,0 +1,114 @@
+//! Entries, through several handles, as several processes have them.
+
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use mega_cache::{BLOCK_SIZE, Cache, Claim, Entry, Key, Seal, Writer, block_range, is_safe_name};
+
+const SIZE: u64 = BLOCK_SIZE * 2 + 1000;
+
+struct Fixture {
+    cache: Cache,
+    bytes: Vec<u8>,
+    _folder: tempfile::TempDir,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let (folder, mut bytes) = (tempfile::tempdir().unwrap(), vec![0; SIZE as usize]);
+        fastrand::Rng::with_seed(0).fill(&mut bytes);
+        Self { cache: Cache::new(folder.path()), bytes, _folder: folder }
+    }
+
+    fn open(&self) -> Arc<Entry> {
+        self.cache.open(&Key::of(["object"]), SIZE).unwrap()
+    }
+
+    fn block(&self, block: usize) -> &[u8] {
+        let range = block_range(SIZE, block);
+        &self.bytes[range.start as usize..range.end as usize]
+    }
+
+    fn fill(&self, entry: &Arc<Entry>, blocks: &[usize]) {
+        blocks.iter().for_each(|block| win(entry, *block).append(self.block(*block)).unwrap());
+    }
+}
+
+fn win(entry: &Arc<Entry>, block: usize) -> Box<Writer> {
+    let Claim::Won(writer) = entry.claim(block).unwrap() else { panic!("block {block} is not free") };
+    writer
+}
+
+#[test]
+fn a_block_has_one_writer_at_a_time_and_each_goes_on_from_the_last() {
+    let fixture = Fixture::new();
+    let (ours, theirs) = (fixture.open(), fixture.open());
+    let mut writer = win(&ours, 1);
+    writer.append(&fixture.block(1)[..77]).unwrap();
+    assert!(matches!((ours.claim(1).unwrap(), theirs.claim(1).unwrap()), (Claim::Busy, Claim::Busy)));
+    drop(writer);
+
+    let mut writer = win(&theirs, 1);
+    assert_eq!(writer.resume().unwrap(), fixture.block(1)[..77]);
+    writer.append(&fixture.block(1)[77..]).unwrap();
+    let mut read = Vec::new();
+    assert!(matches!(ours.claim(1).unwrap(), Claim::Present));
+    assert!(ours.read(1, &mut read) && read == fixture.block(1));
+}
+
+#[test]
+fn a_damaged_start_is_not_resumed() {
+    let fixture = Fixture::new();
+    let entry = fixture.open();
+    win(&entry, 0).append(&fixture.block(0)[..100]).unwrap();
+    entry.file().write_all_at(b"lost", 10).unwrap();
+    let mut writer = win(&entry, 0);
+    assert_eq!((writer.resume().unwrap().len(), writer.written()), (0, 0));
+}
+
+#[test]
+fn only_a_complete_and_unlocked_entry_is_sealed() {
+    let fixture = Fixture::new();
+    let (entry, other) = (fixture.open(), fixture.open());
+    fixture.fill(&entry, &[0, 2]);
+    assert_eq!(entry.seal().unwrap(), Seal::Incomplete);
+    let mut writer = win(&other, 1);
+    writer.append(fixture.block(1)).unwrap();
+    assert_eq!(entry.seal().unwrap(), Seal::Busy);
+    drop(writer);
+    assert_eq!(entry.seal().unwrap(), Seal::Done);
+    assert!(other.is_sealed() && !other.forget(0).unwrap());
+    assert!(std::fs::read(fixture.open().data_path().unwrap()).unwrap() == fixture.bytes);
+}
+
+#[test]
+fn data_lost_in_a_power_cut_is_found_by_the_sealer_and_left_behind() {
+    let fixture = Fixture::new();
+    fixture.fill(&fixture.open(), &[0, 1, 2]);
+    let entry = fixture.open();
+    entry.file().write_all_at(&[0; 4096], BLOCK_SIZE).unwrap();
+    assert_eq!(entry.seal().unwrap(), Seal::Unfit);
+    assert_eq!(entry.replace().unwrap().filled(), SIZE - BLOCK_SIZE);
+}
+
+#[test]
+fn a_stopped_writer_cannot_reach_the_entry_that_replaced_its_own() {
+    let fixture = Fixture::new();
+    let (stopped, waiting) = (fixture.open(), fixture.open());
+    fixture.fill(&stopped, &[0]);
+    let mut sleeper = win(&stopped, 1);
+    let fresh = waiting.replace().unwrap();
+    fixture.fill(&fresh, &[1, 2]);
+    assert_eq!(fresh.seal().unwrap(), Seal::Done);
+    sleeper.append(b"late and wrong").unwrap();
+    stopped.discard().unwrap();
+    assert!(std::fs::read(fixture.open().data_path().unwrap()).unwrap() == fixture.bytes);
+}
+
+#[test]
+fn names_cannot_leave_a_folder() {
+    assert!(is_safe_name("sub dir/é..bin"));
+    for name in ["", "/a", "../a", "a/../../b", "a//b", "a/", ".", "a\\b", "a\nb"] {
+        assert!(!is_safe_name(name), "{name:?}");
+    }
+}

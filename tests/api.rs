@@ -1,0 +1,61 @@
+//! The Rust API, on local files. The Python tests drive the same code against servers.
+
+use std::path::{Path, PathBuf};
+
+use mega_loader::{Backend, ErrorKind, Loader, Options, ReadOptions, Tensor, block_on};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+const SHARDED: &str = "sharded/model.mega.index.json";
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/mega").join(name)
+}
+
+fn loader() -> Loader {
+    let mut options = Options::default();
+    options.cache_dir = Some(env!("CARGO_TARGET_TMPDIR").into());
+    Loader::new(options).unwrap()
+}
+
+fn assert_all_of(artifact: &str, tensors: &[Tensor]) {
+    let describe = |tensor: &Tensor| {
+        let (info, sha256) = (tensor.info(), hex::encode(Sha256::digest(tensor.bytes().unwrap())));
+        (info.name.clone(), json!({"dtype": info.dtype.name(), "shape": info.shape, "sha256": sha256}))
+    };
+    let expected: Value = serde_json::from_slice(&std::fs::read(fixture("expected.json")).unwrap()).unwrap();
+    assert_eq!(Value::Object(tensors.iter().map(describe).collect()), expected[artifact]);
+}
+
+#[test]
+fn copies_and_views_outlive_their_loader() {
+    for (borrow, backend) in [(false, Backend::NoGds), (true, Backend::Mmap)] {
+        let mut options = ReadOptions::default();
+        options.borrow = borrow;
+        let loaded = block_on(loader().load(fixture(SHARDED), options)).unwrap();
+        assert_eq!((loaded.backend, loaded.files.len()), (backend, 3));
+        assert_all_of(SHARDED, &loaded.tensors);
+    }
+}
+
+#[tokio::test]
+async fn a_stream_runs_on_the_callers_executor_in_the_callers_order() {
+    let model = tokio::spawn(async { loader().open(fixture("sharded")).await }).await.unwrap().unwrap();
+    let mut names: Vec<_> = model.tensors().map(|info| info.name.clone()).collect();
+    names.reverse();
+    let (mut stream, mut tensors) = (model.stream(&names, ReadOptions::default()).unwrap(), Vec::new());
+    while let Some(tensor) = stream.next().await {
+        tensors.push(tensor.unwrap());
+    }
+    assert!(tensors.iter().map(|tensor| &tensor.info().name).eq(&names));
+    assert_all_of(SHARDED, &tensors);
+}
+
+#[test]
+fn unknown_and_repeated_names_are_refused() {
+    let model = block_on(loader().open(fixture("single"))).unwrap();
+    let name = &*model.tensors().next().unwrap().name;
+    let kind = |names: &[&str]| block_on(model.read(names, ReadOptions::default())).unwrap_err().kind();
+    assert_eq!(kind(&[name, "absent"]), ErrorKind::NotFound);
+    assert_eq!(kind(&[name, name]), ErrorKind::InvalidArgument);
+}

@@ -1,0 +1,103 @@
+import dataclasses
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import models, stores
+
+URL = "s3://models/llama/"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_outside_settings(tmp_path_factory):
+    """No test sees the user's keys, settings or home, or asks a cloud's metadata service."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ:
+            if name.startswith(("AWS_", "MEGA", "HF_", "HUGGING_", "XDG_")):
+                patch.delenv(name)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{stores.unused_port()}")
+        patch.setenv("NO_PROXY", "127.0.0.1,localhost")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("MEGA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path / "cache"
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """An S3 and HTTP server with the empty bucket `models`. The AWS settings point at it."""
+    (tmp_path / "store/models").mkdir(parents=True)
+    with stores.Store(tmp_path / "store") as store:
+        for name, value in store.s3_env().items():
+            monkeypatch.setenv(name, value)
+        yield store
+
+
+@dataclasses.dataclass
+class Published:
+    folder: Path
+    digests: dict
+    url: str = URL
+
+    @property
+    def size(self):
+        return models.size_of(self.folder)
+
+    def shard(self, number):
+        return self.folder / models.shard_name(number)
+
+
+@pytest.fixture
+def model(store):
+    """30 MB in three shards of three blocks, in `store`."""
+    folder = store.root / "models/llama"
+    return Published(folder, models.write_model(folder))
+
+
+@pytest.fixture(scope="session")
+def _large_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    yield folder, models.write_model(folder, tensors=10, size=7_000_000)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def large(store, _large_files):
+    """210 MB in three shards, in `store`, which has a real store's latency."""
+    folder = shutil.copytree(_large_files[0], store.root / "models/llama", copy_function=os.link)
+    store.set(latency_ms=10, conn_mbps=90)
+    return Published(folder, _large_files[1])
+
+
+@pytest.fixture
+def hub(store, model, tmp_path, monkeypatch):
+    """`model` as hf://org/name, with `store` as the CDN."""
+    with stores.Store(tmp_path / "nothing") as front:
+        monkeypatch.setenv("HF_ENDPOINT", front.url)
+        model.url = "hf://org/name"
+        yield stores.Hub(front, store, model.folder)
+
+
+@pytest.fixture(scope="session")
+def _minio(tmp_path_factory):
+    home = tmp_path_factory.mktemp("minio")
+    with stores.start_minio(home) as server:
+        yield server
+    shutil.rmtree(home)
+
+
+@pytest.fixture
+def minio(_minio, monkeypatch):
+    for name, value in _minio.env.items():
+        monkeypatch.setenv(name, value)
+    return _minio

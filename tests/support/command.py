@@ -1,0 +1,73 @@
+"""Runs the `mega` command."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent.parent
+PROGRAM = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute() / "release/mega"
+
+
+def start(*arguments, preexec_fn=None, **env):
+    return subprocess.Popen(
+        [PROGRAM, *map(str, arguments)],
+        env=os.environ | {name: str(value) for name, value in env.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=preexec_fn,
+    )
+
+
+def finish(process):
+    try:
+        stdout, stderr = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(*arguments, **env):
+    return finish(start(*arguments, **env))
+
+
+def result(process):
+    done = finish(process)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout) | {"stderr": done.stderr}
+
+
+def mega(*arguments, **env):
+    """The JSON of a command that must succeed, with its `stderr`."""
+    return result(start(*arguments, "--json", **env))
+
+
+def start_load(source, *arguments, **env):
+    return start("load", source, "--digest", "--json", *arguments, **env)
+
+
+def load(source, *arguments, **env):
+    return result(start_load(source, *arguments, **env))
+
+
+def prefetch(source, *arguments, **env):
+    return Path(mega("prefetch", source, *arguments, **env)["models"][0]["path"])
+
+
+def fails(kind, *arguments, **env):
+    """The message and hint of a command that must fail with `kind`."""
+    done = run(*arguments, "--json", **env)
+    error = json.loads(done.stdout).get("error")
+    assert error and error["kind"] == kind, (error, done.stderr)
+    assert done.returncode == (2 if kind == "invalid_argument" else 1)
+    assert error["hint"] and f"error: {error['message']}\nhint: {error['hint']}\n" in done.stderr
+    return f"{error['message']}\n{error['hint']}"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -1,0 +1,72 @@
+"""Models written and read by the safetensors library, and their digests."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import safetensors
+from safetensors.numpy import save_file
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+BLOCK = 4 << 20
+
+
+def shard_name(number, count=3):
+    return f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def write_model(folder, shards=3, tensors=4, size=2_500_000, seed=0):
+    """Writes a sharded model, each file by rename as a store would, and returns its digests."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, weight_map = np.random.default_rng(seed), {}
+    for shard in range(1, shards + 1):
+        arrays = {f"layers.{shard}.w{n}": np.frombuffer(rng.bytes(size), np.int16) for n in range(tensors)}
+        save_file(arrays, folder / ".upload", metadata={"format": "pt"})
+        os.replace(folder / ".upload", folder / shard_name(shard, shards))
+        weight_map |= dict.fromkeys(arrays, shard_name(shard, shards))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    (folder / "config.json").write_text(json.dumps({"seed": seed}))
+    return read_digests(folder)
+
+
+def read_digests(path):
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    return {
+        name: {"dtype": view["dtype"], "shape": view["shape"], "sha256": hashlib.sha256(view["data"]).hexdigest()}
+        for file in files
+        for name, view in safetensors.deserialize(file.read_bytes())
+    }
+
+
+def hashes(digests):
+    return {name: digest["sha256"] for name, digest in digests.items()}
+
+
+def hash_arrays(arrays):
+    return {name: hashlib.sha256(array.tobytes()).hexdigest() for name, array in dict(arrays).items()}
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if not path.name.startswith(".")}
+
+
+def flip_byte(path, offset):
+    """Keeps the file's size, time and mode, as a failing disk would."""
+    before = path.stat()
+    path.chmod(0o600)
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+    path.chmod(before.st_mode)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def cached_files(cache, larger_than=0):
+    """The data files that hold any bytes."""
+    files = sorted(cache.glob("v1/*/*/data"))
+    return [path for path in files if path.stat().st_blocks and path.stat().st_size > larger_than]

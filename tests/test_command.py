@@ -1,0 +1,115 @@
+"""What the command prints, and the folders that `prefetch` makes."""
+
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.command import PROGRAM, fails, load, mega, prefetch, result, run, start
+from support.models import BLOCK, cached_files, contents, flip_byte, write_model
+
+
+def test_prefetch_prints_each_folder_and_nothing_else(store, model):
+    write_model(store.root / "models/other", size=1000)
+    done = run("prefetch", model.url, f"{store.url}/models/other", model.folder)
+    folders = done.stdout.splitlines()
+    assert [contents(folder) for folder in folders[:2]] == [
+        contents(model.folder),
+        contents(store.root / "models/other"),
+    ]
+    assert folders[2:] == [str(model.folder)] and done.stderr == ""
+    store.reset()
+    assert mega("prefetch", model.url)["models"] == [{"source": model.url, "path": folders[0]}]
+    assert store.stats["requests"] == 1
+
+
+def test_a_folder_keeps_its_version_when_the_model_is_replaced(model):
+    old, before = prefetch(model.url), contents(model.folder)
+    write_model(model.folder, seed=1)
+    assert contents(prefetch(model.url)) == contents(model.folder)
+    assert contents(old) == before
+
+
+def test_an_empty_companion_is_carried(model):
+    (model.folder / "__init__.py").touch()
+    assert contents(prefetch(model.url)) == contents(model.folder)
+
+
+def test_a_partial_prefetch_links_no_partial_file(model):
+    report = mega("prefetch", model.url, "--include", "layers.1.*", "--include", "layers.2.w0")
+    assert [name for name in contents(report["models"][0]["path"]) if "-of-" in name] == [model.shard(1).name]
+    assert "the folder lacks" in report["stderr"]
+
+
+def test_edits_to_a_copy_cannot_reach_the_cache(store, model, tmp_path):
+    to = prefetch(model.url, "--to", "new/folder")
+    assert to == tmp_path / "new/folder" and contents(to) == contents(model.folder)
+    untouched = (to / model.shard(2).name).stat().st_ino
+    (to / model.shard(1).name).write_bytes(b"edited")
+    store.reset()
+    assert load(model.url)["tensors"] == model.digests
+    assert contents(prefetch(model.url, "--to", to)) == contents(model.folder)
+    assert store.moved == 0 and (to / model.shard(2).name).stat().st_ino == untouched
+
+
+def test_a_new_version_replaces_a_copy_and_spares_other_files(model, tmp_path):
+    to = prefetch(model.url, "--to", tmp_path / "to")
+    (to / "notes.md").write_text("mine")
+    for path in model.folder.iterdir():
+        path.unlink()
+    write_model(model.folder, shards=2, seed=1)
+    assert contents(prefetch(model.url, "--to", to)) == contents(model.folder) | {"notes.md": b"mine"}
+    assert [path.name for path in to.glob(".*")] == [".mega-files.json"]
+
+
+def test_damage_in_the_cache_is_not_copied(model, cache, tmp_path):
+    prefetch(model.url)
+    flip_byte(cached_files(cache, larger_than=BLOCK)[0], BLOCK)
+    assert contents(prefetch(model.url, "--to", tmp_path / "to")) == contents(model.folder)
+
+
+def test_many_prefetches_to_one_folder_agree(store, model, tmp_path):
+    processes = [start("prefetch", model.url, "--to", tmp_path / "to", "--json") for _ in range(4)]
+    assert {result(process)["models"][0]["path"] for process in processes} == {str(tmp_path / "to")}
+    assert contents(tmp_path / "to") == contents(model.folder) and store.moved < 1.1 * model.size
+
+
+def test_a_local_model_can_be_copied_even_onto_itself(model, tmp_path):
+    before = contents(model.folder)
+    to = prefetch(model.folder, "--to", tmp_path / "to")
+    assert contents(prefetch(to, "--to", to)) == contents(model.folder) == before
+    (tmp_path / "file").touch()
+    assert "file" in fails("io", "prefetch", model.folder, "--to", tmp_path / "file")
+
+
+def test_load_and_inspect_speak_to_people(model):
+    lines = run("load", model.url, "--digest").stdout.splitlines()
+    assert lines[0] == model.digests["layers.1.w0"]["sha256"] + "  layers.1.w0"
+    assert lines[-2].startswith("loaded 12 tensors, 30.0 MB, from 3 shards in ")
+    lines = run("inspect", model.url).stdout.splitlines()
+    assert lines[0].split() == ["layers.1.w0", "I16", "[1250000]", "2.5", "MB"]
+    assert '  format = "pt"' in lines
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(store, model, tmp_path):
+    store.set(conn_mbps=0.7)
+    logged = start("load", model.url, MEGA_CACHE_DIR=tmp_path / "other")
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen([PROGRAM, "load", model.url], stdout=subprocess.DEVNULL, stderr=theirs, env=env):
+        os.close(theirs)
+        screen = b""
+        with pytest.raises(OSError):
+            while True:
+                screen += os.read(ours, 1 << 16)
+    os.close(ours)
+    assert b"of 30.00 MB" in screen
+    assert " of 30.0 MB" in logged.communicate()[1]
+
+
+def test_the_python_package_installs_the_command(model):
+    done = subprocess.run([Path(sys.executable).parent / "mega", "load", model.url], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith("loaded 12 tensors")
+    assert subprocess.run([sys.executable, "-m", "mega_loader", "load", "absent"], capture_output=True).returncode == 1

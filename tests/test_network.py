@@ -1,0 +1,203 @@
+"""Stores that stall, cut, throttle, redirect and change."""
+
+import itertools
+import signal
+import ssl
+import threading
+import time
+
+import pytest
+import trustme
+from support.command import fails, finish, load, start_load, wait_until
+from support.models import BLOCK, cached_files, read_digests, write_model
+from support.stores import Store
+
+QUICK = {"MEGA_STALL_TIMEOUT": 0.3, "MEGA_RETRY_TIMEOUT": 1}
+
+
+def on_bulk_request(store, number, action):
+    """Calls `action` with the handler of the request for blocks with this `number`."""
+    count = itertools.count(1)
+    store.script = lambda handler: handler.asked.is_bulk and next(count) == number and action(handler)
+
+
+@pytest.mark.parametrize(("fault", "count"), [("cut_rate", "cuts"), ("stall_rate", "stalls")])
+def test_a_broken_body_resumes_where_it_stopped(store, model, fault, count):
+    store.set(**{fault: 0.5})
+    loaded = load(model.url, MEGA_STALL_TIMEOUT=0.3)
+    assert loaded["tensors"] == model.digests
+    assert loaded["stats"]["retries"] >= store.stats[count] > 0
+    assert store.moved < 1.03 * model.size
+
+
+def test_endless_silence_ends_in_an_error_that_names_the_object(store, model):
+    store.script = lambda handler: handler.asked.is_bulk and time.sleep(20)
+    message = fails("unreachable", "load", model.url, **QUICK)
+    assert "of-00003.safetensors" in message and store.url in message and "without progress" in message
+
+
+def test_progress_renews_the_timeouts(store, model):
+    store.set(conn_mbps=2.5)
+    assert load(model.url, MEGA_STALL_TIMEOUT=0.6, MEGA_RETRY_TIMEOUT=0.6)["tensors"] == model.digests
+
+
+def test_the_rest_of_a_straggler_is_asked_for_again(store, large):
+    def drip(handler):
+        def body(file, start, end):
+            file.seek(start)
+            for _ in range(start, end, 1000):
+                handler.wfile.write(file.read(1000))
+                time.sleep(0.01)
+
+        handler.body = body
+
+    on_bulk_request(store, 5, drip)
+    assert load(large.url)["tensors"] == large.digests
+    assert any(request.is_bulk and request.range.start % BLOCK for request in store.log)
+
+
+def test_throttling_is_waited_out_and_then_reported(store, model):
+    store.set(error_rate=1)
+    assert "503 SlowDown" in fails("throttled", "load", model.url, **QUICK)
+    assert store.stats["requests"] < 12
+    threading.Timer(1, store.set, kwargs={"error_rate": 0.3}).start()
+    assert load(model.url)["tensors"] == model.digests
+
+
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_a_server_that_ignores_ranges_sends_each_file_in_one_stream(store, large, scheme):
+    store.set(ignore_range=True)
+    assert load(large.url if scheme == "s3" else f"{store.url}/models/llama")["tensors"] == large.digests
+    assert sum(request.is_bulk for request in store.log) == 3
+    assert {request.headers["accept-encoding"] for request in store.log} == {"identity"}
+
+
+def test_a_server_that_ignores_ranges_only_later_is_read_right(store, model):
+    on_bulk_request(store, 3, lambda _: store.set(ignore_range=True, cut_rate=0.2))
+    assert load(model.url)["tensors"] == model.digests
+
+
+@pytest.mark.parametrize("etag", [None, 'W/"same"'])
+def test_without_a_strong_etag_nothing_is_trusted_across_runs(store, model, cache, etag):
+    def weaken(handler):
+        start = type(handler).start
+        handler.start = lambda status, headers: start(handler, status, headers | ({"ETag": etag} if etag else {}))
+
+    store.set(no_etag=True)
+    store.script, source = weaken, f"{store.url}/models/llama/"
+    assert load(source)["tensors"] == model.digests
+    replaced = write_model(model.folder, seed=1)
+    assert load(source)["tensors"] == replaced
+    assert not any("if-match" in request.headers for request in store.log)
+    assert len(cached_files(cache, larger_than=10_000)) == 3
+
+
+@pytest.mark.parametrize("size", [2_500_000, 500_000], ids=["same size", "smaller"])
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_a_model_replaced_in_mid_load_comes_out_all_new(store, model, scheme, size):
+    on_bulk_request(store, 3, lambda _: write_model(model.folder, size=size, seed=1) and None)
+    loaded = load(model.url if scheme == "s3" else f"{store.url}/models/llama", MEGA_CONCURRENCY=1)
+    assert loaded["tensors"] == read_digests(model.folder) != model.digests
+
+
+def test_a_writer_between_two_shards_is_caught_by_the_second_look(store, model, tmp_path):
+    new, listings = write_model(tmp_path / "new", seed=1), itertools.count(1)
+
+    def upload(*shards):
+        for number in shards:
+            (tmp_path / "new" / model.shard(number).name).replace(model.shard(number))
+
+    upload(1)
+    store.script = lambda handler: handler.asked.is_listing and next(listings) == 2 and upload(2, 3)
+    assert load(model.url)["tensors"] == new
+    assert load(model.url, MEGA_OFFLINE=1)["tensors"] == new
+
+
+def test_a_model_that_keeps_changing_is_an_error_and_is_never_loaded_offline(store, model):
+    listings = itertools.count(1)
+    store.script = lambda handler: handler.asked.is_listing and next(listings) % 2 == 0 and model.shard(3).touch()
+    assert model.shard(3).name in fails("changed", "load", model.url)
+    fails("offline", "load", model.url, MEGA_OFFLINE=1)
+
+
+def test_a_header_that_is_damaged_on_the_way_is_caught(store, model):
+    def rename_tensor(handler):
+        def body(file, start, end):
+            handler.wfile.write(file.read(end).replace(b'"pt"', b'"tf"'))
+
+        handler.body = body if handler.asked.range[:1] == range(1) and not handler.asked.is_bulk else original(handler)
+
+    def original(handler):
+        return lambda *arguments: type(handler).body(handler, *arguments)
+
+    store.script = rename_tensor
+    assert "two reads of its header differ" in fails("corrupt", "load", model.url)
+    store.script = None
+    assert load(model.url)["tensors"] == model.digests
+
+
+def test_a_reply_with_another_range_is_not_used(store, model):
+    on_bulk_request(store, 2, lambda handler: handler.headers.replace_header("Range", "bytes=9999990-9999999"))
+    loaded = load(model.url)
+    assert loaded["tensors"] == model.digests and loaded["stats"]["retries"] == 1
+
+
+def test_redirects_are_followed_and_a_loop_ends(store, model, tmp_path):
+    def relay(handler):
+        if handler.path.startswith("/loop"):
+            return handler.redirect(handler.path)
+        if handler.path.startswith("/moved"):
+            return handler.redirect(store.url + handler.path.removeprefix("/moved"), 307)
+        return handler.redirect("/moved" + handler.path, 301)
+
+    with Store(tmp_path / "nothing") as front:
+        front.script = relay
+        source = front.url.replace("://", "://me:secret@") + "/models/llama/"
+        assert load(source)["tensors"] == model.digests
+        assert "authorization" in front.log[0].headers
+        assert not any(name in request.headers for request in store.log for name in ("authorization", "referer"))
+        assert "redirects" in fails("unreachable", "load", f"{front.url}/loop/model.safetensors")
+
+
+def test_an_expired_url_is_explained_and_keeps_its_progress(store, model):
+    source, count = f"{store.url}/models/llama/{model.shard(1).name}?Expires=1&Signature=", itertools.count()
+    store.set(forbid_head=True)
+    store.script = lambda handler: handler.asked.is_bulk and next(count) and handler.refuse(403, "AccessDenied")
+    assert "expired" in fails("access_denied", "load", source + "old", MEGA_CONCURRENCY=1)
+    store.script = None
+    loaded = load(source + "new")
+    assert loaded["tensors"] == read_digests(model.shard(1))
+    assert loaded["stats"]["bytes_from_cache"] > BLOCK - 1000
+
+
+@pytest.mark.parametrize("setting", ["SSL_CERT_FILE", "AWS_CA_BUNDLE"])
+def test_a_private_certificate_authority_can_be_named(store, model, tmp_path, setting):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    secure = Store(store.root)
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+
+    def send_by_tls(handler):
+        handler.body = lambda file, start, end: (file.seek(start), handler.wfile.write(file.read(end - start)))
+
+    with secure:
+        secure.script, endpoint = send_by_tls, secure.url.replace("http:", "https:")
+        for source in (model.url, f"{endpoint}/models/llama"):
+            assert setting in fails("unreachable", "load", source, AWS_ENDPOINT_URL=endpoint)
+        for source in (model.url, f"{endpoint}/models/llama"):
+            loaded = load(source, AWS_ENDPOINT_URL=endpoint, **{setting: tmp_path / "ca.pem"})
+            assert loaded["tensors"] == model.digests
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_command_and_the_rerun_resumes(store, model, number):
+    store.set(link_mbps=15)
+    process = start_load(model.url, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    wait_until(lambda: store.stats["body_bytes"] > model.size / 2)
+    process.send_signal(number)
+    assert finish(process).returncode == -number
+    store.set(link_mbps=0)
+    loaded = load(model.url)
+    assert loaded["tensors"] == model.digests
+    assert loaded["stats"]["bytes_fetched"] < 0.7 * model.size

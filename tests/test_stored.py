@@ -1,0 +1,23 @@
+"""What an earlier release stored still opens. The samples must never be written again."""
+
+import shutil
+
+from support.command import load, prefetch
+from support.models import FIXTURES, contents, read_digests
+
+SAMPLE = FIXTURES / "cache-v1"
+OFFLINE = {"MEGA_OFFLINE": 1, "AWS_ENDPOINT_URL": "http://127.0.0.1:47001", "HF_ENDPOINT": "http://127.0.0.1:47002"}
+SOURCES = ["s3://models/tiny/", "http://127.0.0.1:47001/models/tiny/", "hf://org/name"]
+
+
+def test_a_version_1_cache_opens(cache):
+    shutil.copytree(SAMPLE / "cache", cache)
+    for source in SOURCES:
+        loaded = load(source, **OFFLINE)
+        assert loaded["tensors"] == read_digests(SAMPLE / "model") and loaded["verified"]
+    assert contents(prefetch(SOURCES[0], **OFFLINE)) == contents(SAMPLE / "model")
+
+
+def test_a_version_1_copy_is_known_to_be_ours(model, tmp_path):
+    to = shutil.copytree(SAMPLE / "model", tmp_path / "to")
+    assert contents(prefetch(model.url, "--to", to)) == contents(model.folder)
