@@ -15,6 +15,8 @@ const LARGEST_REQUEST: u64 = 32 << 20;
 const FIRST_REQUEST: u64 = 8 << 20;
 /// A connection this many times slower than the median is a straggler.
 const STRAGGLER_RATIO: f64 = 5.0;
+/// Seconds. A healthy TCP connection can pause for 0.2, and giving one up wastes what its buffers hold.
+const SHORTEST_WATCH: f64 = 0.3;
 
 /// Totals since the client was made.
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,6 +50,8 @@ struct State {
     latencies: Recent,
     /// Bytes per second of one connection.
     rates: Recent,
+    /// The highest that their median has been.
+    best_rate: f64,
 }
 
 impl State {
@@ -139,22 +143,32 @@ impl Link {
     /// Whether a request that got `bytes` in `time` would get its `remaining` bytes much sooner on a new connection.
     /// `None` while it is too early to tell.
     pub(crate) fn is_straggler(&self, bytes: u64, time: Duration, remaining: u64) -> Option<bool> {
-        let state = self.state();
+        let mut state = self.state();
         let (seconds, latency) = (time.as_secs_f64(), state.latency().as_secs_f64());
-        if seconds < (2.0 * latency).max(0.15) {
+        if seconds < (2.0 * latency).max(SHORTEST_WATCH) {
             return None;
         }
-        let Some(usual) = state.rates.median else { return (bytes > 0).then_some(false) };
+        let Some(median) = state.rates.median else { return (bytes > 0).then_some(false) };
+        // When few requests are left, the median is that of a crowded link, or of the stragglers themselves.
+        let has_room = state.active * 4 <= state.window.as_ref().map_or(0, Window::limit);
+        let usual = if has_room { state.best_rate.max(median) } else { median };
         // Bytes come in bursts: wait until a usual connection would have had several.
         if usual * seconds < f64::from(3 << 20) && seconds < 5.0 {
             return None;
         }
         let (rate, remaining) = (bytes as f64 / seconds, remaining as f64);
-        Some(rate * STRAGGLER_RATIO < usual && remaining > rate * 2.0 * (latency + remaining / usual))
+        let slow = rate * STRAGGLER_RATIO < usual && remaining > rate * 2.0 * (latency + remaining / usual);
+        if slow && usual > median {
+            // If the whole link has slowed down, this soon stops the reissuing.
+            state.best_rate *= 0.95;
+        }
+        Some(slow)
     }
 
     pub(crate) fn note_rate(&self, bytes: u64, time: Duration) {
-        self.state().rates.add(bytes as f64 / time.as_secs_f64().max(1e-3));
+        let mut state = self.state();
+        state.rates.add(bytes as f64 / time.as_secs_f64().max(1e-3));
+        state.best_rate = state.best_rate.max(state.rates.median.unwrap_or_default());
     }
 
     pub(crate) fn note_bytes(&self, bytes: usize) {
@@ -177,5 +191,29 @@ impl Link {
 
     pub(crate) fn note_throttled(&self) {
         self.state().traffic.throttled += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn note_rates(link: &Link, megabytes: u64) {
+        (0..32).for_each(|_| link.note_rate(megabytes << 20, SECOND));
+    }
+
+    #[test]
+    fn the_last_stragglers_are_held_to_the_pace_of_an_uncrowded_link() {
+        let link = Link::new(32);
+        note_rates(&link, 50);
+        note_rates(&link, 4);
+        let crawls = || link.is_straggler(2 << 20, SECOND, 20 << 20);
+        while link.take_slot() {}
+        assert_eq!(crawls(), Some(false));
+        link.state().active = 2;
+        assert_eq!(crawls(), Some(true));
+        assert!((0..50).any(|_| crawls() == Some(false)), "a link that stays slow is accepted in the end");
     }
 }

@@ -59,7 +59,10 @@ fn a_damaged_file_is_refused_or_describes_ranges_inside_itself() {
     let mut rng = fastrand::Rng::with_seed(1);
     let read = |name| std::fs::read(format!("{}/tests/fixtures/mega/{name}/model.mega", env!("CARGO_MANIFEST_DIR")));
     let mut samples: Vec<_> = ["edge-shapes", "overlay", "tables", "checksums"].map(|name| read(name).unwrap()).into();
-    samples.push(safetensors(&format!("{{{},{}}}", record("a", "F16", "2,3", "0,12"), record("b", "U8", "", "12,13")), 13));
+    samples.push(safetensors(
+        &format!("{{{},{}}}", record("a", "F16", "2,3", "0,12"), record("b", "U8", "", "12,13")),
+        13,
+    ));
     let mut accepted = 0;
     for sample in &samples {
         assert!(parse(sample).is_ok());

@@ -1,0 +1,31 @@
+# Sourced by the other scripts. Tools go under target/tools and onto PATH; nothing is installed system-wide.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+tools="$PWD/target/tools"
+export VIRTUAL_ENV="$tools/venv" PATH="$tools/venv/bin:$PATH"
+
+# need_python GROUP: a dependency group of pyproject.toml, and this package built from the checkout.
+need_python() {
+    if [ ! -x "$VIRTUAL_ENV/bin/uv" ]; then
+        python3 -m venv "$VIRTUAL_ENV"
+        python -m pip install --quiet uv
+    fi
+    uv pip install --quiet --group "$1"
+    rm -rf "$tools/wheel"
+    maturin build --release --locked --compatibility linux --out "$tools/wheel"
+    uv pip install --quiet --reinstall "$tools"/wheel/*.whl
+}
+
+# need_program PROGRAM PACKAGE: finds it on PATH, or else installs it from conda-forge.
+need_program() {
+    PATH="$PATH:$tools/$2/bin"
+    command -v "$1" >/dev/null && return
+    for conda in micromamba mamba conda; do
+        if command -v "$conda" >/dev/null; then
+            "$conda" create --quiet --yes --prefix "$tools/$2" --override-channels --channel conda-forge "$2"
+            return
+        fi
+    done
+    echo "error: \`$1\` is needed. Put it on PATH, or install micromamba or conda so that it can be fetched." >&2
+    return 1
+}
