@@ -4,28 +4,37 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 tools="$PWD/target/tools"
 export VIRTUAL_ENV="$tools/venv" PATH="$tools/venv/bin:$PATH"
 
-# need_python GROUP: a dependency group of pyproject.toml, and this package built from the checkout.
-need_python() {
+# need_group GROUP: a dependency group of pyproject.toml.
+need_group() {
     if [ ! -x "$VIRTUAL_ENV/bin/uv" ]; then
         python3 -m venv "$VIRTUAL_ENV"
         python -m pip install --quiet uv
     fi
     uv pip install --quiet --group "$1"
+}
+
+# need_python GROUP: the same, and this package, built from the checkout into target/tools/wheel.
+need_python() {
+    need_group "$1"
     rm -rf "$tools/wheel"
     maturin build --release --locked --compatibility linux --out "$tools/wheel"
     uv pip install --quiet --reinstall "$tools"/wheel/*.whl
 }
 
-# need_program PROGRAM PACKAGE: finds it on PATH, or else installs it from conda-forge.
-need_program() {
-    PATH="$PATH:$tools/$2/bin"
-    command -v "$1" >/dev/null && return
+# from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
     for conda in micromamba mamba conda; do
         if command -v "$conda" >/dev/null; then
-            "$conda" create --quiet --yes --prefix "$tools/$2" --override-channels --channel conda-forge "$2"
+            "$conda" create --quiet --yes --prefix "$tools/$1" --override-channels --channel conda-forge "${@:2}"
             return
         fi
     done
-    echo "error: \`$1\` is needed. Put it on PATH, or install micromamba or conda so that it can be fetched." >&2
+    echo "error: ${*: -1} is needed. Install it, or install micromamba or conda so that it can be fetched." >&2
     return 1
+}
+
+# need_program PROGRAM PACKAGE: finds it on PATH, or else installs it.
+need_program() {
+    PATH="$PATH:$tools/$2/bin"
+    command -v "$1" >/dev/null || from_conda_forge "$2" "$2"
 }

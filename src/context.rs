@@ -1,16 +1,17 @@
 //! What a loader and its models share: settings, the cache, the client, and what they report.
 
-use std::collections::HashSet;
-use std::sync::Mutex;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use mega_cache::Cache;
 use mega_remote::{Client, Settings};
 use serde::Serialize;
 
-use crate::runtime::{Process, Task, locked};
-use crate::{Error, Options, Result};
+use crate::backends::destination::Destination;
+use crate::runtime::{Process, Task, blocking, locked};
+use crate::{Device, Error, Options, Result};
 
 /// Enough to fill 100 Gbit/s at the 50 MB/s of a poor connection to S3.
 const MOST_REQUESTS: usize = 256;
@@ -55,6 +56,7 @@ pub(crate) struct Context {
     pub from_cache: AtomicU64,
     pub done: AtomicU64,
     pub total: AtomicU64,
+    destinations: tokio::sync::Mutex<HashMap<Device, Arc<Destination>>>,
     began: Instant,
     warnings: Mutex<Warnings>,
 }
@@ -77,7 +79,7 @@ impl Context {
             retry_timeout: options.retry_timeout.unwrap_or(RETRY_TIMEOUT),
             connect_timeout: options.retry_timeout.unwrap_or(Duration::from_secs(3)),
         });
-        Ok(Self {
+        let context = Self {
             cache: Cache::new(&options.resolved_cache_dir()?),
             options,
             budget,
@@ -86,9 +88,23 @@ impl Context {
             from_cache: AtomicU64::new(0),
             done: AtomicU64::new(0),
             total: AtomicU64::new(0),
+            destinations: Default::default(),
             began: Instant::now(),
             warnings: Mutex::default(),
-        })
+        };
+        context.options.tuning.warnings.iter().for_each(|warning| context.warn(warning, warning));
+        Ok(context)
+    }
+
+    /// The backends for `device`, which are started on first use.
+    pub async fn destination(&self, device: Device) -> Result<Arc<Destination>> {
+        let mut known = self.destinations.lock().await;
+        if let Some(destination) = known.get(&device) {
+            return Ok(destination.clone());
+        }
+        let (options, budget) = (self.options.clone(), self.budget);
+        let destination = blocking(move || Destination::new(&options, budget, device)).await?;
+        Ok(known.entry(device).or_insert(Arc::new(destination)).clone())
     }
 
     /// Starts `work` on this crate's threads.

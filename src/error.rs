@@ -148,3 +148,9 @@ impl From<mega_cache::Error> for Error {
         Self::new(kind, error.to_string(), hint)
     }
 }
+
+impl From<mega_drivers::Error> for Error {
+    fn from(error: mega_drivers::Error) -> Self {
+        Self::new(ErrorKind::Device, error.message, error.hint)
+    }
+}

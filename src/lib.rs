@@ -28,13 +28,18 @@ mod model;
 mod options;
 mod os;
 mod runtime;
+mod save;
 mod tensor;
 mod transfer;
 
 pub use context::{Progress, Stats};
 pub use error::{Error, ErrorKind, Result};
 pub use loader::Loader;
-pub use model::{Loaded, Model, Pattern, PrefetchOptions, ReadOptions, Source, TensorStream};
+pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
+pub use mega_drivers::mapping::Registrations;
+pub use model::{
+    DeviceView, Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, Source, TensorStream,
+};
 pub use options::{Backend, DirectIo, Options};
 pub use runtime::{block_on, block_on_with};
 pub use tensor::{Device, Dtype, Tensor, TensorInfo};

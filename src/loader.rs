@@ -1,22 +1,32 @@
 //! The entry point.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::context::Context;
 use crate::model::Need;
-use crate::{ErrorKind, Loaded, Model, Options, PrefetchOptions, Progress, ReadOptions, Result, Source, Stats};
+use crate::{
+    Backend, Device, ErrorKind, Loaded, Model, Options, PrefetchOptions, Progress, ReadOptions, Result, Source, Stats,
+    Tensor,
+};
 
 /// Opens, loads and prefetches models. Clones share connections, credentials and statistics.
 #[derive(Clone)]
 pub struct Loader {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
 }
 
 impl Loader {
     /// Touches neither the network nor the cache.
     pub fn new(options: Options) -> Result<Self> {
         Ok(Self { context: Arc::new(Context::new(options)?) })
+    }
+
+    /// Starts the drivers for `device` and for a backend that is asked for by name, which the first read does otherwise.
+    pub async fn prepare(&self, device: Device) -> Result<()> {
+        let context = self.context.clone();
+        self.context.spawn(async move { context.destination(device).await.map(drop) })?.await
     }
 
     /// Pins the current version of a model and reads its headers.
@@ -38,8 +48,9 @@ impl Loader {
     ) -> Result<Loaded> {
         let (source, mut first) = (source.into(), true);
         loop {
-            let loaded = match self.open(source.clone()).await {
-                Ok(model) => model.read(&choose(&model), options).await,
+            // Starting a GPU takes about as long as finding the model, and a missing one is reported at once.
+            let loaded = match tokio::try_join!(self.prepare(options.device), self.open(source.clone())) {
+                Ok(((), model)) => model.read(&choose(&model), options).await,
                 Err(error) => Err(error),
             };
             if !worth_repeating(&loaded, &mut first) {
@@ -60,6 +71,17 @@ impl Loader {
                 return folder;
             }
         }
+    }
+
+    /// Writes `tensors`, wherever they are, as one safetensors file, after all earlier work on their GPUs. The file
+    /// appears whole and synced, or not at all. Returns the backend that wrote it.
+    pub async fn save_file(
+        &self,
+        tensors: impl Into<Arc<[Tensor]>>,
+        path: impl Into<PathBuf>,
+        metadata: BTreeMap<String, String>,
+    ) -> Result<Backend> {
+        self.context.spawn(crate::save::save(self.context.clone(), tensors.into(), path.into(), metadata))?.await
     }
 
     /// What this loader has done so far.

@@ -1,6 +1,7 @@
 //! This crate's threads, started on first use and again after a fork.
 
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake};
 use std::thread::Thread;
@@ -67,6 +68,19 @@ pub(crate) fn joined<T>(result: Result<T, JoinError>) -> T {
 /// Runs `work`, which waits for a disk or takes long, off the threads that serve connections.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(tokio::task::spawn_blocking(work).await)
+}
+
+/// Like [`blocking`], for work that watches a flag, which is set when its result is no longer wanted.
+pub(crate) async fn stoppable<T: Send + 'static>(work: impl FnOnce(&AtomicBool) -> T + Send + 'static) -> T {
+    struct Stop(Arc<AtomicBool>);
+    impl Drop for Stop {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let stop = Stop(Arc::default());
+    let flag = stop.0.clone();
+    blocking(move || work(&flag)).await
 }
 
 /// The results of `work`, in order, with up to `at_once` items under way. It stops at the first failure in that order.

@@ -1,7 +1,11 @@
 //! Tensors and their descriptions.
 
-use crate::backends::memory::Buffer;
-use crate::{Error, ErrorKind, Result};
+use mega_drivers::cuda::{DeviceMemory, Gpu};
+
+use crate::backends::host::Buffer;
+use crate::backends::memory::Memory;
+use crate::formats::{self, Stop};
+use crate::{Error, Result};
 
 macro_rules! dtypes {
     ($($variant:ident $name:literal $bits:literal,)*) => {
@@ -60,27 +64,44 @@ impl std::fmt::Display for Dtype {
     }
 }
 
+impl std::str::FromStr for Dtype {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let unknown = || Error::argument(format!("the dtype cannot be `{name}`"), "spell it as safetensors does");
+        Self::from_name(name).ok_or_else(unknown)
+    }
+}
+
 /// A kind of memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
     /// Host memory.
     #[default]
     Cpu,
+    /// The NVIDIA GPU with this number.
+    Cuda(usize),
 }
 
 impl std::str::FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match &*text.trim().to_ascii_lowercase() {
-            "cpu" | "cpu:0" => Ok(Self::Cpu),
-            name if name.starts_with("cuda") => Err(Error::new(
-                ErrorKind::Unsupported,
-                "this build loads only into host memory",
-                "use the device `cpu`",
-            )),
-            _ => Err(Error::argument(format!("the device cannot be `{text}`"), "use cpu")),
+        let device = match &*text.trim().to_ascii_lowercase() {
+            "cpu" | "cpu:0" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            name => name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
+        };
+        device.ok_or_else(|| Error::argument(format!("the device cannot be `{text}`"), "use cpu or cuda:N"))
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
         }
     }
 }
@@ -99,27 +120,94 @@ pub struct TensorInfo {
     pub size: u64,
 }
 
-/// A loaded tensor. It is the caller's: writable, aligned to its element type, and valid whatever happens to the
-/// model or the cache.
+impl TensorInfo {
+    /// Works out the size.
+    pub fn new(name: impl Into<String>, dtype: Dtype, shape: Vec<u64>) -> Result<Self> {
+        let name = name.into();
+        let invalid = |_: Stop| Error::argument(format!("tensor `{name}` has an impossible shape"), "check its shape");
+        formats::describe(name.clone(), dtype.name(), shape).map_err(invalid)
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        format!("{} {:?}", self.dtype, self.shape)
+    }
+}
+
+/// A tensor in memory. It is the caller's: writable, aligned, and valid whatever happens to the model or the cache.
+/// Dropping one that is on a GPU waits for all work on that GPU.
 #[derive(Debug)]
 pub struct Tensor {
     pub(crate) info: TensorInfo,
-    pub(crate) data: Buffer,
+    pub(crate) data: Memory,
 }
 
 impl Tensor {
+    /// A tensor in host memory, with a copy of `bytes`.
+    pub fn from_bytes(info: TensorInfo, bytes: &[u8]) -> Result<Self> {
+        if bytes.len() as u64 != info.size {
+            let message = format!("tensor `{}` needs {} bytes, not {}", info.name, info.size, bytes.len());
+            return Err(Error::argument(message, "check its dtype and shape"));
+        }
+        Ok(Self { info, data: Memory::Host(Buffer::copy_of(bytes)?) })
+    }
+
+    /// A tensor in memory that is the caller's, to read into or to save. `owner` is dropped when the tensor is, which
+    /// can be a little after a cancelled call has returned.
+    ///
+    /// # Safety
+    /// There must be `info.size` initialised bytes at `address` on `device` until `owner` is dropped. Nothing else may
+    /// write to them while the tensor is read, or use them while it is written.
+    #[allow(unsafe_code)]
+    pub unsafe fn from_raw(
+        info: TensorInfo,
+        device: Device,
+        address: u64,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (len, owner) = (info.size as usize, Box::new(owner));
+        // SAFETY: the caller's promise.
+        let data = unsafe {
+            match device {
+                Device::Cpu => {
+                    Memory::Host(Buffer::foreign(std::ptr::with_exposed_provenance_mut(address as usize), len, owner))
+                }
+                Device::Cuda(ordinal) => Memory::Gpu(DeviceMemory::foreign(Gpu::get(ordinal)?, address, len, owner)),
+            }
+        };
+        Ok(Self { info, data })
+    }
+
     /// Name, type and shape.
     pub fn info(&self) -> &TensorInfo {
         &self.info
     }
 
+    /// Where it is.
+    pub fn device(&self) -> Device {
+        self.data.device()
+    }
+
+    /// The address of its first element, on its device. On a GPU it is a multiple of 16, in the primary context.
+    pub fn address(&self) -> u64 {
+        self.data.addresses().start
+    }
+
     /// The elements, row-major and little-endian. `None` if they are not in host memory.
     pub fn bytes(&self) -> Option<&[u8]> {
-        Some(&self.data)
+        if let Memory::Host(buffer) = &self.data { Some(buffer) } else { None }
     }
 
     /// The elements, for writing. `None` if they are not in host memory.
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
-        Some(&mut self.data)
+        if let Memory::Host(buffer) = &mut self.data { Some(buffer) } else { None }
+    }
+
+    /// A copy of the elements, wherever they are.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(self.data.len());
+        if let Memory::Gpu(memory) = &self.data {
+            memory.all().gpu().finish_all()?;
+        }
+        self.data.visit(|piece| bytes.extend_from_slice(piece)).map(|()| bytes)
     }
 }

@@ -33,7 +33,7 @@ fn copies_and_views_outlive_their_loader() {
         let mut options = ReadOptions::default();
         options.borrow = borrow;
         let loaded = block_on(loader().load(fixture(SHARDED), options)).unwrap();
-        assert_eq!((loaded.backend, loaded.files.len()), (backend, 3));
+        assert_eq!((loaded.backend, loaded.routes.len()), (backend, 3));
         assert_all_of(SHARDED, &loaded.tensors);
     }
 }

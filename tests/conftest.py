@@ -5,8 +5,31 @@ from pathlib import Path
 
 import pytest
 from support import models, stores
+from support.machine import Machine, RealMachine, build_fakes
 
 URL = "s3://models/llama/"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="use this machine's drivers instead of the fakes")
+
+
+def pytest_collection_modifyitems(config, items):
+    unfit = "fakes_only" if config.getoption("--real-gpu") else "real_gpu_only"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unfit)])
+    items[:] = [item for item in items if not item.get_closest_marker(unfit)]
+
+
+@pytest.fixture(scope="session")
+def _fakes(tmp_path_factory):
+    return build_fakes(tmp_path_factory.mktemp("fakes"))
+
+
+@pytest.fixture
+def machine(request, tmp_path):
+    if request.config.getoption("--real-gpu"):
+        return RealMachine()
+    return Machine(request.getfixturevalue("_fakes"), tmp_path)
 
 
 @pytest.fixture(scope="session", autouse=True)

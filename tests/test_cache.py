@@ -155,3 +155,11 @@ def test_the_cache_is_private_and_in_the_users_cache_folder(model, tmp_path):
     assert prefetch(model.url, MEGA_CACHE_DIR="").is_relative_to(tmp_path / "home/.cache/mega-loader")
     assert (tmp_path / "home/.cache/mega-loader").stat().st_mode & 0o777 == 0o700
     assert prefetch(model.url, MEGA_CACHE_DIR="~/elsewhere").is_relative_to(tmp_path / "home/elsewhere")
+
+
+def test_a_cache_that_came_through_an_archive_is_still_sealed(model, cache):
+    folder = prefetch(model.url)
+    for path in cached_files(cache):
+        os.utime(path, (int(path.stat().st_mtime),) * 2)
+    before = snapshot(cache)
+    assert prefetch(model.url, MEGA_OFFLINE=1) == folder and snapshot(cache) == before

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -87,7 +88,7 @@ def test_a_local_model_can_be_copied_even_onto_itself(model, tmp_path):
 def test_load_and_inspect_speak_to_people(model):
     lines = run("load", model.url, "--digest").stdout.splitlines()
     assert lines[0] == model.digests["layers.1.w0"]["sha256"] + "  layers.1.w0"
-    assert lines[-2].startswith("loaded 12 tensors, 30.0 MB, from 3 shards in ")
+    assert lines[-2].startswith("loaded 12 tensors, 30.0 MB, from 3 shards to cpu in ")
     lines = run("inspect", model.url).stdout.splitlines()
     assert lines[0].split() == ["layers.1.w0", "I16", "[1250000]", "2.5", "MB"]
     assert '  format = "pt"' in lines
@@ -113,3 +114,27 @@ def test_the_python_package_installs_the_command(model):
     done = subprocess.run([Path(sys.executable).parent / "mega", "load", model.url], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.startswith("loaded 12 tensors")
     assert subprocess.run([sys.executable, "-m", "mega_loader", "load", "absent"], capture_output=True).returncode == 1
+
+
+def test_a_copy_never_costs_files_that_it_does_not_supersede(model, tmp_path, cache):
+    to = prefetch(model.url, "--to", tmp_path / "to")
+    (model.folder / "extra.safetensors").write_bytes(model.shard(1).read_bytes())
+    prefetch(model.url + "extra.safetensors", "--to", to)
+    prefetch(to / model.shard(2).name, "--to", to)
+    assert contents(to) == contents(model.folder)
+    (to / "extra.safetensors").write_text("edited since")
+    prefetch(model.url, "--to", to, "--include", "layers.1.w0", MEGA_CACHE_DIR=cache / "empty")
+    assert contents(to) == contents(model.folder) | {"extra.safetensors": b"edited since"}
+
+
+def test_a_copy_takes_over_equal_files_and_refuses_others(model, tmp_path):
+    to = shutil.copytree(model.folder, tmp_path / "to")
+    flip_byte(to / model.shard(3).name, 2 * BLOCK)
+    before = contents(to)
+    assert f"{model.shard(3).name}` exists, and differs" in fails("conflict", "prefetch", model.url, "--to", to)
+    write_model(tmp_path / "single", shards=1)
+    (tmp_path / "single/model.safetensors.index.json").unlink()
+    assert "other weights" in fails("conflict", "prefetch", tmp_path / "single", "--to", to)
+    assert contents(to) == before
+    flip_byte(to / model.shard(3).name, 2 * BLOCK)
+    assert contents(prefetch(model.url, "--to", to)) == contents(model.folder)

@@ -90,7 +90,9 @@ def test_a_closed_port_is_named(store, cache, source):
 
 def test_what_is_absent_is_told_apart(store, model):
     assert "bucket of `s3://absent/x/` does not exist" in fails("not_found", "load", "s3://absent/x/")
-    assert f"`s3://models/lama` holds no files (at {store.url})" in fails("not_found", "load", "s3://models/lama")
+    assert f"`s3://models/lama` holds no files of its own (at {store.url})" in fails(
+        "not_found", "load", "s3://models/lama"
+    )
     assert "NoSuchKey" in fails("not_found", "load", "s3://models/llama/absent.safetensors")
     assert "usual name" in fails("not_found", "load", f"{store.url}/models/lama/")
     assert "hf://org/name" in fails("not_found", "load", "org/name")
@@ -132,7 +134,8 @@ def test_secrets_reach_neither_output_nor_cache(store, model, cache):
     runs = [run("prefetch", source, "--json", "--verbose"), run("inspect", source, "--json"), run("load", "x", source)]
     store.script = lambda handler: handler.refuse(403, f"Bad {handler.path}")
     runs.append(run("load", source, "--json", "--verbose"))
-    assert [done.returncode for done in runs] == [0, 0, 2, 1]
+    runs.append(run("load", "host/model.safetensors?Signature=hunter2"))
+    assert [done.returncode for done in runs] == [0, 0, 2, 1, 1]
     assert "retrying" in runs[0].stderr
     assert "hunter2" not in "".join(done.stdout + done.stderr for done in runs)
     assert not any(b"hunter2" in bytes(path) + path.read_bytes() for path in cache.rglob("*") if path.is_file())

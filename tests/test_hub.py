@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from mega_loader import CorruptError, iter_tensors
+from mega_loader import CorruptError, iter_tensors, mega_open
 from support.command import fails, load, prefetch
 from support.models import BLOCK, cached_files, contents, flip_byte, write_model
 
@@ -102,3 +102,14 @@ def test_a_refused_repository_says_what_to_do(hub):
     assert "repository" in fails("not_found", "load", "hf://org/other")
     hub.front.script = lambda handler: handler.refuse(401, "GatedRepo")
     assert "HF_TOKEN" in fails("access_denied", "load", "hf://org/name")
+
+
+@pytest.mark.parametrize("budget", ["8MiB", "512MiB"])
+def test_a_loop_over_the_keys_does_not_end_quietly_after_wrong_bytes(hub, model, monkeypatch, budget):
+    monkeypatch.setenv("MEGA_MEMORY_BUDGET", budget)
+    flip_byte(model.shard(3), 1000)
+    with mega_open(model.url, "numpy") as opened:
+        with pytest.raises(CorruptError):
+            list(map(opened.get_tensor, opened.keys()))
+        with pytest.raises(CorruptError):
+            opened.get_tensor("layers.3.w0")

@@ -1,6 +1,7 @@
 """Stores that stall, cut, throttle, redirect and change."""
 
 import itertools
+import os
 import signal
 import ssl
 import threading
@@ -8,8 +9,9 @@ import time
 
 import pytest
 import trustme
-from support.command import fails, finish, load, start_load, wait_until
-from support.models import BLOCK, cached_files, read_digests, write_model
+from mega_loader import OfflineError, load_state_dict
+from support.command import fails, finish, load, prefetch, start_load, wait_until
+from support.models import BLOCK, cached_files, hash_arrays, hashes, read_digests, write_model
 from support.stores import Store
 
 QUICK = {"MEGA_STALL_TIMEOUT": 0.3, "MEGA_RETRY_TIMEOUT": 1}
@@ -148,13 +150,13 @@ def test_redirects_are_followed_and_a_loop_ends(store, model, tmp_path):
             return handler.redirect(handler.path)
         if handler.path.startswith("/moved"):
             return handler.redirect(store.url + handler.path.removeprefix("/moved"), 307)
-        return handler.redirect("/moved" + handler.path, 301)
+        return handler.redirect(f"{front.url}/moved{handler.path}", 301)
 
     with Store(tmp_path / "nothing") as front:
         front.script = relay
         source = front.url.replace("://", "://me:secret@") + "/models/llama/"
         assert load(source)["tensors"] == model.digests
-        assert "authorization" in front.log[0].headers
+        assert all("authorization" in request.headers for request in front.log)
         assert not any(name in request.headers for request in store.log for name in ("authorization", "referer"))
         assert "redirects" in fails("unreachable", "load", f"{front.url}/loop/model.safetensors")
 
@@ -201,3 +203,60 @@ def test_a_signal_ends_the_command_and_the_rerun_resumes(store, model, number):
     loaded = load(model.url)
     assert loaded["tensors"] == model.digests
     assert loaded["stats"]["bytes_fetched"] < 0.7 * model.size
+
+
+def test_a_single_file_overwritten_in_place_is_caught(store, model):
+    path, last = model.shard(1), model.shard(1).stat().st_size - 1
+
+    def overwrite_after_the_head(handler):
+        def body(*arguments):
+            with open(path, "r+b") as file:
+                for offset in (1000, last):
+                    os.pwrite(file.fileno(), b"x", offset)
+            type(handler).body(handler, *arguments)
+            del handler.body
+
+        handler.body = body
+
+    on_bulk_request(store, 3, overwrite_after_the_head)
+    assert load(f"{store.url}/models/llama/{path.name}", MEGA_CONCURRENCY=1)["tensors"] == read_digests(path)
+
+
+def test_a_list_of_sources_is_held_to_one_version(store, model, tmp_path):
+    def read(**settings):
+        urls = [model.url + model.shard(number).name for number in (1, 2, 3)]
+        return hash_arrays(load_state_dict(urls, framework="numpy", **settings))
+
+    assert read() == read(offline=True) == hashes(model.digests)
+    new = write_model(tmp_path / "new", seed=1)
+    uploads = [(tmp_path / "new" / model.shard(number).name, model.shard(number)) for number in (1, 2, 3)]
+    os.replace(*uploads[0])
+    load(model.url + model.shard(1).name)
+    with pytest.raises(OfflineError, match="rest of this list"):
+        read(offline=True)
+    store.reset()
+    lock = threading.Lock()
+
+    def finish_upload_after_the_first_look(_):
+        with lock:
+            while len(store.log) > 3 and len(uploads) > 1:
+                os.replace(*uploads.pop())
+
+    store.script = finish_upload_after_the_first_look
+    assert read() == hashes(new)
+
+
+@pytest.mark.parametrize("status", [400, 200])
+def test_a_file_with_no_extension_is_tried_before_the_usual_names(store, model, status):
+    expected = read_digests(model.shard(1))
+    model.shard(1).rename(store.root / "models/123")
+    store.script = lambda handler: "123/" in handler.path and not handler.reply(status, b"<html></html>", "text/html")
+    assert load(f"{store.url}/models/123")["tensors"] == expected
+    store.script = lambda handler: handler.refuse(404 if "123/" in handler.path else 401, "No")
+    fails("access_denied", "load", f"{store.url}/models/123")
+
+
+def test_repeated_prefetches_without_an_etag_keep_one_copy(store, model, cache):
+    store.set(no_etag=True)
+    assert len({prefetch(f"{store.url}/models/llama/") for _ in range(3)}) == 1
+    assert len({path.stat().st_ino for path in cache.rglob("*") if path.stat().st_size > BLOCK}) == 3

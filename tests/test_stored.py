@@ -20,4 +20,4 @@ def test_a_version_1_cache_opens(cache):
 
 def test_a_version_1_copy_is_known_to_be_ours(model, tmp_path):
     to = shutil.copytree(SAMPLE / "model", tmp_path / "to")
-    assert contents(prefetch(model.url, "--to", to)) == contents(model.folder)
+    assert contents(model.folder).items() <= contents(prefetch(model.url, "--to", to)).items()

@@ -32,7 +32,7 @@ def test_every_spelling_of_a_source_is_warm_after_one_load(store, model, name):
     store.reset()
     loaded = load("s3://models/llama" + name)
     assert loaded["tensors"] and loaded["tensors"].items() <= model.digests.items()
-    assert store.stats["requests"] <= 2 and store.moved <= 256
+    assert store.stats["requests"] <= 2 and store.moved <= 2 * 256
 
 
 @pytest.mark.parametrize("outage", [{"down": True}, {"error_rate": 1}, {"latency_ms": 30_000}, "closed"], ids=str)

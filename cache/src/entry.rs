@@ -144,7 +144,7 @@ impl Entry {
     /// Whether the entry is sealed and its data has not been touched since.
     pub fn is_sealed(&self) -> bool {
         let recorded = fs::read_to_string(self.cache.path(SEALED, &self.key).join(STAMP));
-        matches!((recorded, self.data.metadata()), (Ok(stamp), Ok(meta)) if stamp == os::stamp(&meta))
+        matches!((recorded, self.data.metadata()), (Ok(stamp), Ok(meta)) if os::fits_stamp(&meta, &stamp))
             && self.is_in(SEALED)
     }
 

@@ -25,6 +25,12 @@ pub(crate) fn stamp(meta: &Metadata) -> String {
     format!("{} {}.{:09}\n", meta.len(), meta.mtime(), meta.mtime_nsec())
 }
 
+/// Archives and image layers keep whole seconds only.
+pub(crate) fn fits_stamp(meta: &Metadata, recorded: &str) -> bool {
+    let now = stamp(meta);
+    now == recorded || now.strip_suffix("000000000\n").is_some_and(|seconds| recorded.starts_with(seconds))
+}
+
 pub(crate) fn read_at(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
     file.read_exact_at(into, offset)
 }

@@ -22,6 +22,7 @@ from ._frameworks import DType
 from ._functions import BorrowedStateDict, iter_tensors, load_state_dict, load_tensor, prefetch
 from ._model import Model, mega_open
 from ._native import VERSION as __version__
+from ._placing import load_into, save_file
 
 __all__ = [
     "AccessDeniedError",
@@ -45,8 +46,10 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "iter_tensors",
+    "load_into",
     "load_state_dict",
     "load_tensor",
     "mega_open",
     "prefetch",
+    "save_file",
 ]

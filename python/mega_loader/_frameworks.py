@@ -7,7 +7,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ._errors import InvalidArgumentError, UnsupportedError
+from ._errors import DeviceError, InvalidArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
     from ._native import Tensor, _Description
@@ -37,7 +37,7 @@ class DType(enum.Enum):
 
 
 # PyTorch, NumPy and ml_dtypes agree on these names.
-_NAMES = {
+NAMES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -76,18 +76,25 @@ class Framework:
         self._module = _require(module, f"the framework `{name}`", ', or pass framework="numpy"' * self._is_torch)
         self._cast = self._cast_target(dtype)
 
+    def check_gpu(self) -> None:
+        if not self._is_torch:
+            raise InvalidArgumentError("NumPy has no arrays on a GPU", "use the framework `pt`, or the device `cpu`")
+        if not self._module.cuda.is_available():
+            message = f"PyTorch {self._module.__version__} cannot use CUDA here"
+            raise DeviceError(message, "install a build of it for this driver's CUDA version")
+
     def _cast_target(self, dtype: object) -> Any:
         if self._is_torch and isinstance(dtype, self._module.dtype):
             return dtype
         # By name, so that the enum of megatensors works too.
         name = "AUTO" if dtype is None else str(getattr(dtype, "name", getattr(dtype, "__name__", dtype))).upper()
-        name = next((ours for ours, theirs in _NAMES.items() if theirs.upper() == name), name)
-        if name != "AUTO" and name not in _NAMES:
+        name = next((ours for ours, theirs in NAMES.items() if theirs.upper() == name), name)
+        if name != "AUTO" and name not in NAMES:
             raise InvalidArgumentError(f"the dtype cannot be `{dtype}`", "use a member of mega_loader.DType")
         return None if name == "AUTO" else self._dtype(name, "the cast")
 
     def _dtype(self, dtype: str, user: str) -> Any:
-        name, module = _NAMES.get(dtype, ""), self._module
+        name, module = NAMES.get(dtype, ""), self._module
         if not self._is_torch and name.startswith(("bfloat", "float8")):
             module = _require("ml_dtypes", f"{user} is {dtype}, for which NumPy")
         found = getattr(module, "bool_" if name == "bool" and not self._is_torch else name, None)

@@ -56,7 +56,7 @@ def load_state_dict(
     device: object = ...,
     dtype: object = ...,
     nogds: bool = ...,
-    framework: str = ...,
+    framework: str | None = ...,
     tensor_filter: Callable[[str], bool] | None = ...,
     key_mapping: Callable[[str], str] | None = ...,
     strict_unique: bool = ...,
@@ -70,7 +70,7 @@ def load_state_dict(
     device: object = ...,
     dtype: object = ...,
     nogds: bool = ...,
-    framework: str = ...,
+    framework: str | None = ...,
     tensor_filter: Callable[[str], bool] | None = ...,
     key_mapping: Callable[[str], str] | None = ...,
     strict_unique: bool = ...,
@@ -83,7 +83,7 @@ def load_state_dict(
     device: object = "cpu",
     dtype: object = DType.AUTO,
     nogds: bool = False,
-    framework: str = "pt",
+    framework: str | None = None,
     tensor_filter: Callable[[str], bool] | None = None,
     key_mapping: Callable[[str], str] | None = None,
     strict_unique: bool = True,
@@ -96,7 +96,8 @@ def load_state_dict(
     collide, that is an error, or without `strict_unique` the later tensor wins. With `borrow`, tensors are
     copy-on-write views of the cache where they can be, and their bytes are not checked again.
     """
-    maker = Framework(framework, dtype)
+    session = Session(settings, device, nogds, borrow)
+    maker = session.framework(framework, dtype)
     keys: dict[str, str] = {}
 
     def choose(offered: list[_Description]) -> list[str]:
@@ -110,7 +111,7 @@ def load_state_dict(
             names[key] = name
         return list(names.values())
 
-    with Session(settings, device, nogds, borrow) as loader:
+    with session as loader:
         loaded = loader.load(flatten(filenames), choose)[::-1]
     state: OrderedDict[str, Any] = BorrowedStateDict() if borrow else OrderedDict()
     # One at a time, so that a cast frees each original as it goes.
@@ -127,7 +128,7 @@ def load_tensor(
     device: object = "cpu",
     dtype: object = DType.AUTO,
     nogds: bool = False,
-    framework: str = "pt",
+    framework: str | None = None,
     **settings: Unpack[Settings],
 ) -> Any:
     """Loads one tensor, fetching only the headers and the blocks that hold it."""
@@ -151,13 +152,14 @@ def iter_tensors(
     device: object = "cpu",
     dtype: object = DType.AUTO,
     nogds: bool = False,
-    framework: str = "pt",
+    framework: str | None = None,
     tensor_filter: Callable[[str], bool] | None = None,
     key_mapping: Callable[[str], str] | None = None,
     **settings: Unpack[Settings],
 ) -> Iterator[tuple[str, Any]]:
     """Yields names and tensors, reading ahead within the memory budget. The headers are read by the call itself."""
-    maker, session = Framework(framework, dtype), Session(settings, device, nogds)
+    session = Session(settings, device, nogds)
+    maker = session.framework(framework, dtype)
     with session as loader:
         model = loader.open(flatten(filenames))
     keys = _select(model.tensors(), maker, tensor_filter, key_mapping)

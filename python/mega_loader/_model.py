@@ -6,7 +6,7 @@ import json
 import threading
 from typing import TYPE_CHECKING, Any
 
-from ._errors import CorruptError, InvalidArgumentError, UnknownTensorError, UnsupportedError
+from ._errors import InvalidArgumentError, UnknownTensorError, UnsupportedError
 from ._frameworks import Framework
 from ._session import Session, Settings, Sources, flatten
 
@@ -35,24 +35,23 @@ class _ReadAhead:
         stream, self._stream = self._stream, None
         if place != self._expected:
             stream, self._streak, self._bytes = None, 0, 0
-        try:
-            if self._streak >= self.AFTER and (stream is None or place == self._stream_end):
-                stream = self._open_stream(place)
-            tensor = stream.take() if stream else None
-        except (CorruptError, UnsupportedError):
-            # The fault may be another tensor's.
-            stream, tensor, self._streak, self._bytes = None, None, 0, 0
-        tensor = tensor or self._model.read(self._tensors[place][0])
+        if self._streak >= self.AFTER and (stream is None or place == self._stream_end):
+            stream = self._open_stream(place)
+        tensor = (stream.take() if stream else None) or self._model.read(self._tensors[place][0])
         self._stream, self._expected = stream, place + 1
         self._streak, self._bytes = self._streak + 1, self._bytes + self._tensors[place][3]
         return tensor
 
-    def _open_stream(self, start: int) -> _native.Stream:
+    def _open_stream(self, start: int) -> _native.Stream | None:
         end, room = start + 1, self._bytes * self.GROWTH
         while end < len(self._tensors) and (room := room - self._tensors[end][3]) >= 0:
             end += 1
         self._stream_end = end
-        return self._model.stream([name for name, *_ in self._tensors[start:end]])
+        try:
+            return self._model.stream([name for name, *_ in self._tensors[start:end]])
+        except UnsupportedError:
+            # The tensor that cannot be read may never be asked for.
+            return None
 
 
 class Model:
@@ -112,7 +111,7 @@ def unknown_tensor(name: str) -> UnknownTensorError:
 
 def mega_open(
     filenames: Sources,
-    framework: str = "pt",
+    framework: str | None = None,
     pg: object = None,
     device: object = "cpu",
     nogds: bool = False,
@@ -122,9 +121,10 @@ def mega_open(
 ) -> Model:
     """Pins the current version of a model and reads its headers, but no tensors.
 
-    `debug_log` prints the statistics to stderr after each call. `max_copy_block_size` has no effect, since no read
-    from disk is larger than 4 MiB.
+    `debug_log` prints the statistics to stderr after each call. `max_copy_block_size` has no effect: the
+    configuration file's `gds.max_request_size` takes its place.
     """
     if pg is not None:
         raise UnsupportedError("this build has no process groups", "leave `pg` out; ranks on a node share its cache")
-    return Model(Session(settings, device, nogds, debug_log=debug_log), Framework(framework), flatten(filenames))
+    session = Session(settings, device, nogds, debug_log=debug_log)
+    return Model(session, session.framework(framework), flatten(filenames))

@@ -10,6 +10,7 @@ from typing import TypeAlias, TypedDict
 
 from . import _native
 from ._errors import InvalidArgumentError, MegaWarning
+from ._frameworks import Framework
 
 Source: TypeAlias = "str | os.PathLike[str]"
 Sources: TypeAlias = "Source | Iterable[Source] | Mapping[int, Iterable[Source]]"
@@ -34,6 +35,14 @@ def flatten(sources: object) -> list[str]:
     return [path for item in (sources.values() if isinstance(sources, Mapping) else sources) for path in flatten(item)]
 
 
+def _spell(device: object) -> str:
+    """A bare `cuda` is PyTorch's current device, once it has one."""
+    torch, text = sys.modules.get("torch"), str(device).strip().lower()
+    if text == "cuda" and torch and torch.cuda.is_initialized():
+        return f"cuda:{torch.cuda.current_device()}"
+    return f"cuda:{device}" if isinstance(device, int) else text
+
+
 class Session:
     """A native loader. Leaving a `with` block on it passes its warnings on."""
 
@@ -49,9 +58,17 @@ class Session:
             raise TypeError(f"unexpected keyword argument {unknown!r}")
         if nogds and settings.get("backend") is None:
             settings = {**settings, "backend": "nogds"}
-        device = f"cuda:{device}" if isinstance(device, int) else device
-        self._loader = _native.Loader(str(device), bool(borrow), **settings)
-        self._debug_log = debug_log
+        self._device = _spell(device)
+        self._loader = _native.Loader(self._device, bool(borrow), **settings)
+        self._debug_log = debug_log or self._loader.configured[1]
+
+    def framework(self, name: str | None, dtype: object = None) -> Framework:
+        """Fails now, rather than after a download, if tensors could not reach the device."""
+        framework = Framework(name or self._loader.configured[0] or "pt", dtype)
+        if self._device.startswith("cuda"):
+            self._loader.prepare()
+            framework.check_gpu()
+        return framework
 
     def __enter__(self) -> _native.Loader:
         return self._loader

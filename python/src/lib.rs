@@ -2,6 +2,7 @@
 
 mod tensor;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::Deref;
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use mega_loader::{Error, Options, PrefetchOptions, ReadOptions, Source, TensorIn
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::tensor::Tensor;
+use crate::tensor::{Memory, Tensor};
 
 fn exception(error: Error) -> PyErr {
     Python::attach(|py| {
@@ -62,6 +63,9 @@ fn describe(info: &TensorInfo) -> Description {
 struct Loader {
     loader: Unforked<mega_loader::Loader>,
     reading: ReadOptions,
+    /// The configuration file's `framework` and `debug_log`.
+    #[pyo3(get)]
+    configured: (Option<String>, bool),
 }
 
 #[pymethods]
@@ -89,9 +93,13 @@ impl Loader {
             options.backend = backend.map_or(Ok(options.backend), str::parse)?;
             options.direct_io = direct_io.map_or(Ok(options.direct_io), str::parse)?;
             (options.endpoint_url, options.anonymous) = (endpoint_url, anonymous);
-            Ok(Self { loader: mega_loader::Loader::new(options)?.into(), reading })
+            Ok(Self { configured: options.for_python(), loader: mega_loader::Loader::new(options)?.into(), reading })
         };
         make().map_err(exception)
+    }
+
+    fn prepare(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, self.loader.prepare(self.reading.device))
     }
 
     fn open(&self, py: Python<'_>, sources: Vec<PathBuf>) -> PyResult<Model> {
@@ -128,6 +136,16 @@ impl Loader {
         wait(py, self.loader.prefetch(source, options))
     }
 
+    fn save(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Memory>,
+        path: PathBuf,
+        metadata: BTreeMap<String, String>,
+    ) -> PyResult<()> {
+        wait(py, async { self.loader.save_file(Memory::borrow_all(tensors)?, path, metadata).await.map(drop) })
+    }
+
     fn take_warnings(&self) -> Vec<String> {
         self.loader.take_warnings()
     }
@@ -158,6 +176,10 @@ impl Model {
         Ok(Tensor::new(wait(py, self.model.read(&[name], self.reading))?.tensors.remove(0)))
     }
 
+    fn read_into(&self, py: Python<'_>, tensors: Vec<Memory>) -> PyResult<()> {
+        wait(py, async { self.model.read_into(Memory::borrow_all(tensors)?).await.map(drop) })
+    }
+
     fn stream(&self, names: Vec<String>) -> PyResult<Stream> {
         Ok(Stream(Mutex::new(self.model.stream(&names, self.reading).map_err(exception)?).into()))
     }
@@ -175,8 +197,10 @@ impl Stream {
 }
 
 #[pyfunction]
+#[allow(unsafe_code)]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| mega_loader::cli::main(arguments))
+    // SAFETY: only `__main__.py` calls this, as the first thing that its process does.
+    py.detach(|| unsafe { mega_loader::cli::main(arguments) })
 }
 
 #[pymodule]

@@ -1,4 +1,4 @@
-//! Hands a tensor's memory to a framework, with no copy.
+//! Hands a tensor's memory to a framework, or takes it from one, with no copy.
 //!
 //! It goes out as integers of the element's width, or as flat bytes if the elements are narrower than a byte. Python
 //! then views it as its own dtype, since frameworks know more dtypes than their importers accept.
@@ -10,6 +10,7 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLManagedTensor, DLManag
 use dlpark::metadata::Dynamic;
 use dlpark::python::{DlpackExporter, ExportRequest, export_dlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
+use mega_loader::{Device, TensorInfo};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -18,21 +19,19 @@ use pyo3::types::{PyDict, PyTuple};
 pub(crate) struct Tensor {
     /// Rust never reads the bytes again: they are the framework's to change.
     owner: Arc<mega_loader::Tensor>,
-    address: usize,
     shape: Vec<i64>,
     /// Bytes of one exported element.
     width: u8,
 }
 
 impl Tensor {
-    pub fn new(mut tensor: mega_loader::Tensor) -> Self {
-        let address = tensor.bytes_mut().map_or(0, |bytes| bytes.as_mut_ptr().expose_provenance());
+    pub fn new(tensor: mega_loader::Tensor) -> Self {
         let info = tensor.info();
         let (shape, width) = match info.size.checked_div(info.shape.iter().product()) {
             Some(width @ 1..) => (info.shape.iter().map(|length| *length as i64).collect(), width as u8),
             _ => (vec![info.size as i64], 1),
         };
-        Self { owner: Arc::new(tensor), address, shape, width }
+        Self { owner: Arc::new(tensor), shape, width }
     }
 
     fn export<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
@@ -40,7 +39,7 @@ impl Tensor {
         let mut header =
             prepared.map_err(|error| PyBufferError::new_err(error.to_string()))?.initialize(self.owner.clone());
         header
-            .set_data(std::ptr::with_exposed_provenance_mut(self.address))
+            .set_data(std::ptr::with_exposed_provenance_mut(self.owner.address() as usize))
             .set_dtype(DLDataType::scalar(DLDataTypeCode::INT, self.width * 8))
             .set_device(self.device());
         // SAFETY: shape and width describe exactly the tensor's bytes, which are writable and which the header's clone
@@ -51,13 +50,14 @@ impl Tensor {
 
 impl DlpackExporter for Tensor {
     fn device(&self) -> DLDevice {
-        DLDevice::CPU
+        if let Device::Cuda(ordinal) = self.owner.device() { DLDevice::cuda(ordinal as i32) } else { DLDevice::CPU }
     }
 
     fn flags(&self) -> DlpackFlags {
         DlpackFlags::empty()
     }
 
+    /// A read waits for its copies, so the tensor is ready for any stream.
     fn prepare_export(&self, _: Python<'_>, _: &ExportRequest<'_>) -> PyResult<()> {
         Ok(())
     }
@@ -96,11 +96,30 @@ impl Tensor {
     /// For NumPy, whose older releases make what comes by DLPack read-only.
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        if self.owner.device() != Device::Cpu {
+            return Err(PyBufferError::new_err("the tensor is not in host memory"));
+        }
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("shape", PyTuple::new(py, &self.shape)?)?;
         interface.set_item("typestr", format!("<i{}", self.width))?;
-        interface.set_item("data", (self.address, false))?;
+        interface.set_item("data", (self.owner.address(), false))?;
         Ok(interface)
+    }
+}
+
+/// A framework's tensor: name, dtype, shape, device, address, and the tensor itself.
+#[derive(FromPyObject)]
+pub(crate) struct Memory(String, String, Vec<u64>, String, u64, Py<PyAny>);
+
+impl Memory {
+    pub fn borrow_all(memories: Vec<Self>) -> mega_loader::Result<Vec<mega_loader::Tensor>> {
+        let borrow = |Self(name, dtype, shape, device, address, owner)| {
+            let (info, device) = (TensorInfo::new(name, dtype.parse()?, shape)?, device.parse()?);
+            // SAFETY: `_placing.py` takes all this from a contiguous tensor, which `owner` keeps alive. As with any of
+            // a framework's own operations, the user must not use or resize it from another thread meanwhile.
+            unsafe { mega_loader::Tensor::from_raw(info, device, address, owner) }
+        };
+        memories.into_iter().map(borrow).collect()
     }
 }

@@ -69,6 +69,17 @@ impl Client {
         Ok(Place { client: self.clone(), store, path })
     }
 
+    /// Where S3 credentials would be taken from, if there is anywhere, and the endpoint. Sends no request, and runs no
+    /// credential process.
+    pub async fn s3_access(&self) -> Result<(Option<String>, String)> {
+        self.aws().await.map(|account| (account.likely_source.clone(), account.describe()))
+    }
+
+    /// Which token would go to the hub.
+    pub fn hub_access(&self) -> &'static str {
+        stores::hub::token().filter(|_| !self.settings().anonymous).map_or("no token", |(_, source)| source)
+    }
+
     /// The link that this client's requests share.
     pub fn link(&self) -> &Arc<Link> {
         &self.0.link

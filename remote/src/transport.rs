@@ -45,6 +45,10 @@ impl Transport {
                 return Err(Error::new(ErrorKind::Unsupported, message, "give the final URL, if you trust it"));
             }
             url = next;
+            if url.origin() == request.url.origin() && url.username().is_empty() {
+                // These fail only for a URL with no host.
+                let _ = url.set_username(request.url.username()).and(url.set_password(request.url.password()));
+            }
         }
         let cause = format_args!("more than {MAX_REDIRECTS} redirects");
         Err(Error::broken(subject, &origin(&request.url), cause).retry(Retry::Never))

@@ -1,178 +1,146 @@
-//! Host memory for tensors.
-//!
-//! The tensors of one read share a mapping, so that small ones get huge pages too, but each has pages of its own and
-//! gives them back when it is dropped. While it is being filled, a buffer is cut into [`Window`]s that threads own.
-//!
-//! The invariant behind each `unsafe` here: the bytes of a `Buffer` or `Window` are initialised, stay allocated while
-//! it lives, and are reachable through no other.
+//! A tensor's memory, wherever it is. While it is being filled, it is cut into [`Window`]s that threads own.
 #![allow(unsafe_code)]
 
-use std::alloc::{self, Layout};
-use std::fs::File;
-use std::io;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
+use mega_drivers::Staged;
+use mega_drivers::cuda::{DeviceMemory, DeviceSlice, Gpu};
 
-use crate::{Error, ErrorKind, Result, os};
-
-const HUGE_PAGE: usize = 2 << 20;
-/// Below this, a page of its own would be mostly padding.
-const SMALL: usize = 32 << 10;
-const ALIGN: usize = 64;
-
-/// Bytes with one owner.
-#[derive(Debug)]
-pub(crate) struct Buffer {
-    start: *mut u8,
-    len: usize,
-    home: Home,
-}
+use super::host::Buffer;
+use crate::{Device, Result};
 
 #[derive(Debug)]
-enum Home {
-    Heap(Layout),
-    /// Whole pages of an anonymous mapping.
-    Pages(Arc<MmapRaw>),
-    /// A part of a private mapping of a file.
-    File(#[expect(dead_code, reason = "it keeps the mapping alive")] Arc<MmapRaw>),
+pub(crate) enum Memory {
+    Host(Buffer),
+    Gpu(DeviceMemory),
 }
 
-// SAFETY: a buffer owns its bytes, as a `Box<[u8]>` does.
-unsafe impl Send for Buffer {}
-// SAFETY: as above.
-unsafe impl Sync for Buffer {}
-
-impl Buffer {
-    /// Zeroed buffers of these sizes, aligned to 64 bytes; from 32 KiB on, to a page.
-    pub fn allocate(sizes: &[u64]) -> Result<Vec<Self>> {
-        let page = os::page_size();
-        let paged = |size: u64| if size < SMALL as u64 { 0 } else { (size as usize).next_multiple_of(page) };
-        let total = sizes.iter().fold(0, |total: usize, size| total.saturating_add(paged(*size)));
-        let no_memory = |cause: io::Error| {
-            let message = format!("cannot allocate {} for tensors: {cause}", bytesize::ByteSize(total as u64));
-            Error::new(ErrorKind::NoSpace, message, "load fewer tensors at a time, or borrow them")
-        };
-        let map = MmapOptions::new().len(total.saturating_add(HUGE_PAGE)).map_anon().map_err(no_memory)?;
-        let map = Arc::new(MmapRaw::from(map));
-        let mut offset = map.as_ptr().align_offset(HUGE_PAGE);
-        os::prefer_huge_pages(&map, offset, total / HUGE_PAGE * HUGE_PAGE);
-        let buffer = |&size: &u64| match paged(size) {
-            0 => Self::on_heap(size as usize),
-            room => {
-                let start = map.as_mut_ptr().wrapping_add(offset);
-                offset += room;
-                Self { start, len: size as usize, home: Home::Pages(map.clone()) }
-            }
-        };
-        Ok(sizes.iter().map(buffer).collect())
-    }
-
-    fn on_heap(len: usize) -> Self {
-        let layout = Layout::from_size_align(len.max(1), ALIGN).expect("a small size and a power of two");
-        // SAFETY: the size is not zero.
-        let start = unsafe { alloc::alloc_zeroed(layout) };
-        if start.is_null() {
-            alloc::handle_alloc_error(layout);
-        }
-        Self { start, len, home: Home::Heap(layout) }
-    }
-
-    /// Copy-on-write views of `ranges` of a file, which must be in order, apart and inside it.
-    ///
-    /// The views break their invariant if the file is changed while they live. Sealed cache files never are; for other
-    /// files the caller has taken that risk by asking to borrow.
-    pub fn map(file: &File, ranges: &[Range<u64>]) -> io::Result<Vec<Self>> {
-        // Without `no_reserve_swap`, a file larger than memory could not be mapped for writing.
-        // SAFETY: see above.
-        let map = Arc::new(MmapRaw::from(unsafe { MmapOptions::new().no_reserve_swap().map_copy(file) }?));
-        let mut free_from = 0;
-        let view = |range: &Range<u64>| {
-            if range.start < free_from || range.end < range.start || range.end > map.len() as u64 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            free_from = range.end;
-            let (start, len) =
-                (map.as_mut_ptr().wrapping_add(range.start as usize), (range.end - range.start) as usize);
-            Ok(Self { start, len, home: Home::File(map.clone()) })
-        };
-        ranges.iter().map(view).collect()
-    }
+/// Memory to be written.
+pub(crate) enum Room<'a> {
+    Host(&'a mut [u8]),
+    Device(DeviceSlice<'a>),
 }
 
-impl Deref for Buffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the module's invariant.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+impl Memory {
+    /// Host memory, for a GPU that shares the host's page tables.
+    pub fn shared_with(gpu: &'static Gpu, buffer: Buffer) -> Self {
+        assert!(gpu.shares_host_memory());
+        let (address, len) = (buffer.start.expose_provenance() as u64, buffer.len);
+        // SAFETY: such a GPU reaches all host memory, and the buffer, now boxed away, is never dereferenced again.
+        Self::Gpu(unsafe { DeviceMemory::foreign(gpu, address, len, Box::new(buffer)) })
     }
-}
 
-impl DerefMut for Buffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the module's invariant.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        match &self.home {
-            // SAFETY: `start` came from `alloc_zeroed` with this layout.
-            Home::Heap(layout) => unsafe { alloc::dealloc(self.start, *layout) },
-            // SAFETY: the buffer starts on a page, and no other shares its last one.
-            Home::Pages(map) => unsafe { os::release_pages(map, self.start.addr() - map.as_ptr().addr(), self.len) },
-            Home::File(_) => {}
+    pub fn device(&self) -> Device {
+        match self {
+            Self::Host(_) => Device::Cpu,
+            Self::Gpu(memory) => Device::Cuda(memory.all().gpu().ordinal()),
         }
     }
+
+    pub fn addresses(&self) -> Range<u64> {
+        match self {
+            Self::Host(buffer) => {
+                let start = buffer.start.expose_provenance() as u64;
+                start..start + buffer.len as u64
+            }
+            Self::Gpu(memory) => memory.all().addresses(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        (self.addresses().end - self.addresses().start) as usize
+    }
+
+    pub fn part(&self, range: Range<usize>) -> Staged<'_> {
+        match self {
+            Self::Host(buffer) => Staged::Host(&buffer[range]),
+            Self::Gpu(memory) => Staged::Device(memory.all().part(range)),
+        }
+    }
+
+    /// Shows all the bytes to `see`, in order.
+    pub fn visit(&self, mut see: impl FnMut(&[u8])) -> Result<()> {
+        const PIECE: usize = 4 << 20;
+        let mut copy = Vec::new();
+        for start in (0..self.len()).step_by(PIECE) {
+            let range = start..self.len().min(start + PIECE);
+            match self.part(range.clone()) {
+                Staged::Host(bytes) => see(bytes),
+                Staged::Device(slice) => {
+                    copy.resize(range.len(), 0);
+                    slice.read(&mut copy)?;
+                    see(&copy);
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
-/// A buffer that is being filled. It cannot be read until all its windows are gone.
+/// Memory that is being filled. It cannot be read until all its windows are gone.
 #[derive(Debug)]
 pub(crate) struct Filling {
-    buffer: Arc<Buffer>,
-    taken: usize,
+    memory: Arc<Memory>,
 }
 
 impl Filling {
-    pub fn new(buffer: Buffer) -> Self {
-        Self { buffer: Arc::new(buffer), taken: 0 }
+    pub fn new(memory: Memory) -> Self {
+        Self { memory: Arc::new(memory) }
     }
 
-    /// The next `len` bytes.
-    pub fn window(&mut self, len: usize) -> Window {
-        assert!(len <= self.buffer.len - self.taken, "a window past the end of its buffer");
-        self.taken += len;
-        Window { buffer: self.buffer.clone(), offset: self.taken - len, len }
+    /// All of it. Earlier windows must be gone.
+    pub fn window(&mut self) -> Window {
+        let len = Arc::get_mut(&mut self.memory).expect("a finished transfer holds no windows").len();
+        Window { memory: self.memory.clone(), range: 0..len }
     }
 
-    pub fn finish(self) -> Buffer {
-        Arc::into_inner(self.buffer).expect("a finished transfer holds no windows")
+    pub fn finish(self) -> Memory {
+        Arc::into_inner(self.memory).expect("a finished transfer holds no windows")
     }
 }
 
-/// Sole access to a part of a buffer.
+/// Sole access to a part of some memory.
 #[derive(Debug)]
 pub(crate) struct Window {
-    buffer: Arc<Buffer>,
-    offset: usize,
-    len: usize,
+    memory: Arc<Memory>,
+    range: Range<usize>,
 }
 
-impl Deref for Window {
-    type Target = [u8];
+impl Window {
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
 
-    fn deref(&self) -> &[u8] {
-        // SAFETY: `Filling` hands each byte out once, and never dereferences its buffer.
-        unsafe { std::slice::from_raw_parts(self.buffer.start.add(self.offset), self.len) }
+    /// Cuts the first `len` bytes off.
+    pub fn take(&mut self, len: usize) -> Self {
+        assert!(len <= self.len(), "a window past the end of its memory");
+        self.range.start += len;
+        Self { memory: self.memory.clone(), range: self.range.start - len..self.range.start }
+    }
+
+    pub fn room(&mut self, part: Range<usize>) -> Room<'_> {
+        assert!(part.start <= part.end && part.end <= self.len());
+        let start = self.range.start + part.start;
+        match &*self.memory {
+            // SAFETY: windows never overlap, and their `Filling` does not dereference the buffer while one lives.
+            Memory::Host(buffer) => {
+                Room::Host(unsafe { std::slice::from_raw_parts_mut(buffer.start.add(start), part.len()) })
+            }
+            Memory::Gpu(memory) => Room::Device(memory.all().part(start..start + part.len())),
+        }
     }
 }
 
-impl DerefMut for Window {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.buffer.start.add(self.offset), self.len) }
+impl Room<'_> {
+    /// Copies `source`, of the same length, here. A copy within a GPU is only started: see [`Gpu::finish_copies`].
+    pub fn fill(self, source: Staged<'_>) -> mega_drivers::Result<()> {
+        match (self, source) {
+            (Self::Host(room), Staged::Host(bytes)) => room.copy_from_slice(bytes),
+            (Self::Host(room), Staged::Device(slice)) => slice.read(room)?,
+            (Self::Device(room), Staged::Host(bytes)) => room.gpu().write(&[(room, bytes)])?,
+            (Self::Device(room), Staged::Device(slice)) => room.start_copy(slice)?,
+        }
+        Ok(())
     }
 }

@@ -1,9 +1,16 @@
-//! From ranges of a local file to memory.
+//! From ranges of a local file to host or device memory, and back.
 
+pub(crate) mod destination;
+pub(crate) mod host;
 pub(crate) mod memory;
 pub(crate) mod nogds;
+pub(crate) mod staged;
+pub(crate) mod upload;
+pub(crate) mod write;
 
-use memory::Window;
+use std::ops::Range;
+
+use memory::{Room, Window};
 
 /// Memory that wants the bytes of a file from `offset` on.
 #[derive(Debug)]
@@ -18,12 +25,24 @@ impl Target {
     }
 }
 
-/// Copies `bytes`, which lie at `offset` in the file, to the targets that want them. `targets` are in file order.
-pub(crate) fn scatter(targets: &mut [Target], offset: u64, bytes: &[u8]) {
-    let (first, end) = (targets.partition_point(|target| target.end() <= offset), offset + bytes.len() as u64);
-    for target in targets[first..].iter_mut().take_while(|target| target.offset < end) {
+/// What `targets`, which are in file order, want of `len` bytes at `offset`: each room, and its range of those bytes.
+fn overlaps(targets: &mut [Target], offset: u64, len: usize) -> impl Iterator<Item = (Room<'_>, Range<usize>)> {
+    let (first, end) = (targets.partition_point(|target| target.end() <= offset), offset + len as u64);
+    targets[first..].iter_mut().take_while(move |target| target.offset.max(offset) < end).map(move |target| {
         let (from, to) = (target.offset.max(offset), target.end().min(end));
         let part = |base: u64| (from - base) as usize..(to - base) as usize;
-        target.window[part(target.offset)].copy_from_slice(&bytes[part(offset)]);
+        (target.window.room(part(target.offset)), part(offset))
+    })
+}
+
+/// Copies `bytes`, which lie at `offset` in the file, to the targets that want them, and waits.
+pub(crate) fn scatter(targets: &mut [Target], offset: u64, bytes: &[u8]) -> mega_drivers::Result<()> {
+    let mut to_gpu = Vec::new();
+    for (room, part) in overlaps(targets, offset, bytes.len()) {
+        match room {
+            Room::Host(room) => room.copy_from_slice(&bytes[part]),
+            Room::Device(slice) => to_gpu.push((slice, &bytes[part])),
+        }
     }
+    to_gpu.first().map_or(Ok(()), |(slice, _)| slice.gpu().write(&to_gpu))
 }

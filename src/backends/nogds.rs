@@ -12,14 +12,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use mega_cache::BLOCK_SIZE;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::memory::Buffer;
+use super::memory::Room;
 use super::{Target, scatter};
 use crate::{DirectIo, os};
 
 /// Bytes are checked in pieces that are still in the core's own cache.
 const PIECE: usize = 256 << 10;
 /// Direct I/O needs offsets, lengths and addresses in whole sectors; none is larger than this.
-const SECTOR: u64 = 4096;
+pub(crate) const SECTOR: u64 = 4096;
 
 /// The size of the scratch buffer that [`Reader::read`] needs.
 pub(crate) const SCRATCH: u64 = BLOCK_SIZE;
@@ -56,12 +56,13 @@ impl Reader {
     }
 
     /// Reads `range`, which lies in one block and covers `targets`, and shows all its bytes to `see`, in order.
+    /// With no targets, a range that starts on a sector is left at the start of `scratch`.
     pub fn read(
         &self,
         file: &File,
         range: Range<u64>,
         targets: &mut [Target],
-        scratch: &mut Buffer,
+        scratch: &mut [u8],
         see: &mut impl FnMut(u64, &[u8]),
     ) -> Result<Route, Failure> {
         let on_disk = self.mode == DirectIo::On || !self.is_resident(file, &range);
@@ -71,7 +72,7 @@ impl Reader {
                 Ok(bytes) => {
                     for (offset, piece) in (range.start..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
                         see(offset, piece);
-                        scatter(targets, offset, piece);
+                        scatter(targets, offset, piece).expect("a copy within the host cannot fail");
                     }
                     return Ok(route);
                 }
@@ -93,13 +94,19 @@ impl Reader {
     }
 
     fn read_direct<'a>(&self, file: &File, range: &Range<u64>, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
-        let direct = self.direct.get_or_init(|| os::reopen_direct(file));
+        let direct = self.direct.get_or_init(|| os::reopen_direct(file, false));
         let direct = direct.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
         let start = range.start / SECTOR * SECTOR;
         let (skip, needed) = ((range.start - start) as usize, (range.end - start) as usize);
         read_at_least(direct, &mut scratch[..needed.next_multiple_of(SECTOR as usize)], start, needed)?;
         Ok(&scratch[skip..needed])
     }
+}
+
+/// Whether most of a file is in the page cache, going by a few pages.
+pub(crate) fn is_mostly_resident(file: &File) -> bool {
+    let Ok(map) = MmapOptions::new().map_raw_read_only(file) else { return true };
+    (0..16).filter(|sample| os::is_resident(&map, map.len() / 32 * (2 * sample + 1))).count() > 8
 }
 
 fn read_buffered(
@@ -118,7 +125,10 @@ fn read_buffered(
     let mut at = range.start;
     for target in targets {
         read(at, &mut scratch[..(target.offset - at) as usize])?;
-        read(target.offset, &mut target.window)?;
+        let Room::Host(room) = target.window.room(0..target.window.len()) else {
+            unreachable!("a GPU's blocks are read into pinned memory")
+        };
+        read(target.offset, room)?;
         at = target.end();
     }
     read(at, &mut scratch[..(range.end - at) as usize])

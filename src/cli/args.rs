@@ -37,10 +37,10 @@ pub(super) struct Common {
     direct_io: Option<DirectIo>,
     /// Show no progress
     #[arg(short, long, global = true)]
-    pub quiet: bool,
+    quiet: bool,
     /// Show each retry and its cause
     #[arg(short, long, global = true)]
-    pub verbose: bool,
+    verbose: bool,
 }
 
 #[derive(Subcommand)]
@@ -57,16 +57,18 @@ pub(super) enum Command {
         /// The model
         source: PathBuf,
     },
+    /// Say which backends work here, why the others do not, and what to do
+    Doctor,
 }
 
 #[derive(Args)]
 pub(super) struct Load {
     /// The model
     pub source: PathBuf,
-    /// Where the tensors go
+    /// Where the tensors go: cpu or cuda:N
     #[arg(long, default_value = "cpu")]
     pub device: String,
-    /// How bytes get from disk into memory: auto, nogds or mmap
+    /// How bytes get from disk into memory: auto, nogds, gds, mmap, unified, 3fs or dstorage
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
     /// The same as --backend nogds
@@ -103,6 +105,8 @@ impl Cli {
         options.anonymous = self.common.anonymous;
         options.endpoint_url = self.common.endpoint_url.clone();
         options.direct_io = self.common.direct_io.unwrap_or(options.direct_io);
+        options.tuning.debug_log |= self.common.verbose;
+        options.tuning.show_progress &= !self.common.quiet;
         match &self.command {
             Command::Load(Load { nogds: true, .. }) => options.backend = Backend::NoGds,
             Command::Load(Load { backend: Some(name), .. }) => options.backend = name.parse()?,

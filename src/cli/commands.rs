@@ -10,7 +10,8 @@ use super::console::{Console, size};
 use crate::error::{printable, some_of};
 use crate::runtime::{Process, all, blocking};
 use crate::{
-    Error, Loader, Model, Pattern, PrefetchOptions, ReadOptions, Result, Stats, Tensor, TensorInfo, block_on, os,
+    Backend, Error, GdsMode, Loader, Model, Pattern, PrefetchOptions, ReadOptions, Result, Route, Stats, Tensor,
+    TensorInfo, block_on, os,
 };
 
 /// A result, for programs and for people.
@@ -37,15 +38,31 @@ pub(super) fn load(loader: &Loader, console: &mut Console, arguments: &Load) -> 
         tensor["sha256"] = digest.into();
     }
     let checks = if loaded.verified { "verified" } else { "not verified" };
-    let (what, backend) = (contents(&infos, &loaded.files), loaded.backend.to_string());
-    text += &format!("loaded {what} in {:.2} s ({backend}, {checks})\n{}", stats.seconds, traffic(&stats));
-    let (verified, files) = (loaded.verified, loaded.files);
-    let json = json!({"backend": backend, "verified": verified, "files": files, "tensors": tensors, "stats": stats});
+    let files: Vec<_> = loaded.routes.iter().map(|route| route.file.clone()).collect();
+    let (what, backend, device) = (contents(&infos, &files), loaded.backend.to_string(), options.device);
+    let how = match loaded.routes.iter().find_map(|route| route.gds_mode) {
+        Some(GdsMode::Compat) => "cuFile in compat mode, not GPUDirect".into(),
+        Some(GdsMode::Unknown) if loaded.backend == Backend::Gds => "gds, or compat mode where cuFile chose it".into(),
+        _ => backend.clone(),
+    };
+    text += &format!("loaded {what} to {device} in {:.2} s ({how}, {checks})\n{}", stats.seconds, traffic(&stats));
+    let (verified, routes): (_, Vec<_>) = (loaded.verified, loaded.routes.iter().map(describe_route).collect());
+    let json = json!({"backend": backend, "verified": verified, "routes": routes, "tensors": tensors, "stats": stats});
     Ok(Report { json, text })
 }
 
+fn describe_route(route: &Route) -> Value {
+    let mode = route.gds_mode.map(|mode| format!("{mode:?}").to_lowercase());
+    json!({"file": route.file, "backend": route.backend.to_string(), "reason": route.reason, "gds_mode": mode})
+}
+
 fn digests(tensors: Vec<Tensor>) -> Result<Vec<String>> {
-    let digest = |tensor: Tensor| async { Ok(blocking(move || hex::encode(Sha256::digest(&*tensor.data))).await) };
+    let digest = |tensor: Tensor| {
+        blocking(move || {
+            let mut hash = Sha256::new();
+            tensor.data.visit(|piece| hash.update(piece)).map(|()| hex::encode(hash.finalize()))
+        })
+    };
     block_on(Process::current()?.spawn(all(tensors.into_iter().map(digest).collect(), os::cores())))
 }
 
@@ -98,7 +115,7 @@ pub(super) fn inspect(loader: &Loader, console: &mut Console, source: &Path) -> 
     text += &format!("\n{}\n", contents(&infos, &files));
     let (tensors, stats) = (describe(&infos), loader.stats());
     let json = json!({
-        "backend": null, "verified": false, "files": files, "tensors": tensors, "metadata": metadata, "stats": stats,
+        "backend": null, "verified": false, "tensors": tensors, "metadata": metadata, "stats": stats,
     });
     Ok(Report { json, text })
 }

@@ -10,7 +10,6 @@ use tracing::Level;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
-use super::args::Common;
 use crate::{Loader, Progress, block_on_with};
 
 /// A run shorter than this shows no progress.
@@ -37,15 +36,16 @@ pub(super) fn size(bytes: u64) -> impl std::fmt::Display {
 }
 
 impl Console {
-    pub fn new(loader: &Loader, flags: &Common) -> Self {
-        if flags.verbose {
+    pub fn new(loader: &Loader) -> Self {
+        let tuning = &loader.context.options.tuning;
+        if tuning.debug_log {
             // Other crates log URLs and headers whole. Warnings are shown in their own way.
             let ours = filter_fn(|event| event.target().starts_with("mega") && *event.level() > Level::WARN);
             let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
             let _ = tracing_subscriber::registry().with(lines.with_filter(ours)).try_init();
         }
-        let draws = std::io::stderr().is_terminal() && !flags.verbose;
-        let due = (!flags.quiet).then(|| Instant::now() + if draws { BAR_AFTER } else { LINE_EVERY });
+        let draws = std::io::stderr().is_terminal() && !tuning.debug_log;
+        let due = tuning.show_progress.then(|| Instant::now() + if draws { BAR_AFTER } else { LINE_EVERY });
         Self { loader: loader.clone(), due, draws, bar: None }
     }
 

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod console;
+mod doctor;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -11,6 +12,7 @@ use clap::Parser;
 use serde_json::json;
 
 use self::args::{Cli, Command};
+use self::commands::Report;
 use self::console::Console;
 use crate::{Error, ErrorKind, Loader, Result};
 
@@ -18,27 +20,47 @@ const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 
 /// Runs the command and returns its exit status. Signals are left to end the process: the cache survives any kill.
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+///
+/// # Safety
+/// It changes the environment, so no other thread may be running.
+#[allow(unsafe_code)]
+pub unsafe fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    // Otherwise cuFile leaves cufile.log in the working folder, whatever it is told through its API.
+    if ["CUFILE_LOGFILE_PATH", "CUFILE_ENV_PATH_JSON"].iter().all(|name| std::env::var_os(name).is_none()) {
+        // SAFETY: the caller's promise.
+        unsafe { std::env::set_var("CUFILE_LOGFILE_PATH", "/dev/null") };
+    }
     let arguments: Vec<_> = arguments.into_iter().collect();
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
         Err(error) => return usage(error, arguments.iter().any(|argument| argument == "--json")),
     };
-    match run(&cli).and_then(|output| print(&output)) {
-        Ok(()) => 0,
+    let printed = run(&cli).and_then(|(report, status)| {
+        print(&if cli.common.json { format!("{}\n", report.json) } else { report.text }).map(|()| status)
+    });
+    match printed {
+        Ok(status) => status,
         Err(error) => fail(&error, cli.common.json),
     }
 }
 
-fn run(cli: &Cli) -> Result<String> {
-    let loader = Loader::new(cli.options()?)?;
-    let mut console = Console::new(&loader, &cli.common);
+fn run(cli: &Cli) -> Result<(Report, u8)> {
+    let start = || cli.options().and_then(Loader::new).map(|loader| (Console::new(&loader), loader));
     let report = match &cli.command {
-        Command::Load(arguments) => commands::load(&loader, &mut console, arguments),
-        Command::Prefetch(arguments) => commands::prefetch(&loader, &mut console, arguments),
-        Command::Inspect { source } => commands::inspect(&loader, &mut console, source),
-    }?;
-    Ok(if cli.common.json { format!("{}\n", report.json) } else { report.text })
+        Command::Load(arguments) => {
+            start().and_then(|(mut console, loader)| commands::load(&loader, &mut console, arguments))
+        }
+        Command::Prefetch(arguments) => {
+            start().and_then(|(mut console, loader)| commands::prefetch(&loader, &mut console, arguments))
+        }
+        Command::Inspect { source } => {
+            start().and_then(|(mut console, loader)| commands::inspect(&loader, &mut console, source))
+        }
+        Command::Doctor => {
+            return doctor::examine(cli.options()).map(|(report, healthy)| (report, if healthy { 0 } else { FAILED }));
+        }
+    };
+    Ok((report?, 0))
 }
 
 fn print(output: &str) -> Result<()> {

@@ -33,7 +33,8 @@ pub(crate) fn parse_index(edges: &Edges) -> Parsed<Index> {
     }
     let bytes = edges.first(edges.size)?;
     refuse_impostors(edges)?;
-    let document: Document = serde_json::from_str(&decode(bytes)?).map_err(Stop::invalid)?;
+    let text = decode_text(bytes).ok_or_else(|| Stop::invalid("it is not UTF-8 text"))?;
+    let document: Document = serde_json::from_str(&text).map_err(Stop::invalid)?;
 
     let tidy = |name: String| name.trim_start_matches("./").to_owned();
     let weight_map: BTreeMap<_, _> = document.weight_map.into_iter().map(|(name, file)| (name, tidy(file))).collect();
@@ -48,14 +49,13 @@ pub(crate) fn parse_index(edges: &Edges) -> Parsed<Index> {
 }
 
 /// Text as editors and shells save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
-fn decode(bytes: &[u8]) -> Parsed<String> {
+pub(crate) fn decode_text(bytes: &[u8]) -> Option<String> {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
     };
-    let text = match bytes {
+    match bytes {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Into::into),
-    };
-    text.ok_or_else(|| Stop::invalid("it is not UTF-8 text"))
+    }
 }

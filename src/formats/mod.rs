@@ -7,8 +7,10 @@ mod safetensors;
 use std::ops::Range;
 
 use serde_json::{Map, Value};
+use sha2::Digest;
 
-pub(crate) use self::index::{Index, parse_index};
+pub(crate) use self::index::{Index, decode_text, parse_index};
+pub(crate) use self::safetensors::write_header as write_safetensors_header;
 use crate::{Dtype, Error, ErrorKind, TensorInfo};
 
 /// The most bytes in a header, a footer or an index. It is the safetensors library's limit too.
@@ -109,11 +111,17 @@ pub(crate) enum Checksum {
 }
 
 impl Checksum {
-    pub fn matches(self, bytes: &[u8]) -> bool {
-        use sha2::Digest;
+    /// Whether it fits the bytes that `visit` shows, piece by piece.
+    pub fn matches<E>(self, visit: impl FnOnce(&mut dyn FnMut(&[u8])) -> Result<(), E>) -> Result<bool, E> {
         match self {
-            Self::Crc32(crc) => crc_fast::crc32_iso_hdlc(bytes) == crc,
-            Self::Sha256(hash) => sha2::Sha256::digest(bytes)[..] == hash,
+            Self::Crc32(crc) => {
+                let mut state = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32IsoHdlc);
+                visit(&mut |piece| state.update(piece)).map(|()| state.finalize() == u64::from(crc))
+            }
+            Self::Sha256(hash) => {
+                let mut state = sha2::Sha256::new();
+                visit(&mut |piece| state.update(piece)).map(|()| state.finalize()[..] == hash)
+            }
         }
     }
 }
@@ -179,7 +187,7 @@ fn refuse_impostors(edges: &Edges) -> Parsed<&[u8]> {
 }
 
 /// Checks a tensor's description and works out its size.
-fn describe(name: String, dtype: &str, shape: Vec<u64>) -> Parsed<TensorInfo> {
+pub(crate) fn describe(name: String, dtype: &str, shape: Vec<u64>) -> Parsed<TensorInfo> {
     let Some(dtype) = Dtype::from_name(dtype) else {
         let what = format!("gives tensor `{name}` the unknown dtype `{dtype}`");
         return Err(Stop::refused(ErrorKind::Unsupported, what, "a later version of mega may know it"));

@@ -1,14 +1,14 @@
 //! safetensors: a length, a JSON header, then tensors back to back.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{Edges, Header, MAX_HEADER, Parsed, Stop, Stored, describe};
-use crate::ErrorKind;
+use crate::{Error, ErrorKind, TensorInfo};
 
 #[derive(Deserialize)]
 struct Record {
@@ -85,4 +85,29 @@ pub(super) fn parse(edges: &Edges) -> Parsed<Header> {
         return Err(Stop::invalid(format_args!("its header accounts for {end} bytes, and it has {}", edges.size)));
     }
     Ok(Header { tensors, metadata, has_payload_hash: false, len })
+}
+
+/// The start of a file that has `tensors` in this order. It ends on 4 KiB, where direct I/O can start.
+pub(crate) fn write_header<'a>(
+    tensors: impl Iterator<Item = &'a TensorInfo>,
+    metadata: &BTreeMap<String, String>,
+) -> Result<Vec<u8>, Error> {
+    let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!(metadata))]), 0);
+    for TensorInfo { name, dtype, shape, size } in tensors {
+        let record = json!({"dtype": dtype.name(), "shape": shape, "data_offsets": [end, end + size]});
+        if header.insert(name.clone(), record).is_some() {
+            return Err(Error::argument(format!("the tensor name `{name}` is taken"), "give each tensor its own name"));
+        }
+        end += size;
+    }
+    header.retain(|name, _| name != "__metadata__" || !metadata.is_empty());
+    let mut json = Value::Object(header).to_string().into_bytes();
+    json.resize((8 + json.len()).next_multiple_of(4096) - 8, b' ');
+    if json.len() as u64 > MAX_HEADER {
+        return Err(Error::argument(
+            format!("the header would be past the limit of {MAX_HEADER} bytes"),
+            "save several files",
+        ));
+    }
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }

@@ -99,7 +99,8 @@ fn no_weights(folder: &str, names: &[&str]) -> Error {
         let hint = "this build reads safetensors and MEGA; convert the model to one of them";
         return Error::new(ErrorKind::Unsupported, message, hint);
     }
-    let holds = if names.is_empty() { "no files".into() } else { format!("no weights, only {}", some_of(names)) };
+    let holds =
+        if names.is_empty() { "no files of its own".into() } else { format!("no weights, only {}", some_of(names)) };
     let hint = "check the path; it must be the very folder that holds the .safetensors or .mega files";
     Error::new(ErrorKind::NotFound, format!("`{folder}` holds {holds}"), hint)
 }

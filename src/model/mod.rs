@@ -1,8 +1,12 @@
 //! From a source to the files, versions and tensors of one model.
 
+mod borrow;
+mod company;
+mod copy;
 mod export;
 mod folder;
 mod layout;
+mod mapped;
 mod pattern;
 mod pin;
 mod prefetch;
@@ -17,10 +21,12 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use self::company::Company;
+pub use self::mapped::{DeviceView, Location, Mapping};
 pub use self::pattern::Pattern;
 use self::pin::Pinned;
 pub use self::prefetch::PrefetchOptions;
-pub use self::read::{Loaded, ReadOptions};
+pub use self::read::{Loaded, ReadOptions, Route};
 pub use self::source::Source;
 pub use self::stream::TensorStream;
 use crate::context::Context;
@@ -45,6 +51,7 @@ struct Inner {
     context: Arc<Context>,
     /// One for each source.
     pins: Vec<Pinned>,
+    company: Option<Company>,
     shards: Vec<Shard>,
     by_name: HashMap<String, Pick>,
 }
@@ -68,7 +75,7 @@ impl Model {
         }
         crate::os::allow_open_files(3 * source.0.len());
         let pins = source.0.into_iter().map(|address| Pinned::open(context.clone(), address, need));
-        let pins = all(pins.collect(), 64).await?;
+        let mut pins = all(pins.collect(), 64).await?;
         let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.shards.clone()).collect();
         let headers = all(files.iter().cloned().map(read_header).collect(), 128).await?;
         let shards: Vec<_> = files.into_iter().zip(headers).map(|(file, header)| Shard { file, header }).collect();
@@ -76,7 +83,8 @@ impl Model {
         for pin in &pins {
             pin.remember(false).await?;
         }
-        Ok(Self(Arc::new(Inner { context, pins, shards, by_name })))
+        let company = Company::of(&context, &mut pins)?;
+        Ok(Self(Arc::new(Inner { context, pins, company, shards, by_name })))
     }
 
     /// The tensors, file by file. Reading them in this order is fastest.
@@ -111,7 +119,9 @@ impl Model {
     }
 
     async fn confirm(&self, fetched: bool) -> Result<()> {
-        all(self.0.pins.iter().map(|pin| pin.confirm(fetched)).collect(), 64).await.map(drop)
+        all(self.0.pins.iter().map(|pin| pin.confirm(fetched)).collect(), 64).await?;
+        self.0.company.iter().for_each(Company::confirm);
+        Ok(())
     }
 }
 

@@ -8,6 +8,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use mega_cache::Key;
 use tokio::sync::Mutex;
 
 use super::Need;
@@ -31,7 +32,9 @@ pub(super) struct Pinned {
     pub index: Option<Index>,
     records: Option<Records>,
     /// Whether the version came from the records rather than from the store.
-    recalled: bool,
+    pub recalled: bool,
+    /// The files that were not all in the cache at the start.
+    unfinished: Vec<Key>,
     state: Mutex<State>,
 }
 
@@ -65,9 +68,16 @@ impl Pinned {
                 (true, confirmed, (files, index))
             }
         };
-        let confirmed = confirmed || !files.could_be_mixed(need);
+        let confirmed = confirmed || !files.could_be_mixed();
+        let unfinished =
+            files.needed(need).iter().filter(|file| !file.is_on_disk()).map(|file| file.key.clone()).collect();
         let state = Mutex::new(State { confirmed, settled: confirmed && files.are_on_disk(need), last_look: None });
-        Ok(Self { context, need, files, index, records, recalled, state })
+        Ok(Self { context, need, files, index, records, recalled, unfinished, state })
+    }
+
+    /// Makes the next read look at the source again, whatever the records say.
+    pub fn doubt(&mut self) {
+        *self.state.get_mut() = State { confirmed: false, settled: false, last_look: None };
     }
 
     /// Records the version as the source's current one. With `durable`, waits for the disk.
@@ -101,8 +111,8 @@ impl Pinned {
         if !(whole || !state.confirmed || fetched && is_stale) {
             return Ok(());
         }
-        if self.files.could_be_mixed(self.need)
-            && let Err(error) = self.files.check_unchanged(&self.context, self.need).await
+        if self.files.could_be_mixed()
+            && let Err(error) = self.files.check_unchanged(&self.context, self.need, &self.unfinished).await
         {
             if error.kind() == ErrorKind::Changed {
                 state.confirmed = false;

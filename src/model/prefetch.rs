@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::record::version_key;
 use super::source::Place;
 use super::{Model, Need, Pattern, export};
 use crate::runtime::blocking;
@@ -46,7 +45,7 @@ impl Model {
         pin.remember(true).await?;
 
         match (options.to, &pin.files.folder) {
-            (Some(to), _) => export::copy_to(context, &files, &to).await,
+            (Some(to), _) => export::copy_to(context, &pin.files, &files, &to).await,
             (None, Place::Local(folder)) => Ok(folder.clone()),
             (None, Place::Remote(_)) => {
                 let context = context.clone();
@@ -66,7 +65,7 @@ impl Model {
                 plans.push(Plan::whole(&shard.file));
             } else if !chosen.is_empty() {
                 let mut plan = Plan::new(&shard.file);
-                chosen.iter().for_each(|stored| plan.add(stored.range.clone(), None));
+                chosen.iter().for_each(|stored| plan.add(stored.range.clone()));
                 plans.push(plan);
             }
         }
@@ -74,9 +73,22 @@ impl Model {
     }
 }
 
+/// An unpinned file is a new entry on each run. Going by its content keeps the folder, whose links then move on.
+fn folder_key(files: &[Arc<ModelFile>]) -> mega_cache::Key {
+    let part = |file: &Arc<ModelFile>| match file.entry().filter(|_| file.is_unpinned()) {
+        Some(entry) => format!(
+            "{} {}",
+            file.label,
+            entry.fills().iter().map(|fill| format!("{:08x}", fill.crc)).collect::<String>()
+        ),
+        None => format!("{} {}", file.key, file.name),
+    };
+    mega_cache::Key::of(files.iter().map(part))
+}
+
 fn link(cache: &mega_cache::Cache, files: &[Arc<ModelFile>]) -> Result<PathBuf> {
     let gone =
         |file: &ModelFile| Error::new(ErrorKind::Io, format!("`{}` has left the cache", file.label), "run again");
     let entries = files.iter().map(|file| Ok((&*file.name, file.entry().ok_or_else(|| gone(file))?)));
-    Ok(cache.link_folder(&version_key(files), &entries.collect::<Result<Vec<_>>>()?)?)
+    Ok(cache.link_folder(&folder_key(files), &entries.collect::<Result<Vec<_>>>()?)?)
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use mega_cache::Key;
 use mega_remote::Version;
 
 use super::Need;
@@ -12,7 +13,7 @@ use super::source::Place;
 use crate::context::Context;
 use crate::error::some_of;
 use crate::formats::Index;
-use crate::transfer::{ModelFile, read_index};
+use crate::transfer::{ModelFile, read_header, read_index};
 use crate::{Error, ErrorKind, Result};
 
 /// A larger file is not a config or a tokenizer, whatever its name.
@@ -54,14 +55,23 @@ pub(super) async fn resolve(context: &Arc<Context>, place: &Place, need: Need) -
             }
             Some((parent, name)) => {
                 let folder = Folder::list(context, place.clone()).await?;
-                let is_certain = !folder.names().is_empty();
-                match in_folder(folder, need).await {
-                    Err(error)
-                        if !is_certain && matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AccessDenied) =>
-                    {
-                        as_file(Place::Remote(parent), name).await.map_err(|_| error)
-                    }
-                    found => found,
+                if !folder.names().is_empty() {
+                    return in_folder(folder, need).await;
+                }
+                // Only its header tells a weight file from a server's page for a folder.
+                let tried = as_file(Place::Remote(parent), name).await;
+                let as_file = match tried {
+                    Ok(found) => read_header(found.0.shards[0].clone()).await.map(|_| found),
+                    Err(error) => Err(error),
+                };
+                let failure = match as_file {
+                    Err(error) if !matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Throttled) => error,
+                    other => return other,
+                };
+                let guessed = if folder.is_listed() { Ok(Vec::new()) } else { guess(&folder).await };
+                match guessed {
+                    Err(_) if failure.kind() != ErrorKind::NotFound => Err(failure),
+                    guessed => among(folder, guessed?, need).await,
                 }
             }
         },
@@ -70,7 +80,10 @@ pub(super) async fn resolve(context: &Arc<Context>, place: &Place, need: Need) -
 
 /// The folder and the name of `path`, unless it is a folder.
 fn local_file(path: &Path) -> Result<Option<(&Path, &str)>> {
-    let meta = std::fs::metadata(path).map_err(|error| match Error::io("open", path.display(), &error) {
+    // It may be a signed URL that has lost its scheme.
+    let text = path.display().to_string();
+    let shown = text.split_once('?').map_or(text.clone(), |(before, _)| format!("{before}?..."));
+    let meta = std::fs::metadata(path).map_err(|error| match Error::io("open", shown, &error) {
         error if error.kind() == ErrorKind::NotFound => {
             error.with_hint("check the path; a model on the hub is written hf://org/name")
         }
@@ -93,6 +106,11 @@ async fn named(context: &Arc<Context>, folder: Place, name: &str, need: Need) ->
 
 async fn in_folder(folder: Folder, need: Need) -> Result<Resolved> {
     let guessed = if folder.is_listed() { Vec::new() } else { guess(&folder).await? };
+    among(folder, guessed, need).await
+}
+
+/// Chooses among the folder's listing, or else among the files that were `guessed`.
+async fn among(folder: Folder, guessed: Vec<Arc<ModelFile>>, need: Need) -> Result<Resolved> {
     let names = if folder.is_listed() { folder.names() } else { guessed.iter().map(|file| &*file.name).collect() };
     let choice = layout::choose(&folder.place.to_string(), &names).map_err(|error| match &folder.place {
         Place::Remote(place) if error.kind() == ErrorKind::NotFound => error.and(&place.whereabouts()),
@@ -188,15 +206,14 @@ impl Files {
         (need == Need::Weights || self.companions.is_some()) && self.needed(need).iter().all(|file| file.is_on_disk())
     }
 
-    /// Whether they could have been pinned while a writer was between two of them.
-    pub fn could_be_mixed(&self, need: Need) -> bool {
-        let in_a_commit =
-            |file: &ModelFile| file.info().is_some_and(|info| matches!(info.version, Version::Commit { .. }));
-        !in_a_commit(&self.shards[0]) && (self.listed || self.needed(need).len() > 1)
+    /// Whether a writer could have been between two of them, or in the middle of one that it writes in place.
+    pub fn could_be_mixed(&self) -> bool {
+        !self.shards[0].info().is_some_and(|info| matches!(info.version, Version::Commit { .. }))
     }
 
-    /// Looks at the source again, and fails if a file has moved on.
-    pub async fn check_unchanged(&self, context: &Arc<Context>, need: Need) -> Result<()> {
+    /// Looks at the source again, and fails if a file has moved on. If it is among the `unfinished`, what has been
+    /// fetched of it may be of both versions, and is discarded.
+    pub async fn check_unchanged(&self, context: &Arc<Context>, need: Need, unfinished: &[Key]) -> Result<()> {
         let (files, place) = (self.needed(need), self.folder.clone());
         let folder = if self.listed { Folder::list(context, place).await? } else { Folder::unlisted(context, place) };
         if self.index.is_none() && folder.is_listed() {
@@ -209,14 +226,18 @@ impl Files {
             return files.iter().try_for_each(|file| file.check_unmoved());
         }
         let names: Vec<_> = files.iter().map(|file| &file.name).collect();
+        let mut outcome = Ok(());
         for (then, now) in files.iter().zip(folder.files(&names).await?) {
             match now {
                 Ok(now) if is_same_version(then, &now) => {}
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                _ => return Err(Error::changed(&then.label)),
+                _ => {
+                    unfinished.iter().filter(|key| **key == then.key).for_each(|_| then.discard());
+                    outcome = outcome.and(Err(Error::changed(&then.label)));
+                }
             }
         }
-        Ok(())
+        outcome
     }
 }
 

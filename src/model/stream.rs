@@ -10,9 +10,6 @@ use crate::runtime::Task;
 use crate::transfer::{self, Goal, Plan};
 use crate::{Result, Tensor};
 
-/// Batches being read while the caller takes the one before them. Each is a quarter of the memory budget.
-const AHEAD: usize = 2;
-
 /// Yields tensors in order, and reads a little ahead. It holds about the memory budget, or three tensors if they are
 /// larger.
 pub struct TensorStream {
@@ -58,16 +55,17 @@ impl Model {
 impl TensorStream {
     /// The next tensor. After an error there are no more. Safe to cancel.
     pub async fn next(&mut self) -> Option<Result<Tensor>> {
+        let ahead = self.model.0.context.options.tuning.read_ahead;
         loop {
             if let Some(tensor) = self.ready.next() {
                 return Some(Ok(tensor));
             }
-            let batch = match self.read_ahead() {
+            let batch = match self.read_ahead(ahead.max(1)) {
                 Ok(()) => self.reading.front_mut()?.await,
                 Err(error) => Err(error),
             };
             self.reading.pop_front();
-            match batch.and_then(|batch| self.read_ahead().map(|()| batch)) {
+            match batch.and_then(|batch| self.read_ahead(ahead).map(|()| batch)) {
                 Ok(batch) => self.ready = batch.tensors.into_iter(),
                 Err(error) => {
                     (self.unread, self.reading) = Default::default();
@@ -77,15 +75,16 @@ impl TensorStream {
         }
     }
 
-    fn read_ahead(&mut self) -> Result<()> {
+    /// Has `batches` under way. They and the one that the caller is taking share the memory budget.
+    fn read_ahead(&mut self, batches: usize) -> Result<()> {
         let context = &self.model.0.context;
         context.check_process()?;
-        while self.reading.len() < AHEAD && !self.unread.is_empty() {
+        while self.reading.len() < batches && !self.unread.is_empty() {
             let sizes = self.unread.iter().scan(0, |sum, pick| {
                 *sum += self.model.stored(*pick).info.size;
                 Some(*sum)
             });
-            let count = sizes.take_while(|sum| *sum <= context.budget / 4).count().max(1);
+            let count = sizes.take_while(|sum| *sum <= context.budget / (batches as u64 + 2)).count().max(1);
             let picks: Vec<_> = self.unread.drain(..count).collect();
             let (model, options, to_verify) = (self.model.clone(), self.options, self.to_verify.clone());
             self.reading.push_back(context.spawn(async move {
@@ -94,7 +93,7 @@ impl TensorStream {
                         verified.get_or_try_init(|| model.verify_shard(pick.shard)).await?;
                     }
                 }
-                model.read_picks(picks, options).await
+                model.read_picks(picks, options, None).await
             })?);
         }
         Ok(())

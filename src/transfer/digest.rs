@@ -14,6 +14,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::ModelFile;
 use super::plan::Job;
+use crate::backends::memory::Room;
 use crate::runtime::{blocking, locked};
 use crate::{Error, Result};
 
@@ -49,7 +50,12 @@ impl ModelFile {
     }
 
     pub(super) fn reject_digest(&self) -> Error {
-        self.reject("it does not match the hash that the hub publishes")
+        let error = self.reject("it does not match the hash that the hub publishes");
+        self.rejected.get_or_init(|| error).clone()
+    }
+
+    pub(super) fn check_not_rejected(&self) -> Result<()> {
+        self.rejected.get().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -84,7 +90,7 @@ pub(super) async fn verify(
             early.insert(job.block, job);
         };
         let _core = cores.acquire().await;
-        let Some(fed) = blocking(move || hasher.take(&job)).await? else { return Ok(false) };
+        let Some(fed) = blocking(move || hasher.take(job)).await? else { return Ok(false) };
         hasher = fed;
     }
     let computed = match hasher.state {
@@ -100,8 +106,8 @@ pub(super) async fn verify(
 }
 
 impl Hasher {
-    fn take(mut self, job: &Job) -> Result<Option<Self>> {
-        let Some(bytes) = assemble(job) else { return Ok(None) };
+    fn take(mut self, mut job: Job) -> Result<Option<Self>> {
+        let Some(bytes) = assemble(&mut job)? else { return Ok(None) };
         if !job.file.agrees_with_header(job.range().start, &bytes) {
             return Err(job.file.reject_header());
         }
@@ -115,21 +121,23 @@ impl Hasher {
 }
 
 /// The block as the caller got it. What no target holds comes from the header's bytes, or else from the cache.
-fn assemble(job: &Job) -> Option<Vec<u8>> {
+fn assemble(job: &mut Job) -> Result<Option<Vec<u8>>> {
     let (range, mut bytes) = (job.range(), Vec::new());
     let len = (range.end - range.start) as usize;
     let before_targets = job.targets.first().map_or(range.end, |target| target.offset) as usize;
     let head = job.file.edges.get().and_then(|edges| edges.head.get(range.start as usize..before_targets));
     bytes.extend_from_slice(head.unwrap_or_default());
-    if bytes.len() + job.targets.iter().map(|target| target.window.len()).sum::<usize>() == len {
-        job.targets.iter().for_each(|target| bytes.extend_from_slice(&target.window));
-        return Some(bytes);
+    let is_covered = bytes.len() + job.targets.iter().map(|target| target.window.len()).sum::<usize>() == len;
+    if !is_covered && !job.file.entry().is_some_and(|entry| entry.read(job.block, &mut bytes) && bytes.len() == len) {
+        return Ok(None);
     }
-    if !job.file.entry()?.read(job.block, &mut bytes) || bytes.len() != len {
-        return None;
+    bytes.resize(len, 0);
+    for target in &mut job.targets {
+        let part = &mut bytes[(target.offset - range.start) as usize..][..target.window.len()];
+        match target.window.room(0..part.len()) {
+            Room::Host(held) => part.copy_from_slice(held),
+            Room::Device(held) => held.read(part)?,
+        }
     }
-    for target in &job.targets {
-        bytes[(target.offset - range.start) as usize..][..target.window.len()].copy_from_slice(&target.window);
-    }
-    Some(bytes)
+    Ok(Some(bytes))
 }

@@ -7,7 +7,9 @@ use mega_cache::{BLOCK_SIZE, Crc, Entry};
 
 use super::file::Origin;
 use super::{Goal, ModelFile, Plan, is_cache_failure, offline, run};
-use crate::backends::memory::{Buffer, Filling};
+use crate::backends::Target;
+use crate::backends::host::Buffer;
+use crate::backends::memory::{Filling, Memory};
 use crate::backends::nogds::read_exact;
 use crate::formats::{Edges, Header, Index, Refusal, Stop, parse_header, parse_index};
 use crate::runtime::blocking;
@@ -63,10 +65,10 @@ pub(crate) async fn read_index(file: &Arc<ModelFile>) -> Result<Index> {
     if let Err(Stop::Refused(refusal)) = parse_index(&edges) {
         return Err(refuse(file, refusal));
     }
-    let (mut plan, mut buffer) = (Plan::new(file), Filling::new(Buffer::allocate(&[file.size])?.remove(0)));
-    plan.add(0..file.size, Some(&mut buffer));
+    let mut filling = Filling::new(Memory::Host(Buffer::allocate(&[file.size])?.remove(0)));
+    let plan = Plan::into_memory(file, vec![Target { offset: 0, window: filling.window() }], None);
     run(&file.context, vec![plan.quietly()], Goal::Memory).await?;
-    edges.head = buffer.finish().to_vec();
+    filling.finish().visit(|piece| edges.head.extend_from_slice(piece))?;
     blocking(move || parse_index(&edges)).await.map_err(|stop| match stop {
         Stop::Refused(refusal) => refuse(file, refusal),
         Stop::NeedHead(_) | Stop::NeedTail(_) => unreachable!("the parser has the whole file"),

@@ -11,6 +11,7 @@ use super::plan::Job;
 use super::{Goal, ModelFile};
 use crate::Result;
 use crate::backends::scatter;
+use crate::backends::upload::Gathered;
 
 pub(super) struct Request {
     file: Arc<ModelFile>,
@@ -24,6 +25,7 @@ struct Block {
     writer: Option<Box<Writer>>,
     /// The offset in the file of the next byte that it needs.
     at: u64,
+    unsent: Option<Gathered>,
 }
 
 impl Request {
@@ -32,7 +34,7 @@ impl Request {
     }
 
     pub fn push(&mut self, job: Job, writer: Option<Box<Writer>>) {
-        self.blocks.push_back(Block { at: job.range().start, job, writer });
+        self.blocks.push_back(Block { at: job.range().start, job, writer, unsent: None });
     }
 
     pub fn block_count(&self) -> usize {
@@ -66,7 +68,7 @@ impl Request {
                 Some(start) if !self.file.agrees_with_header(block.at, &start) => {
                     return Err(self.file.reject_header());
                 }
-                Some(start) => block.deliver(&start, true),
+                Some(start) => block.deliver(&start, true)?,
                 None => block.writer = None,
             }
         }
@@ -85,7 +87,7 @@ impl Request {
             {
                 block.writer = None;
             }
-            block.deliver(part, false);
+            block.deliver(part, false)?;
             if let Some(Block { job, writer, .. }) = self.blocks.pop_front_if(|block| block.at == block.job.range().end)
             {
                 if let Some(writer) = writer.filter(|_| self.goal != Goal::Memory) {
@@ -99,10 +101,15 @@ impl Request {
 }
 
 impl Block {
-    fn deliver(&mut self, bytes: &[u8], from_cache: bool) {
-        scatter(&mut self.job.targets, self.at, bytes);
+    fn deliver(&mut self, bytes: &[u8], from_cache: bool) -> Result<()> {
+        let (end, is_last) = (self.at + bytes.len() as u64, self.at + bytes.len() as u64 == self.job.range().end);
+        match &self.job.uplink {
+            Some(uplink) => uplink.send_piece(&mut self.unsent, &mut self.job.targets, self.at, bytes, is_last)?,
+            None => scatter(&mut self.job.targets, self.at, bytes)?,
+        }
         self.job.count(bytes.len() as u64, from_cache);
-        self.at += bytes.len() as u64;
+        self.at = end;
+        Ok(())
     }
 }
 

@@ -29,6 +29,8 @@ pub(crate) struct ModelFile {
     pub(super) origin: Origin,
     /// What the header was parsed from. Every later read of these bytes must agree with it.
     pub(super) edges: OnceLock<Edges>,
+    /// Its failure to match its published hash. Tensors that were read before may be wrong, so every read repeats it.
+    pub(super) rejected: OnceLock<Error>,
 }
 
 pub(super) enum Origin {
@@ -96,7 +98,16 @@ impl ModelFile {
             let message = format!("`{label}` has {size} bytes, past the limit of 8 TiB for one file");
             return Err(Error::new(ErrorKind::Unsupported, message, "split the model into shards"));
         }
-        Ok(Arc::new(Self { context: context.clone(), name, label, size, key, origin, edges: OnceLock::new() }))
+        Ok(Arc::new(Self {
+            context: context.clone(),
+            name,
+            label,
+            size,
+            key,
+            origin,
+            edges: OnceLock::new(),
+            rejected: OnceLock::new(),
+        }))
     }
 
     pub(super) fn as_remote(&self) -> Option<&Remote> {
@@ -168,14 +179,23 @@ impl ModelFile {
         self.as_remote().is_none() || self.size == 0 || self.entry().is_some_and(|entry| entry.is_complete())
     }
 
-    /// Lends the local file, or the sealed entry that [`store`](super::store) has made.
-    pub fn with_whole<T>(&self, borrow: impl FnOnce(&File) -> std::io::Result<T>) -> std::io::Result<T> {
+    /// Whether [`ModelFile::with_whole`] has a file to lend.
+    pub fn is_whole(&self) -> bool {
+        self.as_remote().is_none() || self.sealed().is_some()
+    }
+
+    fn sealed(&self) -> Option<Arc<Entry>> {
+        self.entry().filter(|entry| entry.is_sealed() && !self.awaits_digest())
+    }
+
+    /// Lends the local file, or the sealed entry that [`store`](super::store) has made, with its path.
+    pub fn with_whole<T>(&self, borrow: impl FnOnce(&File, &Path) -> std::io::Result<T>) -> std::io::Result<T> {
         match &self.origin {
-            Origin::Local(local) => borrow(&local.file),
-            Origin::Remote(_) => {
-                let sealed = self.entry().filter(|entry| entry.is_sealed());
-                borrow(sealed.ok_or_else(|| std::io::Error::other("its data has left the cache"))?.file())
-            }
+            Origin::Local(local) => borrow(&local.file, &local.path),
+            Origin::Remote(_) => match self.sealed().and_then(|entry| Some((entry.data_path()?, entry))) {
+                Some((path, entry)) => borrow(entry.file(), &path),
+                None => Err(std::io::Error::other("its data has left the cache")),
+            },
         }
     }
 

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::ModelFile;
 use crate::backends::Target;
-use crate::backends::memory::Filling;
+use crate::backends::upload::Uplink;
 
 pub(crate) struct Plan {
     pub(super) file: Arc<ModelFile>,
@@ -25,6 +25,8 @@ pub(super) struct Job {
     pub block: usize,
     /// In file order, and apart.
     pub targets: Vec<Target>,
+    /// The way to them, if they are on a GPU.
+    pub uplink: Option<Arc<Uplink>>,
     /// Wanted bytes that progress has yet to count.
     pub uncounted: u64,
     /// How often the cache has let this job down.
@@ -41,18 +43,34 @@ impl Plan {
     /// All of the file, for the cache.
     pub fn whole(file: &Arc<ModelFile>) -> Self {
         let mut plan = Self::new(file);
-        plan.add(0..file.size, None);
+        plan.add(0..file.size);
         plan
     }
 
-    /// Adds `range`, to be read `into` memory or just to be cached. Ranges must be added in order, and be apart.
-    pub fn add(&mut self, range: Range<u64>, mut into: Option<&mut Filling>) {
+    /// Fills `targets`, which are in file order and apart. `uplink` is the way to their GPU, if they are on one.
+    pub fn into_memory(file: &Arc<ModelFile>, targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Self {
+        let mut plan = Self::new(file);
+        for Target { offset, mut window } in targets {
+            plan.add_each(offset..offset + window.len() as u64, |job, offset, len| {
+                job.targets.push(Target { offset, window: window.take(len as usize) });
+                job.uplink.clone_from(&uplink);
+            });
+        }
+        plan
+    }
+
+    /// Adds `range`, to be cached.
+    pub fn add(&mut self, range: Range<u64>) {
+        self.add_each(range, |_, _, _| {});
+    }
+
+    fn add_each(&mut self, range: Range<u64>, mut add_part: impl FnMut(&mut Job, u64, u64)) {
         let mut offset = range.start;
         while offset < range.end {
             let block = (offset / BLOCK_SIZE) as usize;
             let len = block_range(range.end, block).end - offset;
             let job = self.jobs.entry(block).or_insert_with(|| Job::new(&self.file, block));
-            job.targets.extend(into.as_mut().map(|buffer| Target { offset, window: buffer.window(len as usize) }));
+            add_part(job, offset, len);
             job.uncounted += len;
             offset += len;
         }
@@ -74,7 +92,16 @@ impl Plan {
 
 impl Job {
     pub fn new(file: &Arc<ModelFile>, block: usize) -> Self {
-        Self { file: file.clone(), lane: 0, block, targets: Vec::new(), uncounted: 0, setbacks: 0, hasher: None }
+        Self {
+            file: file.clone(),
+            lane: 0,
+            block,
+            targets: Vec::new(),
+            uplink: None,
+            uncounted: 0,
+            setbacks: 0,
+            hasher: None,
+        }
     }
 
     pub fn range(&self) -> Range<u64> {

@@ -1,7 +1,9 @@
 //! Jobs whose blocks are on local disk. Each reader is a thread that takes jobs from a shared queue.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::ErrorKind::UnexpectedEof;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use mega_cache::Crc;
@@ -9,8 +11,8 @@ use mega_cache::Crc;
 use super::Goal;
 use super::file::{Cached, Local, Origin};
 use super::plan::Job;
-use crate::backends::memory::Buffer;
-use crate::backends::nogds::{Failure, Route, SCRATCH};
+use crate::backends::host::Buffer;
+use crate::backends::nogds::{Failure, Reader, Route, SCRATCH, SECTOR};
 use crate::runtime::locked;
 use crate::{Error, ErrorKind, Result};
 
@@ -29,7 +31,9 @@ pub(super) enum Pause {
 }
 
 pub(super) fn work(queue: &Queue, goal: Goal, report_disk: bool) -> Result<Pause> {
-    let mut scratch = Buffer::allocate(&[SCRATCH])?.remove(0);
+    let (mut scratch, uplink) =
+        (Buffer::allocate(&[SCRATCH])?.remove(0), locked(queue).front().and_then(|job| job.uplink.clone()));
+    let _near = uplink.and_then(|uplink| uplink.go_near());
     loop {
         let Some(mut job) = locked(queue).pop_front() else { return Ok(Pause::QueueIsEmpty) };
         let file = job.file.clone();
@@ -52,11 +56,26 @@ pub(super) fn work(queue: &Queue, goal: Goal, report_disk: bool) -> Result<Pause
     }
 }
 
+/// Reads `range`, which starts on a sector, and takes it to the job's targets.
+fn read(
+    job: &mut Job,
+    reader: &Reader,
+    file: &File,
+    range: Range<u64>,
+    scratch: &mut Buffer,
+    see: &mut impl FnMut(u64, &[u8]),
+) -> Result<Result<Route, Failure>> {
+    let Some(uplink) = &job.uplink else { return Ok(reader.read(file, range, &mut job.targets, scratch, see)) };
+    // A bad block is sent too. The good one follows it in the same stream, or the read fails.
+    let (offset, len) = (range.start, (range.end - range.start) as usize);
+    uplink.send_block(&mut job.targets, offset, len, |pinned| reader.read(file, range, &mut [], pinned, see))
+}
+
 fn read_local(job: &mut Job, local: &Local, scratch: &mut Buffer) -> Result<Route> {
     let (Some(first), Some(last)) = (job.targets.first(), job.targets.last()) else { return Ok(Route::PageCache) };
-    let (file, range, mut agrees) = (&job.file, first.offset..last.end(), true);
+    let (file, range, mut agrees) = (job.file.clone(), first.offset / SECTOR * SECTOR..last.end(), true);
     let mut see = |offset, bytes: &[u8]| agrees &= file.agrees_with_header(offset, bytes);
-    match local.reader.read(&local.file, range, &mut job.targets, scratch, &mut see) {
+    match read(job, &local.reader, &local.file, range, scratch, &mut see)? {
         Ok(route) if agrees => Ok(route),
         Ok(_) => Err(file.reject_header()),
         Err(Failure::Read(error)) if error.kind() == UnexpectedEof => Err(Error::changed(&file.label)),
@@ -67,12 +86,12 @@ fn read_local(job: &mut Job, local: &Local, scratch: &mut Buffer) -> Result<Rout
 
 /// `None` if the block cannot be read or fails its CRC.
 fn read_cached(job: &mut Job, cached: &Cached, scratch: &mut Buffer) -> Result<Option<Route>> {
-    let (file, range, mut crc, mut agrees) = (&job.file, job.range(), Crc::default(), true);
+    let (file, range, mut crc, mut agrees) = (job.file.clone(), job.range(), Crc::default(), true);
     let mut see = |offset, bytes: &[u8]| {
         crc.update(bytes);
         agrees &= file.agrees_with_header(offset, bytes);
     };
-    match cached.reader.read(cached.entry.file(), range, &mut job.targets, scratch, &mut see) {
+    match read(job, &cached.reader, cached.entry.file(), range, scratch, &mut see)? {
         Ok(_) if !cached.entry.check(job.block, crc.value()) => Ok(None),
         Ok(route) if agrees => Ok(Some(route)),
         Ok(_) => Err(file.reject_header()),

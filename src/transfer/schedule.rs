@@ -69,6 +69,7 @@ struct Transfer {
     queue: Queue,
     readers: usize,
     reached_disk: bool,
+    to_gpu: bool,
     hashing: Arc<Semaphore>,
     tasks: JoinSet<Result<Event>>,
     report: Report,
@@ -76,6 +77,18 @@ struct Transfer {
 
 /// Carries out `plans`, which are for different files.
 pub(crate) async fn run(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Result<Report> {
+    let mut files: Vec<_> = plans.iter().map(|plan| plan.file.clone()).collect();
+    files.iter().try_for_each(|file| file.check_not_rejected())?;
+    let report = run_once(context, plans, goal).await?;
+    // Transfers side by side can complete a file though none of them had it all to hash.
+    files.retain(|file| report.unverified && file.is_on_disk() && file.awaits_digest());
+    if !files.is_empty() {
+        run_once(context, files.iter().map(|file| Plan::whole(file).quietly()).collect(), goal).await?;
+    }
+    Ok(report)
+}
+
+async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Result<Report> {
     let mut transfer = Transfer::new(context, goal);
     plans.into_iter().for_each(|plan| transfer.add(plan));
     let mut look = tokio::time::interval(LOOK_EVERY);
@@ -111,6 +124,7 @@ impl Transfer {
             queue: Queue::default(),
             readers: 0,
             reached_disk: false,
+            to_gpu: false,
             hashing: Arc::new(Semaphore::new(os::cores().min(Self::most_buffers(context)))),
             tasks: JoinSet::new(),
             report: Report::default(),
@@ -151,6 +165,7 @@ impl Transfer {
         let is_trusted = |block| sealed || entry.as_ref().is_some_and(|entry| entry.is_checked(block));
         self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
         for (block, job) in plan.jobs {
+            self.to_gpu |= job.uplink.is_some();
             let job = Job { lane, hasher: hasher.clone(), ..job };
             if file.as_remote().is_some() && !is_cached(block) {
                 self.add_missing(job);
@@ -168,7 +183,15 @@ impl Transfer {
     }
 
     fn start_readers(&mut self) {
-        let most = if self.reached_disk { os::cores().max(DISK_READERS) } else { os::cores() };
+        // Readers for a GPU each need pinned memory, and that many outrun its bus.
+        let cores = if self.to_gpu { os::cores().min(DISK_READERS) } else { os::cores() };
+        let most = if self.reached_disk { cores.max(DISK_READERS) } else { cores };
+        let most = self
+            .context
+            .options
+            .tuning
+            .max_threads
+            .map_or(most, |set| if self.reached_disk { set } else { set.min(most) });
         let room = most.min(Self::most_buffers(&self.context)).saturating_sub(self.readers);
         let waiting = locked(&self.queue).len();
         for _ in 0..room.min(waiting) {

@@ -3,11 +3,13 @@
 import json
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
-PROGRAM = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute() / "release/mega"
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
+PROGRAM = Path(os.environ.get("TEST_PROGRAM", TARGET / "release/mega"))
 
 
 def start(*arguments, preexec_fn=None, **env):
@@ -64,6 +66,14 @@ def fails(kind, *arguments, **env):
     assert done.returncode == (2 if kind == "invalid_argument" else 1)
     assert error["hint"] and f"error: {error['message']}\nhint: {error['hint']}\n" in done.stderr
     return f"{error['message']}\n{error['hint']}"
+
+
+def on_gpu(*arguments, **env):
+    """The result of a function of `on_gpu.py`."""
+    command = [sys.executable, Path(__file__).with_name("on_gpu.py"), *arguments]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def wait_until(condition):

@@ -68,7 +68,7 @@ fn is_hex(text: &str, digits: usize) -> bool {
 }
 
 /// The token and its source, looked for as the hub's own client does.
-fn token() -> Option<(String, &'static str)> {
+pub(crate) fn token() -> Option<(String, &'static str)> {
     if let Some(token) = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")) {
         return Some((token, "the token in HF_TOKEN"));
     }

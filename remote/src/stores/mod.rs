@@ -1,6 +1,6 @@
 //! What differs between stores: addresses, credentials, listings and the meaning of a refusal.
 
-mod hub;
+pub(crate) mod hub;
 pub(crate) mod s3;
 mod web;
 

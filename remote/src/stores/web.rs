@@ -8,12 +8,13 @@ use super::{Request, Store, encode_path};
 use crate::reply::{Refusal, origin};
 use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Version};
 
-/// Query parameters of S3, CloudFront, GCS and Azure that say who may read, not what is read.
+/// Query parameters of S3 and GCS that say who may read, not what is read.
 const SIGNATURE_PREFIXES: [&str; 2] = ["x-amz-", "x-goog-"];
+/// The same for their older scheme, CloudFront and Azure. These common words count only beside the first of their row.
 #[rustfmt::skip]
-const SIGNATURE_NAMES: [&str; 23] = [
-    "awsaccesskeyid", "googleaccessid", "signature", "expires", "policy", "key-pair-id", "token",
-    "sig", "se", "st", "sp", "sv", "sr", "spr", "sip", "ss", "srt", "skoid", "sktid", "skt", "ske", "sks", "skv",
+const SIGNATURE_NAMES: [&[&str]; 2] = [
+    &["signature", "awsaccesskeyid", "googleaccessid", "expires", "policy", "key-pair-id"],
+    &["sig", "se", "st", "sp", "sv", "sr", "spr", "sip", "ss", "srt", "skoid", "sktid", "skt", "ske", "sks", "skv"],
 ];
 
 pub(super) struct Site {
@@ -29,11 +30,13 @@ impl Site {
         let path = percent_decode_str(&url.path()[1..]).decode_utf8_lossy().into_owned();
         Ok((Self { url, path: path.clone() }, path))
     }
-}
 
-fn is_signature(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    SIGNATURE_NAMES.contains(&&*name) || SIGNATURE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    fn is_signature(&self, name: &str) -> bool {
+        let name = name.to_ascii_lowercase();
+        let is_present = |wanted: &str| self.url.query_pairs().any(|(name, _)| name.eq_ignore_ascii_case(wanted));
+        SIGNATURE_NAMES.iter().any(|names| names.contains(&&*name) && is_present(names[0]))
+            || SIGNATURE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    }
 }
 
 #[async_trait]
@@ -43,7 +46,7 @@ impl Store for Site {
     }
 
     fn identity(&self, path: &str) -> String {
-        let mut query: Vec<_> = self.url.query_pairs().filter(|(name, _)| !is_signature(name)).collect();
+        let mut query: Vec<_> = self.url.query_pairs().filter(|(name, _)| !self.is_signature(name)).collect();
         query.sort();
         let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
         format!("{}/{}?{query}", origin(&self.url), encode_path(path))
@@ -62,13 +65,18 @@ impl Store for Site {
         Ok(None)
     }
 
-    async fn explain(&self, _: &Request, refusal: &Refusal<'_>) -> Error {
-        let signed = self.url.query_pairs().any(|(name, _)| is_signature(&name));
+    async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {
+        let signed = self.url.query_pairs().any(|(name, _)| self.is_signature(&name));
         let who = if signed || self.url.password().is_some() { "credentials from the URL" } else { "no credentials" };
         let mut error = refusal.error(who);
         if signed && matches!(error.kind, ErrorKind::AccessDenied | ErrorKind::InvalidArgument) {
             error.kind = ErrorKind::AccessDenied;
-            error.hint = "the URL's signature may have expired; sign it again, and what was fetched is kept".into();
+            error.hint = if request.url.path() == self.url.path() {
+                "the URL's signature may have expired; sign it again, and what was fetched is kept".into()
+            } else {
+                "the URL's signature may have expired, or cover only one file; from Python, list each shard's URL"
+                    .into()
+            };
         }
         error
     }
@@ -85,7 +93,8 @@ mod tests {
 
     #[test]
     fn signing_again_keeps_the_identity_and_other_parameters_change_it() {
-        assert_eq!(identity("https://me:pw@h/a%20b?v=1&X-Amz-Signature=s&Expires=1"), "https://h/a%20b?v=1");
+        assert_eq!(identity("https://me:pw@h/a%20b?v=1&X-Amz-Signature=s"), "https://h/a%20b?v=1");
         assert_eq!(identity("https://h/a%20b?sig=t&v=2"), "https://h/a%20b?v=2");
+        assert_eq!(identity("https://h/a?token=t&st=1"), "https://h/a?st=1&token=t");
     }
 }

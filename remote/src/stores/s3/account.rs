@@ -8,7 +8,7 @@ use aws_runtime::env_config::property::PropertiesKey;
 use aws_types::os_shim_internal::{Env, Fs};
 use url::{Host, Url};
 
-use super::credentials::Credentials;
+use super::credentials::{Credentials, likely_source};
 use crate::stores::{below, encode, parse_endpoint, variable};
 use crate::{Error, Result, Settings};
 
@@ -21,6 +21,7 @@ pub(crate) struct Account {
     /// Whether the bucket goes into the host name, if the profile says.
     virtual_hosts: Option<bool>,
     pub(super) credentials: Credentials,
+    pub likely_source: Option<String>,
 }
 
 impl Account {
@@ -49,10 +50,15 @@ impl Account {
         Ok(Self {
             endpoint: endpoint(settings, &profiles).map(|(url, from)| parse_endpoint(&url, from)).transpose()?,
             credentials: Credentials::new(settings, &region, profiles.selected_profile()),
+            likely_source: if settings.anonymous { Some("nowhere, as asked".into()) } else { likely_source(&profiles) },
             region,
             learnt: Mutex::default(),
             virtual_hosts,
         })
+    }
+
+    pub fn describe(&self) -> String {
+        format!("{} in {}", self.endpoint.as_ref().map_or("AWS".into(), crate::reply::origin), self.region)
     }
 
     /// Stands for the endpoint in cache keys. Bucket names are unique across the regions of an AWS partition.

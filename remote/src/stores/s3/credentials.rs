@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use aws_config::ecs::EcsCredentialsProvider;
 use aws_config::environment::EnvironmentVariableCredentialsProvider;
 use aws_config::imds::credentials::ImdsCredentialsProvider;
-use aws_config::profile::ProfileFileCredentialsProvider;
+use aws_config::profile::{ProfileFileCredentialsProvider, ProfileSet};
 use aws_config::provider_config::ProviderConfig;
 use aws_config::web_identity_token::WebIdentityTokenCredentialsProvider;
 use aws_credential_types::provider::ProvideCredentials;
@@ -19,6 +19,7 @@ use tokio::sync::Mutex;
 
 use crate::error::{Retry, root_cause};
 use crate::reply::header;
+use crate::stores::variable;
 use crate::{Error, ErrorKind, Result, Settings};
 
 pub(super) struct Keys {
@@ -114,6 +115,24 @@ impl Credentials {
         );
         let hint = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE; a public bucket needs --anonymous";
         Err(Error::new(ErrorKind::AccessDenied, message, hint))
+    }
+}
+
+/// The first source in the chain that is set up, going by the settings alone.
+pub(super) fn likely_source(profiles: &ProfileSet) -> Option<String> {
+    let is_set = |name: &str| variable(name).is_some();
+    let methods = ["role_arn", "sso_session", "sso_start_url", "credential_process", "aws_access_key_id"];
+    if is_set("AWS_ACCESS_KEY_ID") && is_set("AWS_SECRET_ACCESS_KEY") {
+        Some("the environment".into())
+    } else if let Some(method) = methods.into_iter().find(|method| profiles.get(method).is_some()) {
+        Some(format!("the profile `{}` ({method})", profiles.selected_profile()))
+    } else if is_set("AWS_WEB_IDENTITY_TOKEN_FILE") {
+        Some("web identity".into())
+    } else if is_set("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI") || is_set("AWS_CONTAINER_CREDENTIALS_FULL_URI") {
+        Some("the container".into())
+    } else {
+        let disabled = variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        (!disabled).then(|| "instance metadata, if this machine has it".into())
     }
 }
 

@@ -1,6 +1,9 @@
 //! This crate's operating-system calls.
 #![allow(unsafe_code)]
 
+mod mounts;
+pub(crate) mod numa;
+
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -10,6 +13,9 @@ use std::sync::OnceLock;
 
 use memmap2::MmapRaw;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::mounts::describe_filesystem;
+pub(crate) use self::mounts::mounts_of_type;
 use crate::{Error, Result};
 
 pub(crate) fn user_cache_dir() -> Option<PathBuf> {
@@ -73,9 +79,17 @@ pub(crate) fn read_at(file: &File, into: &mut [u8], offset: u64) -> io::Result<u
     file.read_at(into, offset)
 }
 
+pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    file.write_all_at(bytes, offset)
+}
+
 /// A second descriptor of `file` that bypasses the page cache. It works for a file that was renamed or deleted.
-pub(crate) fn reopen_direct(file: &File) -> io::Result<File> {
-    File::options().read(true).custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+pub(crate) fn reopen_direct(file: &File, write: bool) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .write(write)
+        .custom_flags(libc::O_DIRECT)
+        .open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 /// Whether the page of the mapped file at `offset` is in the page cache. Where the kernel will not tell, it says yes.

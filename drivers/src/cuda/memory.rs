@@ -1,0 +1,135 @@
+//! Memory that a GPU addresses. The host never dereferences it, so copies into it need no exclusive borrow.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use cudarc::driver::{result, sys};
+
+use super::Gpu;
+use crate::Result;
+
+/// An allocation. Dropping it waits for all work on the GPU first, since kernels of others may still be using it.
+pub struct DeviceMemory {
+    whole: DeviceSlice<'static>,
+    /// Whose it is, unless it is ours to free.
+    owner: Option<Box<dyn Send + Sync>>,
+}
+
+/// A part of a [`DeviceMemory`].
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceSlice<'a> {
+    pub(crate) gpu: &'static Gpu,
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    memory: PhantomData<&'a ()>,
+}
+
+impl DeviceMemory {
+    /// `len` bytes of any content, aligned to 256.
+    ///
+    /// They come from `cuMemAlloc`. Memory from a pool is closed to GPUDirect and to other GPUs.
+    pub fn allocate(gpu: &'static Gpu, len: usize) -> Result<Self> {
+        // SAFETY: the host never reads the bytes in place.
+        Self::own(gpu, len, || unsafe { result::malloc_sync(len) })
+    }
+
+    /// The same in managed memory, which the driver moves between host and GPU.
+    pub fn managed(gpu: &'static Gpu, len: usize) -> Result<Self> {
+        // SAFETY: as above.
+        Self::own(gpu, len, || unsafe { result::malloc_managed(len, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL) })
+    }
+
+    fn own(
+        gpu: &'static Gpu,
+        len: usize,
+        get: impl FnOnce() -> std::result::Result<u64, result::DriverError>,
+    ) -> Result<Self> {
+        let address = if len == 0 { 0 } else { gpu.call(&format!("allocate {len} bytes"), get)? };
+        Ok(Self { whole: DeviceSlice { gpu, address, len, memory: PhantomData }, owner: None })
+    }
+
+    /// Memory that is someone else's.
+    ///
+    /// # Safety
+    /// `gpu` must be able to reach `len` bytes at `address` until `owner` is dropped, and no Rust reference may cover
+    /// them.
+    pub unsafe fn foreign(gpu: &'static Gpu, address: u64, len: usize, owner: Box<dyn Send + Sync>) -> Self {
+        Self { whole: DeviceSlice { gpu, address, len, memory: PhantomData }, owner: Some(owner) }
+    }
+
+    /// All of it.
+    pub fn all(&self) -> DeviceSlice<'_> {
+        self.whole
+    }
+}
+
+impl std::fmt::Debug for DeviceMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.whole.fmt(f)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        let DeviceSlice { gpu, address, len, .. } = self.whole;
+        // These fail when the context is lost, and its memory with it, or in a forked child.
+        let _ = gpu.finish_all();
+        if self.owner.is_none() && len > 0 {
+            // SAFETY: the address came from the driver, and nothing uses it now.
+            let _ = gpu.call("free memory", || unsafe { result::free_sync(address) });
+        }
+    }
+}
+
+impl DeviceSlice<'_> {
+    /// The GPU that it is on.
+    pub fn gpu(self) -> &'static Gpu {
+        self.gpu
+    }
+
+    /// Its addresses on that GPU.
+    pub fn addresses(self) -> Range<u64> {
+        self.address..self.address + self.len as u64
+    }
+
+    /// A part of it.
+    pub fn part(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "a range past the end of device memory");
+        Self { address: self.address + range.start as u64, len: range.len(), ..self }
+    }
+
+    /// Copies it to the host, after all copies that this crate has started.
+    pub fn read(self, into: &mut [u8]) -> Result<()> {
+        assert_eq!(into.len(), self.len);
+        // SAFETY: the lengths are equal, and `into` stays borrowed until the stream has finished.
+        let copy = || unsafe { result::memcpy_dtoh_async(into, self.address, self.gpu.stream) };
+        self.gpu.call("copy from memory", copy).and(self.gpu.finish_copies())
+    }
+
+    /// Starts a copy from `source`, which is on the same GPU. [`Gpu::finish_copies`] waits for it.
+    pub fn start_copy(self, source: DeviceSlice<'_>) -> Result<()> {
+        assert!(source.len == self.len && std::ptr::eq(source.gpu, self.gpu));
+        // SAFETY: the lengths are equal, and neither allocation is freed before the GPU is idle.
+        self.gpu.call("copy", || unsafe {
+            result::memcpy_dtod_async(self.address, source.address, self.len, self.gpu.stream)
+        })
+    }
+
+    /// # Safety
+    /// `bytes` must stay as they are until the copy has finished.
+    pub(super) unsafe fn start_write(self, bytes: &[u8]) -> std::result::Result<(), result::DriverError> {
+        assert_eq!(bytes.len(), self.len);
+        // SAFETY: the lengths are equal, and the caller keeps the source.
+        unsafe { result::memcpy_htod_async(self.address, bytes, self.gpu.stream) }
+    }
+}
+
+impl Gpu {
+    /// Copies each source to its slice of this GPU, and waits.
+    pub fn write(&self, copies: &[(DeviceSlice<'_>, &[u8])]) -> Result<()> {
+        assert!(copies.iter().all(|(to, _)| std::ptr::eq(to.gpu, self)));
+        // SAFETY: the sources stay borrowed until the stream has finished, which is waited for after a failure too.
+        let start = || copies.iter().try_for_each(|(to, bytes)| unsafe { to.start_write(bytes) });
+        self.call("copy to memory", start).and(self.finish_copies())
+    }
+}

@@ -1,0 +1,177 @@
+//! GPUs, through cudarc's thin layer over the driver.
+//!
+//! All copies to and from a GPU go through one stream of ours, in its primary context, which PyTorch uses too. A call
+//! makes that context current only while it lasts, so it is safe on the caller's threads.
+#![allow(unsafe_code)]
+
+mod memory;
+mod pinned;
+
+use std::ffi::CStr;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+pub use self::memory::{DeviceMemory, DeviceSlice};
+pub use self::pinned::Pinned;
+use crate::{Error, Result};
+
+/// A GPU. It is set up once, and lasts as long as the process.
+#[derive(Debug)]
+pub struct Gpu {
+    ordinal: usize,
+    device: sys::CUdevice,
+    context: sys::CUcontext,
+    stream: sys::CUstream,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Gpu {}
+// SAFETY: as above.
+unsafe impl Sync for Gpu {}
+
+/// Puts the thread's earlier context back when it is dropped.
+pub(crate) struct Current(sys::CUcontext);
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: this was the thread's context a moment ago, or is null.
+        let _ = unsafe { result::ctx::set_current(self.0) };
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// Words a failure to do `action`.
+    fn doing(self, action: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T> Doing<T> for std::result::Result<T, DriverError> {
+    fn doing(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|DriverError(code)| {
+            let hint = match code {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => "free some GPU memory, or load fewer tensors at a time",
+                CUresult::CUDA_ERROR_NO_DEVICE => "check CUDA_VISIBLE_DEVICES; start a container with `--gpus all`",
+                CUresult::CUDA_ERROR_STUB_LIBRARY => "take the toolkit's `stubs` folder off LD_LIBRARY_PATH",
+                _ => "check the GPU with `nvidia-smi` and `mega doctor`",
+            };
+            Error::new(format!("cannot {action}: {code:?}"), hint)
+        })
+    }
+}
+
+/// Starts the driver, or says why it cannot be used.
+fn start() -> Result<()> {
+    static STARTED: OnceLock<Result<u32>> = OnceLock::new();
+    let started = STARTED.get_or_init(|| {
+        // SAFETY: this loads NVIDIA's library. Without the check, the first call to it would panic.
+        if !unsafe { sys::is_culib_present() } {
+            let hint = "install the NVIDIA driver, start the container with `--gpus all`, or use the device `cpu`";
+            return Err(Error::new("there is no NVIDIA driver: libcuda cannot be loaded", hint));
+        }
+        result::init().doing("start CUDA").map(|()| std::process::id())
+    });
+    if started.clone()? != std::process::id() {
+        return Err(Error::new("CUDA cannot be used after a fork", "start child processes with `spawn`"));
+    }
+    Ok(())
+}
+
+/// The CUDA version that the driver supports, and the name of each GPU. This makes no context.
+pub fn describe() -> Result<(String, Vec<String>)> {
+    start()?;
+    let mut version = 0;
+    // SAFETY: `version` outlives the call.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().doing("ask the driver's version")?;
+    let name = |ordinal| result::device::get(ordinal).and_then(result::device::get_name);
+    let names = result::device::get_count().and_then(|count| (0..count).map(name).collect());
+    Ok((format!("{}.{}", version / 1000, version % 1000 / 10), names.doing("list the GPUs")?))
+}
+
+impl Gpu {
+    /// The GPU with this number. The first call for each takes long.
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+        start()?;
+        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(gpu) = gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
+            return Ok(gpu);
+        }
+        let count = result::device::get_count().doing("count the GPUs")?;
+        if ordinal >= count as usize {
+            let message = format!("there is no cuda:{ordinal}; the number of visible GPUs is {count}");
+            return Err(Error::new(message, "check the device and CUDA_VISIBLE_DEVICES"));
+        }
+        let action = format!("set up cuda:{ordinal}");
+        let device = result::device::get(ordinal as i32).doing(&action)?;
+        // SAFETY: `device` came from the driver.
+        let context = unsafe { result::primary_ctx::retain(device) }.doing(&action)?;
+        let mut gpu = Self { ordinal, device, context, stream: result::stream::null() };
+        gpu.stream = gpu.call(&action, || result::stream::create(result::stream::StreamKind::NonBlocking))?;
+        Ok(gpus.push_mut(Box::leak(Box::new(gpu))))
+    }
+
+    /// The `N` of `cuda:N`.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    pub(crate) fn enter(&self) -> Result<Current> {
+        start()?;
+        let before = result::ctx::get_current().doing("ask for the CUDA context")?;
+        // SAFETY: the context is retained for good.
+        unsafe { result::ctx::set_current(self.context) }.doing("enter the CUDA context")?;
+        Ok(Current(before.unwrap_or(std::ptr::null_mut())))
+    }
+
+    pub(crate) fn call<T>(
+        &self,
+        action: &str,
+        call: impl FnOnce() -> std::result::Result<T, DriverError>,
+    ) -> Result<T> {
+        let _current = self.enter()?;
+        call().doing(format_args!("{action} on cuda:{}", self.ordinal))
+    }
+
+    fn has(&self, attribute: Attribute) -> bool {
+        // SAFETY: `device` came from the driver.
+        unsafe { result::device::get_attribute(self.device, attribute) }.is_ok_and(|value| value != 0)
+    }
+
+    /// Whether the GPU reaches host memory through the host's own page tables, as on Grace and GB10.
+    pub fn shares_host_memory(&self) -> bool {
+        self.has(Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)
+    }
+
+    pub(crate) fn registers_read_only(&self) -> bool {
+        self.has(Attribute::CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)
+    }
+
+    /// Its place on the PCI bus, as Linux spells it.
+    pub fn pci_address(&self) -> Option<String> {
+        let mut text = [0; 32];
+        // SAFETY: the driver writes at most 31 bytes to `text`.
+        unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, self.device) }.result().ok()?;
+        Some(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.to_ascii_lowercase())
+    }
+
+    /// Its locally unique identifier, by which Direct3D finds the same GPU.
+    #[cfg(windows)]
+    pub(crate) fn luid(&self) -> Result<[u8; 8]> {
+        let (mut luid, mut mask) = ([0u8; 8], 0);
+        // SAFETY: the driver writes eight bytes to `luid`, and one number to `mask`.
+        let asked = unsafe { sys::cuDeviceGetLuid(luid.as_mut_ptr().cast(), &mut mask, self.device) };
+        asked.result().doing("identify the GPU").map(|()| luid)
+    }
+
+    /// Waits for the copies that this crate has started.
+    pub fn finish_copies(&self) -> Result<()> {
+        // SAFETY: the stream is never destroyed.
+        self.call("finish copying", || unsafe { result::stream::synchronize(self.stream) })
+    }
+
+    /// Waits for all of the process's work on this GPU, whichever stream it is on.
+    pub fn finish_all(&self) -> Result<()> {
+        self.call("wait for earlier work", result::ctx::synchronize)
+    }
+}

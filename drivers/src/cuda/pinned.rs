@@ -1,0 +1,89 @@
+//! Host memory that a GPU copies from while the host goes on.
+
+use std::ffi::c_void;
+use std::ops::Range;
+
+use cudarc::driver::{result, sys};
+
+use super::{DeviceSlice, Gpu};
+use crate::Result;
+
+/// Direct I/O needs this, and the driver does not promise it.
+const ALIGNMENT: usize = 4096;
+
+/// A page-aligned, page-locked buffer. Its bytes cannot be reached while a copy from it is under way.
+#[derive(Debug)]
+pub struct Pinned {
+    gpu: &'static Gpu,
+    allocation: *mut c_void,
+    len: usize,
+    /// Marks the end of the copies from it.
+    event: sys::CUevent,
+    sending: bool,
+}
+
+// SAFETY: it owns its bytes, and the driver's handles may be used from any thread.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    /// `len` zeroed bytes.
+    pub fn allocate(gpu: &'static Gpu, len: usize) -> Result<Self> {
+        // A thread that waits for the event sleeps, which leaves its core to the readers.
+        let event = gpu.call("make an event", || result::event::create(sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC))?;
+        let mut pinned = Self { gpu, allocation: std::ptr::null_mut(), len, event, sending: false };
+        // No flags: write-combined memory would be slow to take a CRC of.
+        // SAFETY: the bytes are zeroed before anything reads them.
+        unsafe {
+            pinned.allocation = gpu.call("pin host memory", || result::malloc_host(len + ALIGNMENT, 0))?;
+            pinned.start().write_bytes(0, len);
+        }
+        Ok(pinned)
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.allocation.cast::<u8>().map_addr(|address| address.next_multiple_of(ALIGNMENT))
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        if self.sending {
+            // SAFETY: the event lives as long as `self`.
+            self.gpu.call("finish copying", || unsafe { result::event::synchronize(self.event) })?;
+            self.sending = false;
+        }
+        Ok(())
+    }
+
+    /// The bytes, once the copies from them have finished.
+    pub fn bytes(&mut self) -> Result<&mut [u8]> {
+        self.wait()?;
+        // SAFETY: they are initialised and ours, and the GPU is done with them.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) })
+    }
+
+    /// Starts to copy each range of the buffer to its slice.
+    pub fn send<'a>(&mut self, mut copies: impl Iterator<Item = (DeviceSlice<'a>, Range<usize>)>) -> Result<()> {
+        self.sending = true;
+        // SAFETY: `bytes` and `drop` wait for the event, which is recorded behind these copies even if one fails.
+        self.gpu.call("copy to memory", || unsafe {
+            let bytes = std::slice::from_raw_parts(self.start(), self.len);
+            let started = copies.try_for_each(|(to, range)| {
+                assert!(std::ptr::eq(to.gpu, self.gpu));
+                to.start_write(&bytes[range])
+            });
+            started.and(result::event::record(self.event, self.gpu.stream))
+        })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // If the wait fails, the GPU may still read the memory, so it is leaked.
+        if self.wait().is_ok() {
+            // SAFETY: both came from the driver, and nothing uses them now.
+            let _ = self.gpu.call("free pinned memory", || unsafe {
+                result::event::destroy(self.event)?;
+                if self.allocation.is_null() { Ok(()) } else { result::free_host(self.allocation) }
+            });
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Takes each shard by the backend that suits it. Under `auto`, one that a driver fails on goes by nogds instead.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::read::Outcome;
+use super::{Model, Route};
+use crate::backends::Target;
+use crate::backends::destination::{ASKED_FOR, Choice, Destination};
+use crate::backends::staged::{Engine, Order};
+use crate::runtime::{blocking, stoppable};
+use crate::transfer::{self, Goal, Plan};
+use crate::{Backend, Error, Result};
+
+/// The shards that one engine is to read.
+struct Share {
+    engine: Arc<dyn Engine>,
+    backend: Backend,
+    reason: &'static str,
+    shards: Vec<usize>,
+    orders: Vec<Order>,
+}
+
+impl Model {
+    /// `targets` gives a shard's, and is called again for one that starts over.
+    pub(super) async fn copy(
+        &self,
+        shards: Vec<usize>,
+        mut targets: impl FnMut(usize) -> Vec<Target>,
+        destination: &Arc<Destination>,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let context = &self.0.context;
+        let file = |shard: usize| &self.0.shards[shard].file;
+        let unsealed: Vec<_> = shards.iter().copied().filter(|shard| !file(*shard).is_whole()).collect();
+        if context.options.backend.needs_whole_files() {
+            let plans = unsealed.iter().map(|shard| Plan::whole(file(*shard)));
+            outcome.fetched |= transfer::store(context, plans.collect(), false).await?.fetched;
+        }
+
+        let (mut shares, mut by_nogds) = (Vec::<Share>::new(), Vec::new());
+        for (shard, choice, path) in self.choose(shards, destination).await? {
+            match choice {
+                Choice::NoGds(reason) => by_nogds.push((shard, reason.to_owned())),
+                Choice::Unusable(backend, error) => by_nogds.push((shard, self.fall_back(shard, backend, error)?)),
+                Choice::Driver(backend, engine, file, reason) => {
+                    let share = match shares.iter().position(|share| Arc::ptr_eq(&share.engine, &engine)) {
+                        Some(known) => &mut shares[known],
+                        None => {
+                            shares.push_mut(Share { engine, backend, reason, shards: Vec::new(), orders: Vec::new() })
+                        }
+                    };
+                    share.shards.push(shard);
+                    share.orders.push(Order { file, path, targets: targets(shard) });
+                }
+            }
+        }
+        for Share { engine, backend, reason, shards, orders } in shares {
+            let size = |order: &Order| order.targets.iter().map(|target| target.window.len() as u64).sum::<u64>();
+            let sizes: Vec<_> = orders.iter().map(size).collect();
+            let results = self.drive(engine, orders, sizes.iter().sum()).await;
+            for ((shard, size), result) in shards.into_iter().zip(sizes).zip(results) {
+                file(shard).check_unwritten()?;
+                if let Err(error) = result {
+                    by_nogds.push((shard, self.fall_back(shard, backend, error.into())?));
+                    continue;
+                }
+                if file(shard).info().is_some() && !unsealed.contains(&shard) {
+                    context.from_cache.fetch_add(size, Relaxed);
+                }
+                let gds_mode = if backend == Backend::Gds { Some(destination.gds()?.driver.mode()) } else { None };
+                let route = Route { file: file(shard).label.clone(), backend, reason: reason.into(), gds_mode };
+                outcome.routes.entry(shard).or_insert(route);
+            }
+        }
+        if let Some(refusal) = destination.refusal_to_register() {
+            context.warn(
+                "register",
+                format!("copying from mapped pages that are not registered, which is slower: {refusal}"),
+            );
+        }
+
+        let plan =
+            |(shard, _): &(usize, _)| Plan::into_memory(file(*shard), targets(*shard), destination.uplink.clone());
+        let report = transfer::run(context, by_nogds.iter().map(plan).collect(), Goal::Memory).await?;
+        if let Some(gpu) = destination.gpu() {
+            blocking(|| gpu.finish_copies()).await?;
+        }
+        outcome.fetched |= report.fetched;
+        let backend = if context.options.backend == Backend::Unified { Backend::Unified } else { Backend::NoGds };
+        for (shard, reason) in by_nogds {
+            // A local file has no CRCs on record.
+            outcome.checked.extend(Some(shard).filter(|_| !report.unverified && file(shard).info().is_some()));
+            outcome.routes.entry(shard).or_insert(Route {
+                file: file(shard).label.clone(),
+                backend,
+                reason,
+                gds_mode: None,
+            });
+        }
+        Ok(())
+    }
+
+    async fn choose(
+        &self,
+        shards: Vec<usize>,
+        destination: &Arc<Destination>,
+    ) -> Result<Vec<(usize, Choice, std::path::PathBuf)>> {
+        let (model, destination) = (self.clone(), destination.clone());
+        let choose = move |shard: usize| {
+            let (file, backend) = (&model.0.shards[shard].file, model.0.context.options.backend);
+            let chosen = file
+                .with_whole(|whole, path| Ok((destination.choose(whole, path, file.info().is_none()), path.into())));
+            let (choice, path) = match chosen {
+                Ok(chosen) => chosen,
+                Err(error) if backend.needs_whole_files() => return Err(Error::io("read", &file.label, &error)),
+                Err(_) if backend == Backend::Auto => {
+                    (Choice::NoGds("not yet sealed in the cache"), Default::default())
+                }
+                Err(_) => (Choice::NoGds(ASKED_FOR), Default::default()),
+            };
+            Ok((shard, choice, path))
+        };
+        blocking(move || shards.into_iter().map(choose).collect()).await
+    }
+
+    async fn drive(&self, engine: Arc<dyn Engine>, orders: Vec<Order>, size: u64) -> Vec<mega_drivers::Result<()>> {
+        let context = self.0.context.clone();
+        context.total.fetch_add(size, Relaxed);
+        stoppable(move |stop| {
+            let uncounted = std::sync::atomic::AtomicU64::new(size);
+            let count = |bytes| {
+                uncounted.fetch_sub(bytes, Relaxed);
+                context.done.fetch_add(bytes, Relaxed);
+            };
+            let results = engine.read(orders, stop, &count);
+            count(uncounted.load(Relaxed));
+            results
+        })
+        .await
+    }
+
+    /// Under `auto`, warns once and gives the reason to report. A backend that was asked for by name fails.
+    fn fall_back(&self, shard: usize, backend: Backend, error: Error) -> Result<String> {
+        let (context, file) = (&self.0.context, &self.0.shards[shard].file.label);
+        if context.options.backend != Backend::Auto {
+            return Err(error.and(&format!(" (reading `{file}` by {backend})")));
+        }
+        let advice = "`mega doctor` says more, and asking for nogds silences this";
+        context.warn(&backend.to_string(), format!("reading `{file}` by nogds, not {backend}: {error}; {advice}"));
+        Ok(format!("{backend} is unusable: {error}"))
+    }
+}

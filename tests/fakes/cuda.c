@@ -1,0 +1,217 @@
+/* libcuda with two GPUs. The host cannot touch their memory, and no copy happens until something waits for it. */
+#include "fake.h"
+#include <sched.h>
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_SUPPORTED = 801 };
+enum kind { FREE, DEVICE, MANAGED, PINNED, REGISTERED, KINDS };
+
+struct region { enum kind kind; char *start, *bytes; size_t len; int *context; };
+struct copy { char *to; const char *from; size_t len; };
+struct stream { int *context; struct copy *copies; size_t queued, done; };
+struct event { struct stream *stream; size_t position; };
+
+static int contexts[2];
+static __thread int *current;
+static struct region regions[4096];
+static struct stream streams[16];
+static size_t region_count, stream_count;
+static long live[KINDS], bytes[KINDS], peak[KINDS], events, uploads, pageable_uploads, confined_uploads, event_waits;
+
+static struct region *find(const void *address) {
+    for (struct region *r = regions; r < regions + region_count; r++)
+        if (r->kind && r->start <= (char *)address && (char *)address < r->start + r->len) return r;
+    return NULL;
+}
+
+static void add(enum kind kind, char *start, char *shadow, size_t len) {
+    struct region *r = regions;
+    while (r->kind) r++;
+    REQUIRE(current && len > 0 && r < regions + 4095);
+    *r = (struct region){kind, start, shadow, len, current};
+    if (r == regions + region_count) region_count++;
+    live[kind]++, bytes[kind] += len;
+    if (bytes[kind] > peak[kind]) peak[kind] = bytes[kind];
+}
+
+static struct region drop(const void *start) {
+    struct region *r = find(start);
+    REQUIRE(r && r->start == start && r->context == current);
+    for (struct stream *s = streams; s < streams + stream_count; s++)
+        for (struct copy *c = s->copies + s->done; c < s->copies + s->queued; c++) {
+            bool is_in_use = (size_t)(c->to - r->bytes) < r->len || (size_t)(c->from - r->bytes) < r->len;
+            REQUIRE(!is_in_use);
+        }
+    struct region was = *r;
+    live[r->kind]--, bytes[r->kind] -= r->len, r->kind = FREE;
+    return was;
+}
+
+/* Where the bytes behind a GPU's address are. The fake cuFile calls this too. */
+char *fake_cuda_bytes(const void *address, size_t len) {
+    LOCKED;
+    struct region *r = find(address);
+    if (!r && fault("shared_memory")) return (char *)address;
+    REQUIRE(r && r->context == current && (char *)address + len <= r->start + r->len);
+    return r->bytes + ((char *)address - r->start);
+}
+
+static int queue(struct stream *stream, char *to, const char *from, size_t len) {
+    REQUIRE(stream && stream->context == current && len > 0);
+    stream->copies = realloc(stream->copies, (stream->queued + 1) * sizeof *stream->copies);
+    stream->copies[stream->queued++] = (struct copy){to, from, len};
+    return 0;
+}
+
+static int run(struct stream *stream, size_t until) {
+    for (; stream->done < until; stream->done++) {
+        struct copy copy = stream->copies[stream->done];
+        memcpy(copy.to, copy.from, copy.len);
+    }
+    return 0;
+}
+
+int cuInit(unsigned flags) { return fault("no_device") ? NO_DEVICE : 0; }
+int cuDriverGetVersion(int *version) { return *version = 12080, 0; }
+int cuDeviceGetCount(int *count) { return *count = 2, 0; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, ordinal < 2 ? 0 : INVALID_VALUE; }
+int cuDeviceGetName(char *name, int len, int device) { return snprintf(name, len, "Fake GPU %d", device), 0; }
+int cuDeviceGetPCIBusId(char *id, int len, int device) { return snprintf(id, len, "0000:FA:0%d.0", device), 0; }
+int cuDevicePrimaryCtxRetain(int **context, int device) { return *context = &contexts[device], 0; }
+int cuCtxGetCurrent(int **context) { return *context = current, 0; }
+int cuCtxSetCurrent(int *context) { return current = context, 0; }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    enum { USES_HOST_PAGE_TABLES = 100, READ_ONLY_REGISTER = 113 };
+    *value = attribute == USES_HOST_PAGE_TABLES ? fault("shared_memory")
+                                                : attribute == READ_ONLY_REGISTER && !fault("no_read_only");
+    return 0;
+}
+
+int cuCtxSynchronize(void) {
+    LOCKED;
+    REQUIRE(current);
+    for (struct stream *s = streams; s < streams + stream_count; s++)
+        if (s->context == current) run(s, s->queued);
+    return 0;
+}
+
+int cuStreamCreate(struct stream **stream, unsigned flags) {
+    LOCKED;
+    REQUIRE(current && stream_count < 16);
+    return (*stream = &streams[stream_count++])->context = current, 0;
+}
+
+int cuStreamSynchronize(struct stream *stream) {
+    LOCKED;
+    return fault("skip_stream_waits") ? 0 : run(stream, stream->queued);
+}
+
+int cuEventCreate(struct event **event, unsigned flags) {
+    LOCKED;
+    REQUIRE(current);
+    return events++, *event = calloc(1, sizeof **event), 0;
+}
+
+int cuEventRecord(struct event *event, struct stream *stream) {
+    LOCKED;
+    return *event = (struct event){stream, stream->queued}, 0;
+}
+
+int cuEventSynchronize(struct event *event) {
+    LOCKED;
+    event_waits++;
+    return !event->stream || fault("skip_event_waits") ? 0 : run(event->stream, event->position);
+}
+
+int cuEventDestroy_v2(struct event *event) {
+    LOCKED;
+    return events--, free(event), 0;
+}
+
+/* As the real one's, the fake's allocations are aligned to 256 bytes and no more, and hold junk. */
+static char *junk(size_t len) { return (char *)memset(valloc(len + 256), 0xAB, len + 256) + 256; }
+
+int cuMemAlloc_v2(char **address, size_t len) {
+    LOCKED;
+    if (getenv("FAKE_GPU_BYTES") && bytes[DEVICE] + (long)len > atol(getenv("FAKE_GPU_BYTES"))) return OUT_OF_MEMORY;
+    *address = (char *)mmap(NULL, len + 256, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 256;
+    return add(DEVICE, *address, junk(len), len), 0;
+}
+
+int cuMemAllocManaged(char **address, size_t len, unsigned flags) {
+    LOCKED;
+    return *address = junk(len), add(MANAGED, *address, *address, len), 0;
+}
+
+int cuMemFree_v2(char *address) {
+    LOCKED;
+    struct region was = drop(address);
+    REQUIRE(was.kind == DEVICE || was.kind == MANAGED);
+    if (was.kind == DEVICE) munmap(address - 256, was.len + 256);
+    return free(was.bytes - 256), 0;
+}
+
+int cuMemHostAlloc(char **address, size_t len, unsigned flags) {
+    LOCKED;
+    bool is_write_combined = flags & 4;
+    REQUIRE(!is_write_combined);
+    return *address = junk(len), add(PINNED, *address, *address, len), 0;
+}
+
+int cuMemFreeHost(char *address) {
+    LOCKED;
+    REQUIRE(drop(address).kind == PINNED);
+    return free(address - 256), 0;
+}
+
+int cuMemHostRegister_v2(char *address, size_t len, unsigned flags) {
+    enum { READ_ONLY = 8, POPULATE_WRITE = 23 };
+    LOCKED;
+    REQUIRE((uintptr_t)address % 4096 == 0 && !find(address) && !find(address + len - 1));
+    if (fault("no_register") || (flags & READ_ONLY && fault("no_read_only"))) return NOT_SUPPORTED;
+    if (!(flags & READ_ONLY) && madvise(address, len, POPULATE_WRITE) && errno != EINVAL) return INVALID_VALUE;
+    return add(REGISTERED, address, address, len), 0;
+}
+
+int cuMemHostUnregister(char *address) {
+    LOCKED;
+    REQUIRE(drop(address).kind == REGISTERED);
+    return 0;
+}
+
+int cuMemHostGetDevicePointer_v2(char **device, char *host, unsigned flags) {
+    return *device = fake_cuda_bytes(host, 1), 0;
+}
+
+int cuMemcpyHtoDAsync_v2(char *to, const char *from, size_t len, struct stream *stream) {
+    LOCKED;
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof cores, &cores);
+    struct region *source = find(from);
+    REQUIRE(!source || (source->kind != DEVICE && from + len <= source->start + source->len));
+    uploads++, pageable_uploads += !source, confined_uploads += CPU_COUNT(&cores) == 1;
+    return queue(stream, fake_cuda_bytes(to, len), from, len);
+}
+
+int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t len, struct stream *stream) {
+    LOCKED;
+    return queue(stream, to, fake_cuda_bytes(from, len), len);
+}
+
+int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t len, struct stream *stream) {
+    LOCKED;
+    return queue(stream, fake_cuda_bytes(to, len), fake_cuda_bytes(from, len), len);
+}
+
+long fake_cuda_device_bytes(void) { return bytes[DEVICE]; }
+
+__attribute__((destructor)) static void finish(void) {
+    const char *names[] = {"", "device", "managed", "pinned", "registered"};
+    char name[32];
+    for (int kind = DEVICE; kind < KINDS; kind++) {
+        sprintf(name, "live_%s", names[kind]), report(name, live[kind]);
+        sprintf(name, "peak_%s", names[kind]), report(name, peak[kind]);
+    }
+    report("live_events", events), report("event_waits", event_waits), report("uploads", uploads);
+    report("pageable_uploads", pageable_uploads), report("confined_uploads", confined_uploads);
+}

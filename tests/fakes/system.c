@@ -1,0 +1,42 @@
+/* Preloaded. Shows the files that describe the machine from under FAKE_ROOT, and spoils reads. */
+#include "fake.h"
+#include <stdarg.h>
+
+#define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+
+static const char *moved(const char *path, char *room) {
+    static const char *const starts[] = {
+        "/proc/modules", "/proc/sys/kernel/osrelease", "/proc/self/mounts", "/dev/nvidia", "/run/udev",
+        "/etc/cufile.json", "/sys/bus/pci/devices/0000:fa:", NULL,
+    };
+    for (int n = 0; getenv("FAKE_ROOT") && path && starts[n]; n++)
+        if (!strncmp(path, starts[n], strlen(starts[n]))) return snprintf(room, 4096, "%s%s", getenv("FAKE_ROOT"), path), room;
+    return path;
+}
+
+static int chosen_errno(void) { return atoi(getenv("FAKE_ERRNO") ?: "22"); }
+
+int open64(const char *path, int flags, ...) {
+    char room[4096];
+    va_list rest;
+    va_start(rest, flags);
+    int fd = REAL(open64)(moved(path, room), flags, va_arg(rest, int));
+    va_end(rest);
+    if (fd >= 0 && flags & O_DIRECT && fault("direct_open") && is_chosen(fd)) return close(fd), errno = chosen_errno(), -1;
+    return fd;
+}
+
+FILE *fopen64(const char *path, const char *mode) {
+    char room[4096];
+    return REAL(fopen64)(moved(path, room), mode);
+}
+
+ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
+    static __thread unsigned calls;
+    bool is_direct = fcntl(fd, F_GETFL) & O_DIRECT;
+    if (is_direct && fault("direct_read") && is_chosen(fd)) return errno = chosen_errno(), -1;
+    if (fault("short") && ++calls % 3 == 0) return errno = EINTR, -1;
+    if (fault("short") && len > 4096) len = is_direct ? len / 8192 * 4096 : len / 2 + 1;
+    if (fault("early_end") && offset > 1 << 20 && is_chosen(fd)) return 0;
+    return REAL(pread64)(fd, into, len, offset);
+}
