@@ -33,7 +33,7 @@ total = sum(int(t.reshape(-1).view(torch.uint8)[::4096].sum()) for t in tensors.
 print(json.dumps([seconds, held, total]))
 """
 PINNED_COPY = (
-    "source, target = torch.empty(STEP, dtype=torch.uint8, pin_memory=gpu), torch.empty(SIZE, dtype=torch.uint8, device=DEVICE)",
+    "source = torch.ones(STEP, dtype=torch.uint8, pin_memory=gpu); target = source.new_empty(SIZE, device=DEVICE)",
     "for part in target.split(STEP): part.copy_(source[: len(part)], non_blocking=True)",
 )
 DISK = (
@@ -108,9 +108,7 @@ def compare(folder: Path, device: str, runs: int, resident: bool) -> None:
     medians = {name: statistics.median(seconds for seconds, *_ in runs) for name, runs in results.items()}
     limit = max(seconds for name, seconds in medians.items() if name.startswith("limit"))
     for name, seconds in medians.items():
-        print(
-            f"{name:24} {seconds:7.3f} s  {seconds / limit:5.2f} x the limit  holds {results[name][-1][1] / 1e6:6.0f} MB"
-        )
+        print(f"{name:24} {seconds:7.3f} s  {seconds / limit:5.2f} x limit  holds {results[name][-1][1] / 1e6:6.0f} MB")
 
 
 if __name__ == "__main__":
