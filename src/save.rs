@@ -67,7 +67,7 @@ fn write(
     let failed = |error| Error::io("write", &label, &error);
     let draft = Draft::beside(path).map_err(failed)?;
     let by_gds = for_gds.map(|destination| {
-        let (pool, direct) = (destination.gds()?, destination.reopen_for_gds(&draft.file, true)?);
+        let (pool, direct) = (destination.gds_for(&draft.path)?, destination.reopen_for_gds(&draft.file, true)?);
         draft.file.set_len(contents.len).map_err(failed)?;
         contents.write_gds(&pool, direct, stop)
     });

@@ -134,7 +134,7 @@ impl TensorInfo {
 }
 
 /// A tensor in memory. It is the caller's: writable, aligned, and valid whatever happens to the model or the cache.
-/// Dropping one that is on a GPU waits for all work on that GPU.
+/// Freeing one that is on a GPU waits for all work on that GPU.
 #[derive(Debug)]
 pub struct Tensor {
     pub(crate) info: TensorInfo,
@@ -152,7 +152,7 @@ impl Tensor {
     }
 
     /// A tensor in memory that is the caller's, to read into or to save. `owner` is dropped when the tensor is, which
-    /// can be a little after a cancelled call has returned.
+    /// can be a little after a failed or cancelled call has returned: until then it may be written to.
     ///
     /// # Safety
     /// There must be `info.size` initialised bytes at `address` on `device` until `owner` is dropped. Nothing else may

@@ -74,6 +74,8 @@ def test_auto_goes_by_where_the_bytes_are_and_says_so(machine, model, cache):
     assert machine.counts()["cufile_opens"] == 0
     evict(cache)
     assert choices(*GPU) == {("gds", "not in the page cache", "unknown", False)}
+    assert choices(*GPU, FAKE_FAULTS="blind_mincore") == {("gds", "not in the page cache", "unknown", False)}
+    evict(cache)
     assert choices(*GPU, MEGA_GDS_COMPAT="off") == {("gds", "not in the page cache", "direct", False)}
     assert choices(*GPU, MEGA_GDS_COMPAT="on") == {("nogds", "the settings rule GDS out", None, True)}
     assert choices(*GPU, "--nogds", MEGA_BACKEND="gds") == {("nogds", "asked for", None, True)}
@@ -181,6 +183,7 @@ def test_a_load_takes_the_model_and_a_bounded_staging_area(machine, large, backe
         counts = machine.counts()
         assert loaded["tensors"] == large.digests and counts["pageable_uploads"] == 0
         assert 210_000_000 <= counts["peak_device"] <= 210_000_000 + budget / 2 * 1.01
+        assert counts["peak_rounded"] <= 210_000_000 * 65 / 64 + 1.25 * budget + (2 << 20)
         assert counts["peak_pinned"] + counts["peak_registered"] <= budget
 
 
@@ -296,3 +299,21 @@ def test_the_mapping_api_gives_host_and_device_views(machine, model):
     assert done.stdout.splitlines()[:3] == [f"host {digest}", f"device {digest}", f"own list {digest}"], done.stderr
     now, peak, nanos = map(int, done.stdout.splitlines()[3].split()[1::2])
     assert now == 0 and 2_500_000 <= peak == machine.counts()["peak_registered"] < 2_600_000 and nanos > 0
+
+
+def test_auto_avoids_a_filesystem_that_cufile_would_read_in_compat_mode(machine, model):
+    machine.write("proc/self/mounts", "overlay / overlay rw 0 0\n")
+    evict(model.folder)
+    loaded = load(model.folder, *GPU, **machine.env())
+    assert backends(loaded) == ["nogds"] * 3 and "no direct path for overlay" in warnings(loaded)[0]
+
+
+def test_refused_batches_cost_one_staging_area_at_most(machine, model):
+    evict(model.folder)
+    loaded = load(model.folder, *GPU, **machine.env("no_submit", MEGA_GDS_ENGINE="batch", MEGA_MEMORY_BUDGET="8MiB"))
+    assert loaded["tensors"] == model.digests and "error 5035" in warnings(loaded)[0]
+    assert "live_cufile_buffers 1\n" in machine.log.read_text()
+
+
+def test_an_interrupted_load_into_writes_nothing_after_it_has_raised(machine, model):
+    assert on_gpu("interrupt", model.folder, **machine.env("one_slow_read", FAKE_ONLY="safetensors")) is False

@@ -54,12 +54,14 @@ def test_a_mismatch_is_refused_before_anything_is_written(tmp_path):
     save_file({"a": torch.ones(4), "b": torch.ones(4)}, tmp_path / "m.safetensors")
     first, frozen = torch.zeros(6), np.zeros(4, np.float32)
     frozen.flags.writeable = False
+    (freed := torch.zeros(4)).untyped_storage().resize_(0)
     for second, words in [
         ({}, "no destination for 'b'"),
         ({"b": torch.zeros(4), "c": torch.zeros(4)}, "no tensor for 'c'"),
         ({"b": torch.zeros(2, 2)}, r"\[4\] in the model"),
         ({"b": first[2:]}, "overlap"),
         ({"b": torch.zeros(4, device="meta")}, "meta"),
+        ({"b": freed}, "freed"),
         ({"b": frozen}, "read-only"),
         ({"b": [0.0] * 4}, "list"),
     ]:

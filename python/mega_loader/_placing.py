@@ -35,6 +35,8 @@ def _memory(name: str, tensor: Any, writing: bool) -> _Memory | None:
         is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided or is_wrapper:
             raise _refuse(name, f"a {type(tensor).__name__} on {tensor.device}, with the layout {tensor.layout}")
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise _refuse(name, "a tensor whose storage has been freed")
         is_plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
         dtype, device, address = str(tensor.dtype).removeprefix("torch."), str(tensor.device), tensor.data_ptr()
         shape, is_read_only = list(tensor.shape), False
@@ -108,13 +110,14 @@ def load_into(
         name, dtype, shape, _ = stored[key]
         tensor = destinations[key]
         memory = _memory(name, tensor, writing=True)
-        if memory and (memory[1] == dtype or not hasattr(tensor, "shape")):
-            direct[memory[3]].append(memory)
-        elif list(tensor.shape) == shape:
-            converted[name] = tensor
-        else:
-            message = f"tensor {name!r} is {shape} in the model, and its destination is {list(tensor.shape)}"
+        given = memory[2] if memory else list(tensor.shape)
+        if given != shape:
+            message = f"tensor {name!r} is {shape} in the model, and its destination is {given}"
             raise InvalidArgumentError(message, "give a destination of the same shape")
+        if memory and memory[1] == dtype:
+            direct[memory[3]].append(memory)
+        else:
+            converted[name] = tensor
     with session:
         for memories in direct.values():
             model.read_into(memories)

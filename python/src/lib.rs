@@ -7,6 +7,8 @@ use std::ffi::OsString;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use mega_loader::{Error, Options, PrefetchOptions, ReadOptions, Source, TensorInfo, TensorStream, block_on_with};
 use pyo3::exceptions::PyValueError;
@@ -25,6 +27,26 @@ fn exception(error: Error) -> PyErr {
 /// Waits for `work` without the GIL. A signal handler that raises, as for Ctrl-C, cancels it.
 fn wait<T: Send>(py: Python<'_>, work: impl Future<Output = Result<T, Error>> + Send) -> PyResult<T> {
     py.detach(|| block_on_with(work, || Python::attach(|py| py.check_signals())))?.map_err(exception)
+}
+
+/// Runs `work` on the caller's own tensors. After a failure or Ctrl-C too, it returns only when no thread can touch
+/// them any more, unless another signal says not to wait.
+fn lend<F>(
+    py: Python<'_>,
+    tensors: Vec<Memory>,
+    work: impl FnOnce(Vec<mega_loader::Tensor>) -> F + Send,
+) -> PyResult<()>
+where
+    F: Future<Output = Result<(), Error>> + Send,
+{
+    let (loan, loans) = mpsc::channel();
+    let outcome = wait(py, async { work(Memory::borrow_all(tensors, loan)?).await });
+    py.detach(move || {
+        while loans.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
+            Python::attach(|py| py.check_signals())?;
+        }
+        outcome
+    })
 }
 
 /// A value that a forked child never drops. Its sockets are registered with the parent's poller, which the two share.
@@ -143,7 +165,7 @@ impl Loader {
         path: PathBuf,
         metadata: BTreeMap<String, String>,
     ) -> PyResult<()> {
-        wait(py, async { self.loader.save_file(Memory::borrow_all(tensors)?, path, metadata).await.map(drop) })
+        lend(py, tensors, |tensors| async { self.loader.save_file(tensors, path, metadata).await.map(drop) })
     }
 
     fn take_warnings(&self) -> Vec<String> {
@@ -177,7 +199,7 @@ impl Model {
     }
 
     fn read_into(&self, py: Python<'_>, tensors: Vec<Memory>) -> PyResult<()> {
-        wait(py, async { self.model.read_into(Memory::borrow_all(tensors)?).await.map(drop) })
+        lend(py, tensors, |tensors| async { self.model.read_into(tensors).await.map(drop) })
     }
 
     fn stream(&self, names: Vec<String>) -> PyResult<Stream> {

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLManagedTensor, DLManagedTensorVersioned};
 use dlpark::metadata::Dynamic;
@@ -113,12 +114,13 @@ impl Tensor {
 pub(crate) struct Memory(String, String, Vec<u64>, String, u64, Py<PyAny>);
 
 impl Memory {
-    pub fn borrow_all(memories: Vec<Self>) -> mega_loader::Result<Vec<mega_loader::Tensor>> {
+    /// Each tensor holds a clone of `loan`.
+    pub fn borrow_all(memories: Vec<Self>, loan: Sender<()>) -> mega_loader::Result<Vec<mega_loader::Tensor>> {
         let borrow = |Self(name, dtype, shape, device, address, owner)| {
             let (info, device) = (TensorInfo::new(name, dtype.parse()?, shape)?, device.parse()?);
             // SAFETY: `_placing.py` takes all this from a contiguous tensor, which `owner` keeps alive. As with any of
             // a framework's own operations, the user must not use or resize it from another thread meanwhile.
-            unsafe { mega_loader::Tensor::from_raw(info, device, address, owner) }
+            unsafe { mega_loader::Tensor::from_raw(info, device, address, (owner, loan.clone())) }
         };
         memories.into_iter().map(borrow).collect()
     }

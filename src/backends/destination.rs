@@ -13,9 +13,9 @@ use mega_drivers::usrbio::{self, Usrbio};
 
 use super::host::Buffer;
 use super::memory::Memory;
-use super::nogds;
 use super::staged::{Engine, Pool};
 use super::upload::Uplink;
+use super::{nogds, slabs};
 use crate::runtime::locked;
 use crate::{Backend, Device, DirectIo, Error, ErrorKind, GdsCompat, GdsMode, Options, Result, os};
 
@@ -72,12 +72,12 @@ impl Destination {
         self.uplink.as_ref().map(|uplink| uplink.gpu)
     }
 
-    /// Memory for tensors of these sizes. Each can be freed on its own.
+    /// Memory for tensors of these sizes.
     pub fn allocate(&self, sizes: &[u64]) -> Result<Vec<Memory>> {
         let Some(gpu) = self.gpu() else { return Ok(Buffer::allocate(sizes)?.into_iter().map(Memory::Host).collect()) };
         let allocate =
             if self.options.backend == Backend::Unified { DeviceMemory::managed } else { DeviceMemory::allocate };
-        sizes.iter().map(|size| Ok(Memory::Gpu(allocate(gpu, *size as usize)?))).collect()
+        slabs::allocate(sizes, self.staging, |len| allocate(gpu, len))
     }
 
     pub fn gds(&self) -> Result<Arc<Pool<Gds>>> {
@@ -94,6 +94,16 @@ impl Destination {
             Ok(Pool::new(gds, self.uplink.clone()))
         };
         self.gds.get_or_init(start).clone()
+    }
+
+    /// Under `auto`, refuses a file for which cuFile would silently use compat mode.
+    pub fn gds_for(&self, path: &Path) -> Result<Arc<Pool<Gds>>> {
+        let (pool, filesystem) = (self.gds()?, os::filesystem_type(path));
+        if self.options.backend == Backend::Auto && !pool.driver.goes_direct_on(&filesystem) {
+            let message = format!("cuFile has no direct path for {filesystem} here");
+            return Err(Error::new(ErrorKind::Device, message, "keep the files on ext4 or XFS on NVMe"));
+        }
+        Ok(pool)
     }
 
     /// Whether `auto` should try cuFile at all.
@@ -157,7 +167,7 @@ impl Destination {
         let copy = || file.try_clone().map_err(|error| Error::io("open", path.display(), &error));
         let prepare = || -> Result<(Arc<dyn Engine>, File)> {
             Ok(match backend {
-                Backend::Gds => (self.gds()?, self.reopen_for_gds(file, false)?),
+                Backend::Gds => (self.gds_for(path)?, self.reopen_for_gds(file, false)?),
                 Backend::ThreeFs => (self.usrbio(path)?, copy()?),
                 Backend::DirectStorage => (self.direct_storage()?, copy()?),
                 _ => (self.mapper.clone(), copy()?),

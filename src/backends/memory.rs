@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use mega_drivers::Staged;
-use mega_drivers::cuda::{DeviceMemory, DeviceSlice, Gpu};
+use mega_drivers::cuda::{DeviceMemory, DeviceSlice, Gpu, Idle};
 
 use super::host::Buffer;
 use crate::{Device, Result};
@@ -28,7 +28,7 @@ impl Memory {
         assert!(gpu.shares_host_memory());
         let (address, len) = (buffer.start.expose_provenance() as u64, buffer.len);
         // SAFETY: such a GPU reaches all host memory, and the buffer, now boxed away, is never dereferenced again.
-        Self::Gpu(unsafe { DeviceMemory::foreign(gpu, address, len, Box::new(buffer)) })
+        Self::Gpu(unsafe { DeviceMemory::foreign(gpu, address, len, Box::new((Idle(gpu), buffer))) })
     }
 
     pub fn device(&self) -> Device {
@@ -123,8 +123,8 @@ impl Window {
         assert!(part.start <= part.end && part.end <= self.len());
         let start = self.range.start + part.start;
         match &*self.memory {
-            // SAFETY: windows never overlap, and their `Filling` does not dereference the buffer while one lives.
             Memory::Host(buffer) => {
+                // SAFETY: windows never overlap, and their `Filling` does not dereference the buffer while one lives.
                 Room::Host(unsafe { std::slice::from_raw_parts_mut(buffer.start.add(start), part.len()) })
             }
             Memory::Gpu(memory) => Room::Device(memory.all().part(start..start + part.len())),

@@ -4,6 +4,7 @@ pub(crate) mod destination;
 pub(crate) mod host;
 pub(crate) mod memory;
 pub(crate) mod nogds;
+mod slabs;
 pub(crate) mod staged;
 pub(crate) mod upload;
 pub(crate) mod write;

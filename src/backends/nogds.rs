@@ -90,7 +90,7 @@ impl Reader {
     /// Goes by a page in the middle, which the read-ahead of neighbouring reads does not reach.
     fn is_resident(&self, file: &File, range: &Range<u64>) -> bool {
         let map = self.map.get_or_init(|| MmapOptions::new().map_raw_read_only(file).ok());
-        map.as_ref().is_none_or(|map| os::is_resident(map, range.start.midpoint(range.end) as usize))
+        map.as_ref().is_none_or(|map| os::is_resident(file, map, near_middle(range.start as usize..range.end as usize)))
     }
 
     fn read_direct<'a>(&self, file: &File, range: &Range<u64>, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
@@ -103,10 +103,15 @@ impl Reader {
     }
 }
 
+fn near_middle(range: Range<usize>) -> usize {
+    range.start + range.len() / 4 + fastrand::usize(..=range.len() / 2)
+}
+
 /// Whether most of a file is in the page cache, going by a few pages.
 pub(crate) fn is_mostly_resident(file: &File) -> bool {
     let Ok(map) = MmapOptions::new().map_raw_read_only(file) else { return true };
-    (0..16).filter(|sample| os::is_resident(&map, map.len() / 32 * (2 * sample + 1))).count() > 8
+    let step = map.len() / 16;
+    (0..16).filter(|sample| os::is_resident(file, &map, near_middle(step * sample..step * (sample + 1)))).count() > 8
 }
 
 fn read_buffered(

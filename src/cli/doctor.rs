@@ -10,12 +10,12 @@ use serde_json::json;
 
 use super::commands::Report;
 use super::console::size;
-use crate::backends::Target;
 use crate::backends::destination::{Choice, Destination};
 use crate::backends::host::Buffer;
 use crate::backends::memory::Filling;
 use crate::backends::nogds::{SECTOR, read_exact};
 use crate::backends::staged::Order;
+use crate::backends::{Target, scatter};
 use crate::context::Context;
 use crate::error::printable;
 use crate::{Backend, Device, Error, ErrorKind, GdsMode, Options, Result, block_on, os};
@@ -109,7 +109,7 @@ fn examine_cache(checks: &mut Checks, cache: &Path) -> Option<Sample> {
     const MOVE: &str = "set MEGA_CACHE_DIR to a folder on a local disk that this user can read and write";
     let folder = cache.ancestors().find(|folder| folder.exists())?;
     let failed = |action| move |error| Error::io(action, folder.display(), &error).with_hint(MOVE);
-    let filesystem = os::describe_filesystem(folder).map_err(failed("read"));
+    let filesystem = os::free_space(folder).map(|free| (os::filesystem_type(folder), free)).map_err(failed("read"));
     let path = folder.join(format!(".mega-doctor-{}", std::process::id()));
     let sample = File::options().read(true).write(true).create_new(true).open(&path).map(|file| Sample { path, file });
     let sample =
@@ -192,21 +192,25 @@ fn examine_backends(checks: &mut Checks, context: &Context, sample: Option<&Samp
     checks.optional("backend 3fs", usrbio::describe().map(|library| format!("{library}, for files on a 3FS mount")));
 }
 
-/// Reads the sample, if there is one, and says what else there is to know.
+/// Takes the sample to the device and back, and says what else there is to know.
 fn try_backend(destination: &Destination, backend: Backend, sample: Option<&Sample>) -> Result<&'static str> {
     let mut filling = Filling::new(destination.allocate(&[SECTOR])?.remove(0));
-    match sample.map(|sample| (destination.choose(&sample.file, &sample.path, true), sample.path.clone())) {
-        Some((Choice::Unusable(_, error), _)) => return Err(error),
-        Some((Choice::Driver(_, engine, file, _), path)) => {
-            let order = Order { file, path, targets: vec![Target { offset: 0, window: filling.window() }] };
+    let mut targets = vec![Target { offset: 0, window: filling.window() }];
+    let choice = sample.map(|sample| (destination.choose(&sample.file, &sample.path, true), sample.path.clone()));
+    match (choice, &destination.uplink) {
+        (Some((Choice::Unusable(_, error), _)), _) => return Err(error),
+        (Some((Choice::Driver(_, engine, file, _), path)), _) => {
+            let order = Order { file, path, targets: std::mem::take(&mut targets) };
             engine.read(vec![order], &false.into(), &|_| {}).remove(0)?;
-            let mut is_right = true;
-            filling.finish().visit(|bytes| is_right &= bytes == SAMPLE)?;
-            if !is_right {
-                return Err(Error::new(ErrorKind::Device, "it gave wrong bytes", "use the nogds backend"));
-            }
         }
-        _ => {}
+        (_, Some(uplink)) => uplink.send_piece(&mut None, &mut targets, 0, &SAMPLE, true)?,
+        (_, None) => scatter(&mut targets, 0, &SAMPLE)?,
+    }
+    drop(targets);
+    let mut is_right = true;
+    filling.finish().visit(|bytes| is_right &= bytes == SAMPLE)?;
+    if !is_right {
+        return Err(Error::new(ErrorKind::Device, "it gave wrong bytes", "use another backend"));
     }
     Ok(match (backend == Backend::Gds).then(|| destination.gds()).transpose()?.map(|gds| gds.driver.mode()) {
         Some(GdsMode::Compat) => {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use mega_drivers::cuda::Gpu;
+use mega_drivers::cuda::{Gpu, Idle};
 use mega_drivers::mapping::{self, Meter, Registered};
 use memmap2::Mmap;
 
@@ -35,7 +35,7 @@ pub struct Mapping {
 /// Bytes of a file that a GPU can read in place. Dropping it waits for the GPU, then unregisters and discards its pages.
 #[derive(Debug)]
 pub struct DeviceView {
-    gpu: &'static Gpu,
+    _idle: Idle,
     addresses: Range<u64>,
     _pages: Option<Registered>,
 }
@@ -44,13 +44,6 @@ impl DeviceView {
     /// Where the bytes are, for kernels and copies on the GPU.
     pub fn addresses(&self) -> Range<u64> {
         self.addresses.clone()
-    }
-}
-
-impl Drop for DeviceView {
-    fn drop(&mut self) {
-        // If this fails, the context is lost and runs nothing.
-        let _ = self.gpu.finish_all();
     }
 }
 
@@ -132,7 +125,7 @@ impl Mapping {
         let (gpu, (file, _)) = (Gpu::get(ordinal)?, &self.files[&location.path]);
         let pages = (len > 0).then(|| Registered::new(gpu, file, location.range.clone(), &self.meter)).transpose()?;
         let start = pages.as_ref().map_or(Ok(0), Registered::device_address)?;
-        Ok(DeviceView { gpu, addresses: start..start + len, _pages: pages })
+        Ok(DeviceView { _idle: Idle(gpu), addresses: start..start + len, _pages: pages })
     }
 
     /// What this mapping's device views have cost.

@@ -14,8 +14,8 @@ use std::sync::OnceLock;
 use memmap2::MmapRaw;
 
 #[cfg(feature = "cli")]
-pub(crate) use self::mounts::describe_filesystem;
-pub(crate) use self::mounts::mounts_of_type;
+pub(crate) use self::mounts::free_space;
+pub(crate) use self::mounts::{filesystem_type, mounts_of_type};
 use crate::{Error, Result};
 
 pub(crate) fn user_cache_dir() -> Option<PathBuf> {
@@ -93,12 +93,20 @@ pub(crate) fn reopen_direct(file: &File, write: bool) -> io::Result<File> {
 }
 
 /// Whether the page of the mapped file at `offset` is in the page cache. Where the kernel will not tell, it says yes.
-pub(crate) fn is_resident(map: &MmapRaw, offset: usize) -> bool {
-    let mut state = 0;
-    let page = map.as_mut_ptr().wrapping_add(offset.min(map.len().saturating_sub(1)) / page_size() * page_size());
+pub(crate) fn is_resident(file: &File, map: &MmapRaw, offset: usize) -> bool {
+    let (mut state, offset) = (0, offset.min(map.len().saturating_sub(1)));
+    let page = map.as_mut_ptr().wrapping_add(offset / page_size() * page_size());
     // SAFETY: the range is one page of `map`, so the kernel writes one byte, to `state`.
     let status = unsafe { libc::mincore(page.cast(), 1, &mut state) };
-    status != 0 || state & 1 == 1
+    if status == 0 && state & 1 == 0 {
+        return false;
+    }
+    // Of a file that the caller may only read, every page is called resident. A read that may not wait tells the
+    // truth, but starts to bring the page in: so callers should not ask about the same one each time.
+    let into = libc::iovec { iov_base: (&raw mut state).cast(), iov_len: 1 };
+    // SAFETY: the kernel writes at most one byte, to `state`.
+    let read = unsafe { libc::preadv2(file.as_raw_fd(), &into, 1, offset as _, libc::RWF_NOWAIT) };
+    read >= 0 || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock
 }
 
 /// Asks for huge pages in a part of an anonymous mapping. It is only advice.

@@ -1,6 +1,5 @@
 //! Filesystems: where they are mounted, and their room.
 
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 /// Each mount point and its type, in the order of mounting.
@@ -17,20 +16,21 @@ pub(crate) fn mounts_of_type(wanted: &str) -> impl Iterator<Item = PathBuf> {
     mounts().into_iter().filter(move |(_, kind)| kind == wanted).map(|(point, _)| point)
 }
 
-/// The type of the filesystem that `path` is on, and the bytes that this user could still write to it.
-#[cfg_attr(not(feature = "cli"), expect(dead_code))]
-pub(crate) fn describe_filesystem(path: &Path) -> std::io::Result<(String, u64)> {
-    let (path, file) = (path.canonicalize()?, std::fs::File::open(path)?);
+pub(crate) fn filesystem_type(path: &Path) -> String {
+    let path = path.canonicalize().unwrap_or(path.into());
     let above = mounts().into_iter().filter(|(point, _)| path.starts_with(point));
-    let kind = above.max_by_key(|(point, _)| point.as_os_str().len()).map_or("unknown".into(), |(_, kind)| kind);
+    above.max_by_key(|(point, _)| point.as_os_str().len()).map_or("an unknown filesystem".into(), |(_, kind)| kind)
+}
+
+/// The bytes that this user could still write under `path`.
+#[cfg(feature = "cli")]
+pub(crate) fn free_space(path: &Path) -> std::io::Result<u64> {
+    use std::os::fd::AsRawFd;
+    let file = std::fs::File::open(path)?;
     // SAFETY: the structure is plain numbers, and outlives the call.
     let (status, room) = unsafe {
         let mut room: libc::statvfs = std::mem::zeroed();
         (libc::fstatvfs(file.as_raw_fd(), &mut room), room)
     };
-    if status == 0 {
-        Ok((kind, room.f_bavail.saturating_mul(room.f_frsize)))
-    } else {
-        Err(std::io::Error::last_os_error())
-    }
+    if status == 0 { Ok(room.f_bavail.saturating_mul(room.f_frsize)) } else { Err(std::io::Error::last_os_error()) }
 }

@@ -59,6 +59,14 @@ pub(crate) async fn read_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
     Ok(header)
 }
 
+/// Makes the next run read the header again.
+pub(super) fn forget_header(file: &ModelFile) {
+    if let Some(entry) = file.entry() {
+        // If it stays and is wrong, it is found out when the file's first block is read.
+        let _ = entry.set_note(NOTE, &[]);
+    }
+}
+
 /// An index is read whole, so it is cached and checked like any other file.
 pub(crate) async fn read_index(file: &Arc<ModelFile>) -> Result<Index> {
     let mut edges = Edges::new(file.size);

@@ -24,11 +24,11 @@ use super::fetch::Request;
 use super::file::Cached;
 use super::plan::Job;
 use super::read::{self, PATIENCE, Pause, Queue};
-use super::{Goal, ModelFile, Plan, Report, digest, offline, seal};
+use super::{Goal, ModelFile, Plan, Report, digest, edges, offline, seal};
 use crate::backends::nogds::SCRATCH;
 use crate::context::Context;
 use crate::runtime::{joined, locked};
-use crate::{Result, os};
+use crate::{ErrorKind, Result, os};
 
 /// How often to look for blocks that another process has finished.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
@@ -79,7 +79,10 @@ struct Transfer {
 pub(crate) async fn run(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Result<Report> {
     let mut files: Vec<_> = plans.iter().map(|plan| plan.file.clone()).collect();
     files.iter().try_for_each(|file| file.check_not_rejected())?;
-    let report = run_once(context, plans, goal).await?;
+    let report = run_once(context, plans, goal).await.inspect_err(|error| {
+        // What damaged one file on the way may have damaged the others' headers, and each would fail another run.
+        files.iter().filter(|_| error.kind() == ErrorKind::Corrupt).for_each(|file| edges::forget_header(file));
+    })?;
     // Transfers side by side can complete a file though none of them had it all to hash.
     files.retain(|file| report.unverified && file.is_on_disk() && file.awaits_digest());
     if !files.is_empty() {

@@ -15,6 +15,7 @@ static __thread int *current;
 static struct region regions[4096];
 static struct stream streams[16];
 static size_t region_count, stream_count;
+static long taken, peak_taken;
 static long live[KINDS], bytes[KINDS], peak[KINDS], events, uploads, pageable_uploads, confined_uploads, event_waits;
 
 static struct region *find(const void *address) {
@@ -23,13 +24,17 @@ static struct region *find(const void *address) {
     return NULL;
 }
 
+/* What the real driver takes for an allocation. */
+static long rounded(enum kind kind, size_t len) { return kind != DEVICE ? 0 : len > 1 << 20 ? (len + 0x1fffff) & ~0x1fffffL : len; }
+
 static void add(enum kind kind, char *start, char *shadow, size_t len) {
     struct region *r = regions;
     while (r->kind) r++;
     REQUIRE(current && len > 0 && r < regions + 4095);
     *r = (struct region){kind, start, shadow, len, current};
     if (r == regions + region_count) region_count++;
-    live[kind]++, bytes[kind] += len;
+    live[kind]++, bytes[kind] += len, taken += rounded(kind, len);
+    if (taken > peak_taken) peak_taken = taken;
     if (bytes[kind] > peak[kind]) peak[kind] = bytes[kind];
 }
 
@@ -42,7 +47,7 @@ static struct region drop(const void *start) {
             REQUIRE(!is_in_use);
         }
     struct region was = *r;
-    live[r->kind]--, bytes[r->kind] -= r->len, r->kind = FREE;
+    live[r->kind]--, bytes[r->kind] -= r->len, taken -= rounded(r->kind, r->len), r->kind = FREE;
     return was;
 }
 
@@ -212,6 +217,7 @@ __attribute__((destructor)) static void finish(void) {
         sprintf(name, "live_%s", names[kind]), report(name, live[kind]);
         sprintf(name, "peak_%s", names[kind]), report(name, peak[kind]);
     }
+    report("peak_rounded", peak_taken);
     report("live_events", events), report("event_waits", event_waits), report("uploads", uploads);
     report("pageable_uploads", pageable_uploads), report("confined_uploads", confined_uploads);
 }

@@ -125,6 +125,7 @@ status cuFileBatchIOSetUp(struct batch **batch, unsigned room) {
 status cuFileBatchIOSubmit(struct batch *batch, unsigned count, struct request *list, unsigned flags) {
     LOCKED;
     REQUIRE(batch->left == 0 && count > 0 && count <= batch->room);
+    if (fault("no_submit")) return CODE(5035);
     if (count > largest_batch) largest_batch = count;
     return batch->requests = list, batch->left = count, requests += count, CODE(0);
 }

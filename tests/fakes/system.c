@@ -1,5 +1,6 @@
 /* Preloaded. Shows the files that describe the machine from under FAKE_ROOT, and spoils reads. */
 #include "fake.h"
+#include <signal.h>
 #include <stdarg.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -31,12 +32,22 @@ FILE *fopen64(const char *path, const char *mode) {
     return REAL(fopen64)(moved(path, room), mode);
 }
 
+/* As the kernel answers for a file that the caller may only read. */
+int mincore(void *start, size_t len, unsigned char *pages) {
+    return fault("blind_mincore") ? (*pages = 1, 0) : REAL(mincore)(start, len, pages);
+}
+
 ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
     static __thread unsigned calls;
+    static int has_slept;
     bool is_direct = fcntl(fd, F_GETFL) & O_DIRECT;
     if (is_direct && fault("direct_read") && is_chosen(fd)) return errno = chosen_errno(), -1;
     if (fault("short") && ++calls % 3 == 0) return errno = EINTR, -1;
     if (fault("short") && len > 4096) len = is_direct ? len / 8192 * 4096 : len / 2 + 1;
+    if (fault("one_slow_read") && offset > 1 << 20 && is_chosen(fd) && !__atomic_exchange_n(&has_slept, 1, __ATOMIC_RELAXED)) {
+        kill(getpid(), SIGINT);
+        sleep(1);
+    }
     if (fault("early_end") && offset > 1 << 20 && is_chosen(fd)) return 0;
     return REAL(pread64)(fd, into, len, offset);
 }

@@ -9,6 +9,7 @@ SOURCES = Path(__file__).parent.parent / "fakes"
 LIBRARIES = {"cuda": "libcuda.so", "cufile": "libcufile.so.0", "hf3fs": "libhf3fs_api_shared.so", "system": "system.so"}
 KERNEL = {
     "proc/modules": "nvidia_fs 262144 0 - Live 0x0000000000000000\n",
+    "proc/self/mounts": "/dev/nvme0n1 / ext4 rw 0 0\n",
     "dev/nvidia-fs0": "",
     "run/udev/control": "",
 }

@@ -6,7 +6,9 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import sys
+import time
 
 import mega_loader
 from mega_loader import _native
@@ -99,6 +101,23 @@ def load_into(source):
     arrays = {name: Array(bytes(size)) for name, *_, size in tensors}
     mega_loader.load_into(source, arrays)
     return {name: array.free() for name, array in arrays.items()}
+
+
+def interrupt(source):
+    """Whether anything is written after Ctrl-C has ended the call."""
+    import numpy as np
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    arrays = {
+        name: np.zeros(shape, np.int16) for name, _, shape, _ in _native.Loader("cpu", False).open([source]).tensors()
+    }
+    try:
+        mega_loader.load_into(source, arrays)
+    except KeyboardInterrupt:
+        for array in arrays.values():
+            array[:] = 0
+        time.sleep(1.5)
+        return any(array.any() for array in arrays.values())
 
 
 def save(path):

@@ -8,7 +8,7 @@ use cudarc::driver::{result, sys};
 use super::Gpu;
 use crate::Result;
 
-/// An allocation. Dropping it waits for all work on the GPU first, since kernels of others may still be using it.
+/// An allocation. Freeing it waits for all work on the GPU first, since kernels of others may still be using it.
 pub struct DeviceMemory {
     whole: DeviceSlice<'static>,
     /// Whose it is, unless it is ours to free.
@@ -48,7 +48,7 @@ impl DeviceMemory {
         Ok(Self { whole: DeviceSlice { gpu, address, len, memory: PhantomData }, owner: None })
     }
 
-    /// Memory that is someone else's.
+    /// Memory that is someone else's. Only this crate's own copies are waited for before `owner` is dropped.
     ///
     /// # Safety
     /// `gpu` must be able to reach `len` bytes at `address` until `owner` is dropped, and no Rust reference may cover
@@ -73,7 +73,7 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         let DeviceSlice { gpu, address, len, .. } = self.whole;
         // These fail when the context is lost, and its memory with it, or in a forked child.
-        let _ = gpu.finish_all();
+        let _ = if self.owner.is_none() { gpu.finish_all() } else { gpu.finish_copies() };
         if self.owner.is_none() && len > 0 {
             // SAFETY: the address came from the driver, and nothing uses it now.
             let _ = gpu.call("free memory", || unsafe { result::free_sync(address) });
@@ -109,7 +109,7 @@ impl DeviceSlice<'_> {
     /// Starts a copy from `source`, which is on the same GPU. [`Gpu::finish_copies`] waits for it.
     pub fn start_copy(self, source: DeviceSlice<'_>) -> Result<()> {
         assert!(source.len == self.len && std::ptr::eq(source.gpu, self.gpu));
-        // SAFETY: the lengths are equal, and neither allocation is freed before the GPU is idle.
+        // SAFETY: the lengths are equal, and neither allocation is let go before the stream has finished.
         self.gpu.call("copy", || unsafe {
             result::memcpy_dtod_async(self.address, source.address, self.len, self.gpu.stream)
         })

@@ -31,6 +31,17 @@ unsafe impl Send for Gpu {}
 // SAFETY: as above.
 unsafe impl Sync for Gpu {}
 
+/// Waits for all work on a GPU when it is dropped. Put it before what that work may be using.
+#[derive(Debug)]
+pub struct Idle(pub &'static Gpu);
+
+impl Drop for Idle {
+    fn drop(&mut self) {
+        // If this fails, the context is lost and runs nothing.
+        let _ = self.0.finish_all();
+    }
+}
+
 /// Puts the thread's earlier context back when it is dropped.
 pub(crate) struct Current(sys::CUcontext);
 
@@ -50,7 +61,9 @@ impl<T> Doing<T> for std::result::Result<T, DriverError> {
     fn doing(self, action: impl std::fmt::Display) -> Result<T> {
         self.map_err(|DriverError(code)| {
             let hint = match code {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY => "free some GPU memory, or load fewer tensors at a time",
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                    "free some GPU memory (PyTorch keeps what it frees until empty_cache()), or use load_into"
+                }
                 CUresult::CUDA_ERROR_NO_DEVICE => "check CUDA_VISIBLE_DEVICES; start a container with `--gpus all`",
                 CUresult::CUDA_ERROR_STUB_LIBRARY => "take the toolkit's `stubs` folder off LD_LIBRARY_PATH",
                 _ => "check the GPU with `nvidia-smi` and `mega doctor`",

@@ -32,6 +32,7 @@ impl Batch {
     }
 
     /// Moves each span between the file and the slot of the same number. Returns how many bytes of each have moved.
+    /// If requests may still be under way after a failure, `slots` is left empty.
     pub fn run(
         &mut self,
         direction: Direction,

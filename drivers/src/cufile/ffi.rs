@@ -65,7 +65,8 @@ pub(super) type Transfer = unsafe extern "C" fn(Handle, *mut c_void, usize, i64,
 
 pub(super) struct Functions {
     pub path: PathBuf,
-    pub version: unsafe extern "C" fn(*mut c_int) -> Status,
+    /// Old releases lack this.
+    pub version: Result<unsafe extern "C" fn(*mut c_int) -> Status>,
     pub open: unsafe extern "C" fn() -> Status,
     pub properties: unsafe extern "C" fn(*mut Properties) -> Status,
     pub register_file: unsafe extern "C" fn(*mut Handle, *mut Descriptor) -> Status,
@@ -95,7 +96,7 @@ impl Functions {
         // SAFETY: the fields' types follow cufile.h.
         unsafe {
             Ok(Self {
-                version: library.function("cuFileGetVersion")?,
+                version: library.function("cuFileGetVersion"),
                 open: library.function("cuFileDriverOpen")?,
                 properties: library.function("cuFileDriverGetProperties")?,
                 register_file: library.function("cuFileHandleRegister")?,

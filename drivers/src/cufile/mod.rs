@@ -10,6 +10,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use self::batch::Batch;
 use self::ffi::{Descriptor, DescriptorHandle, Functions, Handle, coded, failure};
@@ -86,7 +87,10 @@ pub struct Gds {
     gpu: Option<&'static Gpu>,
     engine: Engine,
     mode: Mode,
+    storage: u32,
     shape: Shape,
+    /// Why a batch was given up. Its buffers were leaked, so no more are made.
+    lost: OnceLock<Error>,
 }
 
 /// A file that is registered with cuFile.
@@ -148,12 +152,37 @@ impl Gds {
             }
         };
         let shape = Shape { lanes, batch, span, alignment: ALIGNMENT };
-        Ok(Self { functions: opened.functions, gpu, engine: settings.engine, mode, shape })
+        Ok(Self {
+            functions: opened.functions,
+            gpu,
+            engine: settings.engine,
+            mode,
+            storage: opened.storage,
+            shape,
+            lost: OnceLock::new(),
+        })
     }
 
     /// The way that the bytes take.
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+
+    /// Whether the driver has a direct path for a filesystem of this type, as the mount table spells it.
+    pub fn goes_direct_on(&self, filesystem: &str) -> bool {
+        // The bits of `CUfileDriverStatusFlags`. 4 to 8 and 11 are kinds of block device.
+        let bits: &[u32] = match filesystem {
+            "lustre" => &[0],
+            "wekafs" => &[1],
+            "nfs" | "nfs4" => &[2],
+            "gpfs" => &[3],
+            "ext4" | "xfs" => &[4, 5, 6, 7, 8, 11],
+            "beegfs" => &[9],
+            "scatefs" => &[12],
+            "virtiofs" => &[13],
+            _ => &[],
+        };
+        bits.iter().any(|bit| self.storage & 1 << bit != 0)
     }
 
     /// Has `fill` put each span's bytes in staging memory, and writes them. The file may grow up to 4 KiB past the end
@@ -172,6 +201,7 @@ impl Gds {
 
     fn prepare(&self, lane: &mut Lane, spans: &[Range<u64>]) -> Result<()> {
         assert!(spans.len() <= self.shape.batch && spans.iter().all(|span| length(span) as u64 <= self.shape.span));
+        self.lost.get().cloned().map_or(Ok(()), Err)?;
         while lane.slots.len() < spans.len() {
             lane.slots.push(Slot::new(self.functions, self.gpu, self.shape.span as usize)?);
         }
@@ -186,7 +216,11 @@ impl Gds {
             Direction::Write => (self.functions.write, "write"),
         };
         let moved = match &mut lane.batch {
-            Some(batch) => batch.run(direction, action, &mut lane.slots, file, spans)?,
+            Some(batch) => batch.run(direction, action, &mut lane.slots, file, spans).inspect_err(|error| {
+                if lane.slots.is_empty() {
+                    self.lost.get_or_init(|| error.clone());
+                }
+            })?,
             None => vec![0; spans.len()],
         };
         // This is all of the `mt` engine's work, and what short transfers have left of a batch's.

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
 use super::ffi::{Functions, Properties, failure};
@@ -18,9 +18,12 @@ const DRIVER_ALREADY_OPEN: i32 = 5026;
 const ALLOW_COMPAT_MODE: i32 = 1;
 const FORCE_COMPAT_MODE: i32 = 2;
 
+#[derive(Clone, Copy)]
 pub(super) struct Opened {
     pub functions: &'static Functions,
     pub mode: Mode,
+    /// A bit for each kind of storage that can go direct.
+    pub storage: u32,
     pub max_batch: usize,
 }
 
@@ -33,8 +36,9 @@ fn functions() -> Result<&'static Functions> {
 pub fn describe() -> Result<String> {
     let (functions, mut version) = (functions()?, 0);
     // SAFETY: `version` outlives the call.
-    unsafe { (functions.version)(&mut version) }.doing("tell its version")?;
-    Ok(format!("cuFile {}.{} from {}", version / 1000, version % 1000 / 10, functions.path.display()))
+    let told = functions.version.clone().and_then(|tell| unsafe { tell(&mut version) }.doing("tell its version"));
+    let release = told.map_or(String::new(), |()| format!(" {}.{}", version / 1000, version % 1000 / 10));
+    Ok(format!("cuFile{release} from {}", functions.path.display()))
 }
 
 fn has_kernel_module() -> Result<bool> {
@@ -83,24 +87,32 @@ pub fn check_direct_path() -> Result<()> {
         .map_err(|_| Error::new("/run/udev is missing, so cuFile cannot identify disks", hint))
 }
 
-/// The first call decides `compat` for the process.
-pub(super) fn open(gpu: Option<&'static Gpu>, compat: Compat) -> Result<&'static Opened> {
-    static OPENED: OnceLock<(u32, Result<Opened>)> = OnceLock::new();
-    let (process, opened) = OPENED.get_or_init(|| (std::process::id(), open_guarded(gpu, compat)));
+/// The first call that succeeds decides `compat` for the process. After one that hung, no other is tried.
+pub(super) fn open(gpu: Option<&'static Gpu>, compat: Compat) -> Result<Opened> {
+    static OPENED: Mutex<Option<(u32, Result<Opened>)>> = Mutex::new(None);
+    let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    let (process, outcome) = match &*opened {
+        Some(earlier) => earlier,
+        None => {
+            let hung = || failure("start", format_args!("no answer for {DEADLINE:?}"));
+            opened.insert((std::process::id(), open_guarded(gpu, compat)?.ok_or_else(hung)))
+        }
+    };
     if *process != std::process::id() {
         return Err(Error::new("cuFile cannot be used after a fork", "start child processes with `spawn`"));
     }
-    opened.as_ref().map_err(Clone::clone)
+    outcome.clone()
 }
 
-fn open_guarded(gpu: Option<&'static Gpu>, compat: Compat) -> Result<Opened> {
+/// `None` if it gave no answer in time.
+fn open_guarded(gpu: Option<&'static Gpu>, compat: Compat) -> Result<Option<Opened>> {
     check_hazards()?;
     let (functions, _streams) = (functions()?, StandardStreams::save());
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::Builder::new().name("mega-cufile".into());
     let spawned = thread.spawn(move || sender.send(open_unguarded(functions, gpu, compat)));
     spawned.map_err(|error| failure("start", error))?;
-    receiver.recv_timeout(DEADLINE).map_err(|_| failure("start", format_args!("no answer for {DEADLINE:?}")))?
+    receiver.recv_timeout(DEADLINE).ok().transpose()
 }
 
 fn open_unguarded(functions: &'static Functions, gpu: Option<&'static Gpu>, compat: Compat) -> Result<Opened> {
@@ -131,6 +143,7 @@ fn open_unguarded(functions: &'static Functions, gpu: Option<&'static Gpu>, comp
     Ok(Opened {
         functions,
         mode,
+        storage: properties.status,
         max_batch: if properties.max_batch == 0 { 128 } else { properties.max_batch as usize },
     })
 }
