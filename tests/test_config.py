@@ -92,7 +92,9 @@ def test_a_missing_file_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_unknown_key_is_only_a_warning(model, config, encoding):
-    config.write_text('{\n"backend": " MMAP ",\n"base": {"max_thread": 4}\n}', encoding, newline="\r\n")
+    config.write_text(
+        '{\n"backend": " MMAP ",\n"base": {"max_thread": 4, "bbuf_size_kb": 64.0}\n}', encoding, newline="\r\n"
+    )
     loaded = load(model.url)
     assert loaded["backend"] == "mmap" and "unknown key `base.max_thread`" in loaded["stderr"]
     with pytest.warns(mega_loader.MegaWarning, match="unknown key"):

@@ -29,7 +29,8 @@ pub(super) fn apply(options: &mut Options) -> Result<()> {
             None | Some(Value::Null) => continue,
             Some(Value::String(text)) if text.trim().is_empty() => continue,
             Some(Value::String(text)) => (text.trim().to_owned(), true),
-            Some(other) => (other.to_string(), other.is_number() || other.is_boolean()),
+            Some(Value::Number(number)) => (number.to_string().trim_end_matches(".0").to_owned(), true),
+            Some(other) => (other.to_string(), other.is_boolean()),
         };
         if !is_scalar || (setting.apply)(options, &text).is_none() {
             return Err(expected(&format!("`{}` in `{label}`", setting.key), &text, setting.wanted));

@@ -96,7 +96,7 @@ pub(super) fn one_of<T: Copy>(text: &str, choices: &[(T, &str)]) -> Option<T> {
 }
 
 fn parse_count(text: &str) -> Option<usize> {
-    text.strip_suffix(".0").unwrap_or(text).parse().ok().filter(|count| (1..=1 << 16).contains(count))
+    text.parse().ok().filter(|count| (1..=1 << 16).contains(count))
 }
 
 pub(super) fn parse_switch(text: &str) -> Option<bool> {
