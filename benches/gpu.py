@@ -106,6 +106,8 @@ def compare(folder: Path, device: str, runs: int, resident: bool) -> None:
     if len({total for name, runs in results.items() for *_, total in runs if not name.startswith("limit")}) > 1:
         sys.exit("contenders loaded different bytes")
     medians = {name: statistics.median(seconds for seconds, *_ in runs) for name, runs in results.items()}
+    if "limit: pinned copy" not in medians:
+        sys.exit(f"PyTorch cannot use {device}")
     limit = max(seconds for name, seconds in medians.items() if name.startswith("limit"))
     for name, seconds in medians.items():
         print(f"{name:24} {seconds:7.3f} s  {seconds / limit:5.2f} x limit  holds {results[name][-1][1] / 1e6:6.0f} MB")
