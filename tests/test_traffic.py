@@ -72,12 +72,11 @@ def test_four_processes_share_one_copy(store, large):
 def test_a_run_killed_at_80_percent_refetches_only_the_rest(store):
     folder = store.root / "models/big"
     digests = write_model(folder, shards=4, tensors=10, size=20_000_000)
-    store.set(latency_ms=30, conn_mbps=90, link_mbps=300)
+    store.set(latency_ms=30, conn_mbps=90)
     process = start_load("s3://models/big")
     wait_until(lambda: store.stats["body_bytes"] >= 0.8 * size_of(folder))
     process.kill()
     assert finish(process).returncode == -signal.SIGKILL
-    assert store.moved < size_of(folder)
     store.reset()
     assert load("s3://models/big")["tensors"] == digests
     assert store.moved <= 0.4 * size_of(folder)

@@ -30,6 +30,8 @@ pub struct Traffic {
     /// Replies that show the store to be up.
     pub answers: u64,
     pub(crate) throttled: u64,
+    /// How long each of the threads that receive has been at work, on average.
+    pub(crate) busy: Duration,
 }
 
 /// The pace of a client's requests. Only the byte counter is touched for each piece of a body.
@@ -87,6 +89,14 @@ impl Drop for Slot {
     }
 }
 
+fn busy_time() -> Duration {
+    let Ok(metrics) = tokio::runtime::Handle::try_current().map(|runtime| runtime.metrics()) else {
+        return Duration::ZERO;
+    };
+    let workers = metrics.num_workers();
+    (0..workers).map(|worker| metrics.worker_total_busy_duration(worker)).sum::<Duration>() / workers as u32
+}
+
 impl Link {
     pub(crate) fn new(most: usize) -> Arc<Self> {
         Arc::new(Self { most: most.max(1), bytes: AtomicU64::new(0), state: Mutex::default(), freed: Notify::new() })
@@ -115,7 +125,7 @@ impl Link {
         let (now, latency, active) = (Instant::now(), state.latency(), state.active);
         let window = state.window.get_or_insert_with(|| Window::new(self.most, latency, now));
         if active >= window.limit() {
-            window.observe(now, traffic, latency);
+            window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency);
         }
         let free = active < window.limit();
         state.active += usize::from(free);

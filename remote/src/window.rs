@@ -1,15 +1,22 @@
 //! How many requests to keep in flight. A pure controller: it is told the time and the totals.
 //!
-//! It doubles the limit for as long as that raises throughput, steps back when it does not, and tries again later.
-//! It halves the limit when the store refuses a real share of the requests.
+//! It raises the limit, by up to double, for as long as that raises throughput, steps back when it does not, and tries again later.
+//! It halves the limit when the store refuses a real share of the requests. While this machine cannot take in what it
+//! gets, it lowers the limit: more requests would only fill socket buffers, which a kill or a reissue throws away.
 
 use std::time::{Duration, Instant};
 
 use crate::Traffic;
 
-/// A doubling has to gain this much to be kept.
+/// A rise has to gain this much to be kept.
 const WORTHWHILE: f64 = 1.15;
-/// How long to stay at a limit that doubling did not beat.
+/// The share of their time at work past which the receiving threads are what limits the throughput.
+const SATURATED: f64 = 0.8;
+/// Growth aims at this share. It is lower, because the runtime reports work late.
+const COMFORTABLE: f64 = 0.6;
+/// The least limit to start with, or to come down to for their sake.
+const FEW: usize = 32;
+/// How long to stay at a limit that a rise did not beat.
 const HOLD: Duration = Duration::from_secs(3);
 /// After this long without demand, a measurement in progress says nothing about the link.
 const IDLE: Duration = Duration::from_millis(300);
@@ -18,7 +25,7 @@ const IDLE: Duration = Duration::from_millis(300);
 pub(crate) struct Window {
     limit: usize,
     most: usize,
-    /// The limit before the last doubling, and the bytes per second that it gave.
+    /// The limit before the last rise, and the bytes per second that it gave.
     before: Option<(usize, f64)>,
     /// Measuring starts here, once new connections have had time to speed up.
     settled: Instant,
@@ -30,7 +37,7 @@ pub(crate) struct Window {
 impl Window {
     /// A far store needs more requests in flight for the same throughput, so the start follows the latency.
     pub fn new(most: usize, latency: Duration, now: Instant) -> Self {
-        let limit = (latency.as_millis() as usize).clamp(32, 96).min(most);
+        let limit = (latency.as_millis() as usize).clamp(FEW, 96).min(most);
         let settled = now + Self::settling(latency);
         Self { limit, most, before: None, settled, measuring: None, no_growth_until: now, last_seen: now }
     }
@@ -57,16 +64,20 @@ impl Window {
         }
         let rate = (totals.bytes - start.bytes) as f64 / (now - since).as_secs_f64();
         let (throttled, requests) = (totals.throttled - start.throttled, totals.requests - start.requests);
+        let busy = totals.busy.saturating_sub(start.busy).div_duration_f64(now - since);
+        let growth = (COMFORTABLE / busy).min(2.0);
+        tracing::debug!("{} requests at once: {:.0} MB/s, threads {:.0}% busy", self.limit, rate / 1e6, busy * 100.0);
         match self.before.take() {
             _ if throttled >= 2 && throttled * 5 > requests => {
                 (self.limit, self.no_growth_until) = (self.limit.div_ceil(2), now + HOLD / 3);
             }
+            _ if busy > SATURATED => self.limit = (self.limit * 3 / 4).max(FEW).min(self.limit),
             Some((limit, earlier)) if rate < earlier * WORTHWHILE => {
                 (self.limit, self.no_growth_until) = (limit, now + HOLD);
             }
-            _ if rate > 0.0 && now >= self.no_growth_until && self.limit < self.most => {
+            _ if rate > 0.0 && growth > WORTHWHILE && now >= self.no_growth_until && self.limit < self.most => {
                 self.before = Some((self.limit, rate));
-                self.limit = self.most.min(self.limit * 2);
+                self.limit = self.most.min((self.limit as f64 * growth).ceil() as usize);
             }
             _ => {}
         }
@@ -104,6 +115,19 @@ mod tests {
         let limits = run(30, 1000, usize::MAX, |connections| (connections * 90).min(625));
         assert_eq!(limits.iter().max(), Some(&64));
         assert!(limits.iter().filter(|limit| **limit == 32).count() > 900);
+    }
+
+    #[test]
+    fn a_saturated_receiver_gets_no_more_connections() {
+        let (start, latency) = (Instant::now(), Duration::from_millis(60));
+        let (mut window, mut totals) = (Window::new(256, latency, start), Traffic::default());
+        for step in 1..300 {
+            // Throughput that rises for other reasons must not be taken for the limit's doing.
+            (totals.bytes, totals.busy) = (totals.bytes + u64::from(step * step), Duration::from_millis(10) * step);
+            window.observe(start + totals.busy, totals, latency);
+            assert!(window.limit() <= 60);
+        }
+        assert_eq!(window.limit(), FEW);
     }
 
     #[test]

@@ -38,7 +38,7 @@ pub(super) struct Common {
     /// Show no progress
     #[arg(short, long, global = true)]
     quiet: bool,
-    /// Show each retry and its cause
+    /// Show each retry and its cause, and the pace of the link
     #[arg(short, long, global = true)]
     verbose: bool,
 }
