@@ -1,6 +1,6 @@
 //! Tensors to a safetensors file, which appears whole or not at all.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -57,8 +57,11 @@ fn write(
     let header = formats::write_safetensors_header(tensors.iter().map(|tensor| &tensor.info), metadata)?;
     let header = Memory::Host(Buffer::copy_of(&header)?);
     let contents = Contents::new([&header].into_iter().chain(tensors.iter().map(|tensor| &tensor.data)));
+    let mut waited_for = HashSet::new();
     for tensor in &tensors {
-        if let Memory::Gpu(memory) = &tensor.data {
+        if let Memory::Gpu(memory) = &tensor.data
+            && waited_for.insert(tensor.device())
+        {
             memory.all().gpu().finish_all()?;
         }
     }

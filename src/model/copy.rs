@@ -32,8 +32,9 @@ impl Model {
     ) -> Result<()> {
         let context = &self.0.context;
         let file = |shard: usize| &self.0.shards[shard].file;
-        let unsealed: Vec<_> = shards.iter().copied().filter(|shard| !file(*shard).is_whole()).collect();
+        let mut unsealed = Vec::new();
         if context.options.backend.needs_whole_files() {
+            unsealed.extend(shards.iter().copied().filter(|shard| !file(*shard).is_whole()));
             let plans = unsealed.iter().map(|shard| Plan::whole(file(*shard)));
             outcome.fetched |= transfer::store(context, plans.collect(), false).await?.fetched;
         }
