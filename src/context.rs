@@ -167,6 +167,13 @@ impl Context {
         }
     }
 
+    /// For a loader that runs for days: what goes wrong again is said again, and work that failed is no longer pending.
+    #[cfg(feature = "cli")]
+    pub fn start_afresh(&self) {
+        locked(&self.warnings).topics.clear();
+        self.done.fetch_max(self.total.load(Relaxed), Relaxed);
+    }
+
     /// For what the caller reports in its own way.
     pub fn mute(&self, topic: &str) {
         locked(&self.warnings).topics.insert(topic.into());

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use crate::context::Context;
 use crate::model::Need;
 use crate::{
-    Audit, Backend, Cache, ConvertOptions, Converted, Device, Error, ErrorKind, File, HeldFolder, Loaded, Model,
-    Options, PrefetchOptions, Progress, PushOptions, Pushed, ReadOptions, Result, Source, Stats, Tensor,
+    Audit, Backend, Cache, ConvertOptions, Converted, Device, Error, ErrorKind, Exchange, File, HeldFolder, Loaded,
+    Model, Options, PrefetchOptions, Progress, PushOptions, Pushed, ReadOptions, Result, Source, Stats, Tensor,
 };
 
 /// Opens, loads and prefetches models. Clones share connections, credentials and statistics.
@@ -38,6 +38,12 @@ impl Loader {
     /// Pins the current version of any one file, to read ranges of it.
     pub async fn open_file(&self, source: impl Into<Source>) -> Result<File> {
         self.context.call("open", File::open(self.context.clone(), self.staged(source))).await
+    }
+
+    /// Pins the current version of a model, to trade its pieces with other nodes.
+    #[doc(hidden)]
+    pub async fn exchange(&self, source: impl Into<Source>) -> Result<Exchange> {
+        self.context.call("open", Exchange::open(self.context.clone(), self.staged(source))).await
     }
 
     /// The names directly in a folder, with the size of each that is a file.

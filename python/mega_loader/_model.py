@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import threading
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._errors import InvalidArgumentError, UnknownTensorError, UnsupportedError
+from ._errors import InvalidArgumentError, UnknownTensorError
 from ._frameworks import DType, Framework
+from ._group import Group, size_of
 from ._session import Session, Settings, Sources, flatten, spell_device
 from ._slices import TensorSlice
 
@@ -52,8 +54,24 @@ class _ReadAhead:
         return self._model.stream([name for name, *_ in self._tensors[start:end]])
 
 
+@dataclasses.dataclass
+class Order:
+    """What one call asks for. Its `repr` is what the ranks of a group must agree on."""
+
+    # Each tensor with the dimension that ranks share it along, or -1.
+    wanted: list[tuple[str, int]]
+    # The dimension that the shares are joined along.
+    joined: int | None = None
+    # The only rank that gets it.
+    rank: int | None = None
+    device: object = dataclasses.field(default=None, repr=False)
+    dtype: object = dataclasses.field(default=DType.AUTO, repr=False)
+
+
 class Model:
     """One version of a model, from `mega_open`. Every read gives bytes of this version, or raises."""
+
+    _rank, _ranks = 0, 1
 
     def __init__(self, session: Session, framework: Framework, sources: list[str]) -> None:
         self._session, self._framework = session, framework
@@ -70,7 +88,11 @@ class Model:
 
     def get_tensor(self, name: str) -> Any:
         """Reads one tensor. It is the caller's, and stays valid after `close`."""
-        return self._read(name, self._framework)
+        return self._take(Order([(name, -1)]))[0]
+
+    def get_sharded(self, name: str, dim: int) -> Any:
+        """This rank's share of a tensor along `dim`; with -1, or with no process group, all of it."""
+        return self._take(Order([(name, dim)]))[0]
 
     def get_tensor_wrapped(self, name: str) -> WrappedTensor:
         """As `get_tensor`, in a wrapper whose `get_raw()` is the tensor."""
@@ -106,14 +128,17 @@ class Model:
 
     def close(self) -> None:
         """Lets go of the model's files. Tensors that were read stay valid."""
-        self._open = None
-        self._session.close()
+        self._close(None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, failure: BaseException | None, _traceback: object) -> None:
+        self._close(failure)
+
+    def _close(self, failure: BaseException | None) -> None:
+        self._open = None
+        self._session.close()
 
     def _parts(self) -> tuple[_native.Model, _ReadAhead]:
         if (parts := self._open) is None:
@@ -126,9 +151,44 @@ class Model:
             raise unknown_tensor(name)
         return self._tensors[self._places[name]]
 
+    def _take(self, order: Order) -> list[Any]:
+        return self._deliver(order, self._check(order))
+
+    def _check(self, order: Order) -> Framework:
+        """Refuses what cannot be done, before anything is read. Returns the maker of its tensors."""
+        framework = self._framework if order.dtype is DType.AUTO else self._framework.casting_to(order.dtype)
+        shapes = [self._describe(name)[2] for name, _ in order.wanted]
+        if order.rank is not None and order.rank not in range(self._ranks):
+            hint = f"the ranks are 0 to {self._ranks - 1}" if self._ranks > 1 else "without a group the only rank is 0"
+            raise InvalidArgumentError(f"there is no rank {order.rank}", hint)
+        if (dim := order.joined) is not None:
+            fits = all(-len(shape) <= dim < len(shape) for shape in shapes)
+            if not fits or len({(*shape[:dim], -1, *shape[dim:][1:]) for shape in shapes}) != 1:
+                message = f"tensors of the shapes {shapes} cannot be joined along dimension {dim}"
+                raise InvalidArgumentError(message, "name tensors that differ in that dimension alone")
+            order.wanted = [(name, dim % len(shapes[0])) for name, _ in order.wanted]
+        for (name, dim), shape in zip(order.wanted, shapes, strict=True):
+            if not -1 <= dim < len(shape):
+                raise InvalidArgumentError(f"tensor {name!r} has no dimension {dim}", "-1 gives the whole tensor")
+            framework.layout(self._describe(name))
+        if order.device is not None and spell_device(order.device) != self._session.device:
+            # A session of its own refuses a device that is misspelt or out of the framework's reach.
+            Session({}, order.device).check_reach(framework)
+        return framework
+
+    def _deliver(self, order: Order, framework: Framework) -> list[Any]:
+        if order.rank not in (None, self._rank):
+            return [None]
+        tensors = self._shares(order.wanted, framework)
+        if order.device is not None and (device := spell_device(order.device)) != self._session.device:
+            tensors = [framework.move(tensor, device) for tensor in tensors]
+        return tensors if order.joined is None else [framework.concatenate(tensors, order.joined)]
+
+    def _shares(self, wanted: list[tuple[str, int]], framework: Framework) -> list[Any]:
+        return [self._read(name, framework) for name, _ in wanted]
+
     def _read(self, name: str, framework: Framework) -> Any:
         model, ahead = self._parts()
-        framework.layout(self._describe(name))
         with self._session:
             if not self._reading.acquire(blocking=False):
                 return framework.tensor(model.read(name))
@@ -147,7 +207,7 @@ class WrappedTensor:
 
 
 class FileBuffer:
-    """`Model.fb`. The calls that share a tensor among ranks act as in a group of one, whose share is all of it."""
+    """`Model.fb`. Without a process group, the calls that share a tensor among ranks give all of it."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -161,42 +221,33 @@ class FileBuffer:
         return self._model._parts()[0].file_of(tensor_name)
 
     def get_tensor(self, tensor_name: str, device: object = None, dtype: object = DType.AUTO) -> Any:
-        framework = self._model._framework.casting_to(dtype)
-        if device is None or spell_device(device) == self._model._session.device:
-            return self._model._read(tensor_name, framework)
-        # A session of its own refuses a device that is misspelt or out of the framework's reach.
-        target = Session({}, device)
-        target.check_reach(framework)
-        return framework.move(self._model._read(tensor_name, framework), target.device)
+        return self.get_sharded(tensor_name, -1, device, dtype)
 
     def get_tensor_wrapped(self, tensor_name: str, device: object = None, dtype: object = DType.AUTO) -> WrappedTensor:
         return WrappedTensor(self.get_tensor(tensor_name, device, dtype))
 
     def get_sharded(self, tensor_name: str, dim: int, device: object = None, dtype: object = DType.AUTO) -> Any:
-        if not -1 <= dim < len(self.get_shape(tensor_name)):
-            raise InvalidArgumentError(f"tensor {tensor_name!r} has no dimension {dim}", "-1 gives the whole tensor")
-        return self.get_tensor(tensor_name, device, dtype)
+        return self._model._take(Order([(tensor_name, dim)], device=device, dtype=dtype))[0]
+
+    def get_sharded_wrapped(
+        self, tensor_name: str, dim: int, device: object = None, dtype: object = DType.AUTO
+    ) -> WrappedTensor:
+        return WrappedTensor(self.get_sharded(tensor_name, dim, device, dtype))
 
     def push_tensor(self, tensor_name: str, dst_rank: int, device: object = None, dtype: object = DType.AUTO) -> Any:
-        if dst_rank != 0:
-            raise InvalidArgumentError(f"there is no rank {dst_rank}", "without a process group the only rank is 0")
-        return self.get_tensor(tensor_name, device, dtype)
+        """The tensor on `dst_rank`, and `None` on the others."""
+        return self._model._take(Order([(tensor_name, -1)], rank=dst_rank, device=device, dtype=dtype))[0]
 
     def get_multi_cols(
         self, tensor_names: Iterable[str], dim: int, device: object = None, dtype: object = DType.AUTO
     ) -> WrappedTensor:
-        """The tensors joined along `dim`, in the order given."""
-        names = list(tensor_names)
-        shapes = [self.get_shape(name) for name in names]
-        fits = all(-len(shape) <= dim < len(shape) for shape in shapes)
-        if not fits or len({(*shape[:dim], -1, *shape[dim:][1:]) for shape in shapes}) != 1:
-            message = f"tensors of the shapes {shapes} cannot be joined along dimension {dim}"
-            raise InvalidArgumentError(message, "name tensors that differ in that dimension alone")
-        tensors = [self.get_tensor(name, device, dtype) for name in names]
-        return WrappedTensor(self._model._framework.concatenate(tensors, dim))
+        """This rank's shares of the tensors along `dim`, joined in the order given."""
+        order = Order([(name, dim) for name in tensor_names], joined=dim, device=device, dtype=dtype)
+        return WrappedTensor(self._model._take(order)[0])
 
     def as_dict(self, tensor_shard_dim: Mapping[str, int]) -> dict[str, WrappedTensor]:
-        return {name: WrappedTensor(self.get_sharded(name, dim)) for name, dim in tensor_shard_dim.items()}
+        shares = self._model._take(Order(list(tensor_shard_dim.items())))
+        return dict(zip(tensor_shard_dim, map(WrappedTensor, shares), strict=True))
 
     def close(self) -> None:
         """Closes the model."""
@@ -221,10 +272,19 @@ def mega_open(
 ) -> Model:
     """Pins the current version of a model and reads its headers, but no tensors.
 
+    With `pg`, a group of torch.distributed, its ranks take one copy from the store between them. All must then make
+    the same calls in the same order, and an error on one is raised on all.
+
     `debug_log` prints the statistics to stderr after each call. `max_copy_block_size` has no effect: the
     configuration file's `gds.max_request_size` takes its place.
     """
-    if pg is not None:
-        raise UnsupportedError("this build has no process groups", "leave `pg` out; ranks on a node share its cache")
-    session = Session(settings, device, nogds, debug_log=debug_log, verify=verify)
-    return Model(session, session.framework(framework), flatten(filenames))
+
+    def start() -> tuple[Session, Framework, list[str]]:
+        session = Session(settings, device, nogds, debug_log=debug_log, verify=verify)
+        return session, session.framework(framework), flatten(filenames)
+
+    if pg is None or size_of(pg) == 1:
+        return Model(*start())
+    from ._ranks import GroupModel
+
+    return GroupModel(Group(pg, spell_device(device)), start, bool(verify))

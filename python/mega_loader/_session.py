@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
@@ -38,6 +38,11 @@ class Settings(TypedDict, total=False):
     trace: str | os.PathLike[str] | None
     variant: str | None
     trusted_roots: str | bytes | os.PathLike[str] | None
+
+
+def check_keywords(settings: Settings, but: Iterable[str] = ()) -> None:
+    for unknown in settings.keys() - (Settings.__annotations__.keys() - but):
+        raise TypeError(f"unexpected keyword argument {unknown!r}")
 
 
 def one_source(source: object) -> str:
@@ -91,8 +96,7 @@ class Session:
         verify: bool = False,
         max_bandwidth: str | int | None = None,
     ) -> None:
-        for unknown in settings.keys() - Settings.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {unknown!r}")
+        check_keywords(settings)
         options: dict[str, Any] = {**settings, "max_bandwidth": max_bandwidth}
         options |= {name: str(options[name]) for name in _SIZES if options.get(name) is not None}
         self._stats, trace = options.pop("stats", None), options.pop("trace", None)
@@ -101,19 +105,22 @@ class Session:
         if options.get("trusted_roots") is not None:
             options["trusted_roots"] = read_roots(options["trusted_roots"])
         self.device = spell_device(device)
-        self._loader = _native.Loader(
-            self.device, bool(borrow), verify=bool(verify), trace=trace is not None, **options
-        )
-        self._debug_log = debug_log or self._loader.configured[1]
+        self.loader = _native.Loader(self.device, bool(borrow), verify=bool(verify), trace=trace is not None, **options)
+        self._debug_log = debug_log or self.loader.configured[1]
+        self._more_counts: Callable[[], dict[str, int]] = dict
         self._write_trace = None
         if trace is not None:
             # This finds a path that cannot be written.
-            self._loader.write_trace(trace)
-            self._write_trace = weakref.finalize(self, _write_trace, self._loader, trace, os.getpid())
+            self.loader.write_trace(trace)
+            self._write_trace = weakref.finalize(self, _write_trace, self.loader, trace, os.getpid())
 
     def stats(self) -> dict[str, Any]:
-        stats: dict[str, Any] = json.loads(self._loader.stats_json())
-        return stats
+        stats: dict[str, Any] = json.loads(self.loader.stats_json())
+        return stats | self._more_counts()
+
+    def count_too(self, counts: Callable[[], dict[str, int]]) -> None:
+        """Adds these to the statistics."""
+        self._more_counts = counts
 
     def close(self) -> None:
         """Writes the trace, which otherwise waits until this session is dropped."""
@@ -121,18 +128,18 @@ class Session:
             self._write_trace()
 
     def framework(self, name: str | None, dtype: object = None) -> Framework:
-        framework = make_framework(name or self._loader.configured[0] or "pt", dtype)
+        framework = make_framework(name or self.loader.configured[0] or "pt", dtype)
         self.check_reach(framework)
         return framework
 
     def check_reach(self, framework: Framework) -> None:
         """Fails now, rather than after a download, if tensors could not reach the device."""
         if self.device.startswith("cuda"):
-            self._loader.prepare()
+            self.loader.prepare()
             framework.check_gpu()
 
     def __enter__(self) -> _native.Loader:
-        return self._loader
+        return self.loader
 
     def __exit__(self, failure: object, *_: object) -> None:
         if self._stats is not None:
@@ -140,10 +147,10 @@ class Session:
         if failure and self._write_trace and (pending := self._write_trace.peek()):
             # The traceback keeps this session alive.
             _write_trace(*pending[2])
-        for message in self._loader.take_warnings():
+        for message in self.loader.take_warnings():
             warnings.warn(message, MegaWarning, stacklevel=_callers_level())
         if self._debug_log:
-            print(f"mega: {self._loader.stats_json()}", file=sys.stderr)
+            print(f"mega: {self.loader.stats_json()}", file=sys.stderr)
 
 
 def _write_trace(loader: _native.Loader, path: str | os.PathLike[str], owner: int) -> None:

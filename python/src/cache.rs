@@ -30,6 +30,10 @@ impl Cache {
         Ok(wait(py, self.cache.list())?.to_json(self.cache.dir()).to_string())
     }
 
+    fn versions(&self, py: Python<'_>, source: PathBuf) -> PyResult<String> {
+        Ok(json!(wait(py, self.cache.versions(Source::from(source).variant(&self.variant)))?).to_string())
+    }
+
     fn remove(&self, py: Python<'_>, models: Vec<PathBuf>, force: bool) -> PyResult<String> {
         Ok(json!(wait(py, self.cache.remove(self.sources(models), force))?).to_string())
     }

@@ -1,6 +1,7 @@
 //! `mega_loader._native`: converts arguments, leaves the interpreter, and calls the library. The API is in Python.
 
 mod cache;
+mod exchange;
 mod file;
 mod tensor;
 
@@ -21,6 +22,7 @@ use pyo3::prelude::*;
 use serde_json::{Map, Value, json};
 
 use crate::cache::Cache;
+use crate::exchange::Exchange;
 use crate::file::{File, Held};
 use crate::tensor::{Memory, Tensor};
 
@@ -254,6 +256,10 @@ impl Loader {
         wait(py, self.loader.hold(self.source(vec![source]), options)).map(Into::into)
     }
 
+    fn exchange(&self, py: Python<'_>, source: PathBuf) -> PyResult<Exchange> {
+        Ok(Exchange(wait(py, self.loader.exchange(self.source(vec![source])))?.into()))
+    }
+
     fn open_file(&self, py: Python<'_>, source: PathBuf) -> PyResult<File> {
         Ok(File(wait(py, self.loader.open_file(source))?.into()))
     }
@@ -329,6 +335,14 @@ impl Model {
         Ok(Tensor::new(wait(py, self.model.read(&[name], self.reading))?.tensors.remove(0)))
     }
 
+    fn read_all(&self, py: Python<'_>, names: Vec<String>) -> PyResult<Vec<Tensor>> {
+        Ok(wait(py, self.model.read(&names, self.reading))?.tensors.into_iter().map(Tensor::new).collect())
+    }
+
+    fn exchange(&self) -> Exchange {
+        Exchange(self.model.exchange().into())
+    }
+
     fn read_slice(&self, py: Python<'_>, name: &str, cuts: Vec<(u64, u64, u64)>) -> PyResult<Tensor> {
         let cuts: Vec<_> = cuts.into_iter().map(|(start, stop, step)| Cut { start, stop, step }).collect();
         Ok(Tensor::new(wait(py, self.model.read_slice(name, &cuts, self.reading))?.tensors.remove(0)))
@@ -364,7 +378,7 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{Cache, File, Held, Loader, Model, Stream, Tensor, main};
+    use super::{Cache, Exchange, File, Held, Loader, Model, Stream, Tensor, main};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -32,7 +32,7 @@ pub(super) struct Common {
     pub json: bool,
     /// Which of a folder's sets of weights: a precision such as fp16, or a quantisation such as Q4_K_M
     #[arg(long, global = true, value_name = "NAME")]
-    variant: Option<String>,
+    pub variant: Option<String>,
     /// Refuse weight files that lack a MEGA signature leading to a certificate in this PEM file
     #[arg(long, global = true, value_name = "FILE")]
     trusted_roots: Option<PathBuf>,
@@ -221,16 +221,37 @@ impl Common {
 #[derive(Args)]
 pub(super) struct Prefetch {
     /// The models
-    #[arg(required = true, value_name = "SOURCE")]
+    #[arg(required_unless_present = "list", value_name = "SOURCE")]
     pub sources: Vec<PathBuf>,
+    /// A file with more of them, one a line
+    #[arg(long, value_name = "FILE")]
+    pub list: Option<PathBuf>,
     /// Copy the model's files to this folder too
     #[arg(long, value_name = "DIR")]
     pub to: Option<PathBuf>,
     /// Fetch only the tensors whose names match; may be repeated
     #[arg(long, value_name = "GLOB")]
-    pub include: Vec<Pattern>,
+    include: Vec<Pattern>,
     #[command(flatten)]
-    pub fetching: Fetching,
+    fetching: Fetching,
+    /// First take the pins off all other models in the cache
+    #[arg(long, requires = "pin")]
+    pub unpin_others: bool,
+    /// Keep running: fetch new versions as they appear, and follow changes to the list
+    #[arg(long, conflicts_with_all = ["to", "trace"])]
+    pub watch: bool,
+    /// How often --watch asks the store about each model
+    #[arg(long, value_name = "TIME", default_value = "60s", requires = "watch")]
+    pub interval: String,
+    /// Where --watch serves /ready, /live and /metrics, such as 0.0.0.0:9464
+    #[arg(long, value_name = "ADDRESS", requires = "watch")]
+    pub listen: Option<String>,
+}
+
+impl Prefetch {
+    pub fn options(&self) -> PrefetchOptions {
+        PrefetchOptions { to: self.to.clone(), include: self.include.clone(), ..self.fetching.options() }
+    }
 }
 
 #[derive(Args)]

@@ -7,12 +7,12 @@ use sha2::{Digest, Sha256};
 
 use super::args::{Common, Convert, Load, Prefetch};
 use super::console::Console;
-use crate::error::size;
-use crate::error::{printable, some_of};
+use super::list::{self, Wanted};
+use crate::error::{printable, size, some_of};
 use crate::runtime::{Process, all, blocking};
 use crate::{
-    Backend, ConvertOptions, Device, Error, GdsMode, Loader, Model, Pattern, PrefetchOptions, ReadOptions, Result,
-    Route, Stage, Stats, Tensor, TensorInfo, block_on, os,
+    Backend, ConvertOptions, Device, Error, GdsMode, Loader, Model, Pattern, ReadOptions, Result, Route, Stage, Stats,
+    Tensor, TensorInfo, block_on, os,
 };
 
 /// A result, for programs and for people.
@@ -72,20 +72,26 @@ impl Session<'_> {
     }
 
     pub fn prefetch(mut self, arguments: &Prefetch) -> Result<Report> {
-        let Prefetch { sources, to, include, fetching } = arguments;
-        if to.is_some() && sources.len() > 1 {
+        let wanted = list::wanted(arguments, self.common)?;
+        if arguments.to.is_some() && wanted.len() > 1 {
             return Err(Error::argument("--to takes one model, since files of two would collide", "run once for each"));
         }
-        let options = PrefetchOptions { to: to.clone(), include: include.clone(), ..fetching.options() };
+        if arguments.unpin_others {
+            self.unpin_others(&wanted)?;
+        }
         // Each is held to the end, so that no folder is printed that a later one has evicted.
         let (mut models, mut text, mut held) = (Vec::new(), String::new(), Vec::new());
-        for source in sources {
-            let folder = self.console.watch(self.loader.hold(self.common.source(source), options.clone()))?;
+        for model in wanted {
+            let folder = self.console.watch(self.loader.hold(model.source(), arguments.options()))?;
             let folder = held.push_mut(folder).path();
-            models.push(json!({"source": without_secrets(source), "path": folder.to_string_lossy()}));
+            models.push(json!({"source": model.shown(), "path": folder.to_string_lossy()}));
             text += &format!("{}\n", folder.display());
         }
         Ok(Report { json: json!({"models": models, "stats": self.loader.stats()}), text })
+    }
+
+    pub fn unpin_others(&mut self, wanted: &[Wanted]) -> Result<()> {
+        self.console.watch(self.loader.cache().unpin_others(wanted.iter().map(Wanted::source).collect()))
     }
 
     pub fn inspect(mut self, source: &Path) -> Result<Report> {
@@ -149,15 +155,6 @@ fn digests(tensors: Vec<Tensor>) -> Result<Vec<String>> {
         })
     };
     block_on(Process::current()?.spawn(all(tensors.into_iter().map(digest).collect(), os::cores())))
-}
-
-/// The source as it was typed, less a password or a query.
-fn without_secrets(source: &Path) -> String {
-    let text = source.to_string_lossy();
-    match url::Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme())) {
-        Some(url) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
-        None => text.into(),
-    }
 }
 
 /// A tokenizer's vocabulary would fill the screen.

@@ -26,7 +26,7 @@ pub(super) struct Console {
     bar: Option<ProgressBar>,
 }
 
-fn say(line: &str) {
+pub(super) fn say(line: &str) {
     // Unlike `eprintln!`, this does not panic if the stream is closed.
     let _ = writeln!(std::io::stderr(), "{line}");
 }

@@ -5,8 +5,10 @@ mod cache;
 mod commands;
 mod console;
 mod doctor;
+mod list;
 mod publishing;
 mod run;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -35,6 +37,7 @@ pub unsafe fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         // SAFETY: the caller's promise.
         unsafe { std::env::set_var(CUFILE_LOG, "/dev/null") };
     }
+    crate::os::let_signals_end_init();
     let arguments: Vec<_> = arguments.into_iter().collect();
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
@@ -90,6 +93,7 @@ fn work<'a>(cli: &'a Cli, session: Session<'_>) -> Result<Outcome<'a>> {
     let with_status = |(report, status)| Outcome::Report(report, status);
     let report = match &cli.command {
         Command::Load(arguments) => session.load(arguments),
+        Command::Prefetch(arguments) if arguments.watch => session.watch(arguments).map(|never| match never {}),
         Command::Prefetch(arguments) => session.prefetch(arguments),
         Command::Inspect { source } => session.inspect(source),
         Command::Convert(arguments) => session.convert(arguments),

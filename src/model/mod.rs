@@ -8,6 +8,7 @@ mod checks;
 mod company;
 mod convert;
 mod copy;
+mod exchange;
 mod export;
 mod files;
 mod folder;
@@ -41,6 +42,7 @@ pub use self::audit::{Audit, Damage};
 pub(crate) use self::cached::{CacheName, catalog_earlier, recall_files};
 use self::company::Company;
 pub use self::convert::{Compression, ConvertOptions, Converted, Format, ShardMetadata};
+pub use self::exchange::Exchange;
 use self::folder::Folder;
 pub(crate) use self::folder::local_names;
 pub use self::mapped::{DeviceView, Location, Mapping};
@@ -97,6 +99,15 @@ struct Pick {
 
 impl Model {
     pub(crate) async fn open(context: Arc<Context>, source: Source, need: Need) -> Result<Self> {
+        Self::pin(context, source, need, true).await
+    }
+
+    /// All its files, but no tensors.
+    async fn without_headers(context: Arc<Context>, source: Source) -> Result<Self> {
+        Self::pin(context, source, Need::Everything, false).await
+    }
+
+    async fn pin(context: Arc<Context>, source: Source, need: Need, reads_headers: bool) -> Result<Self> {
         let Source { addresses, mut selection } = source;
         if addresses.is_empty() {
             return Err(Error::argument("the list of sources is empty", "give a path or a URL"));
@@ -109,7 +120,8 @@ impl Model {
         let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.needed(need)).collect();
         let footprint = files.iter().filter(|file| file.info().is_some()).map(|file| file.size).sum();
         files.iter().for_each(|file| file.footprint.store(footprint, Relaxed));
-        let (shards, by_name) = match read_shards(&context, &pins, roots.as_ref(), selection.is_raw).await {
+        let to_read = if reads_headers { &pins[..] } else { &[] };
+        let (shards, by_name) = match read_shards(&context, to_read, roots.as_ref(), selection.is_raw).await {
             Ok(read) => read,
             Err(error) => return Err(explain(&pins, error).await),
         };

@@ -110,13 +110,8 @@ impl Model {
             let chosen =
                 header.tensors.iter().zip(shard.infos()).filter(|(_, info)| Pattern::choose(patterns, &info.name));
             for (stored, _) in chosen {
-                let (plan, spans) = (plan.get_or_insert_with(|| Plan::new(&shard.file)), stored.view().spans());
-                match header.plain(stored).map(|extent| extent.range.start) {
-                    Some(start) => spans.iter().for_each(|span| plan.add(start + span.start..start + span.end)),
-                    None => {
-                        header.touched(stored, &spans).iter().for_each(|at| plan.add(header.extents[*at].range.clone()))
-                    }
-                }
+                let plan = plan.get_or_insert_with(|| Plan::new(&shard.file));
+                shard.ranges_of(stored).into_iter().for_each(|range| plan.add(range));
             }
             plans.extend(plan);
         }

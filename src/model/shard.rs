@@ -38,6 +38,15 @@ impl Shard {
         (0..self.header.tensors.len()).map(|tensor| self.info(tensor))
     }
 
+    /// The ranges of the file that a read of all of `stored` takes.
+    pub fn ranges_of(&self, stored: &Stored) -> Vec<Range<u64>> {
+        let (header, spans) = (&self.header, stored.view().spans());
+        match header.plain(stored).map(|extent| extent.range.start) {
+            Some(start) => spans.iter().map(|span| start + span.start..start + span.end).collect(),
+            None => header.touched(stored, &spans).iter().map(|at| header.extents[*at].range.clone()).collect(),
+        }
+    }
+
     /// Fills `targets`, which are apart. A header or a footer that has blocks to itself comes along with the tensor next
     /// to it, so that reading all tensors leaves the file whole in the cache.
     pub fn plan(&self, mut targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Plan {

@@ -46,16 +46,22 @@ pub(super) fn apply(options: &mut Options) -> Result<()> {
     Ok(())
 }
 
-fn read(path: &Path) -> Result<Map<String, Value>> {
+/// A small file that a person wrote. The inner error says why it is not such a file.
+pub(crate) fn read_text(path: &Path) -> std::io::Result<Result<String, &'static str>> {
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes)).map_err(|error| {
+    File::open(path)?.take(LARGEST + 1).read_to_end(&mut bytes)?;
+    Ok(match crate::formats::decode_text(&bytes) {
+        _ if bytes.len() as u64 > LARGEST => Err("it is larger than 1 MiB"),
+        text => text.map(Into::into).ok_or("it is not UTF-8 text"),
+    })
+}
+
+fn read(path: &Path) -> Result<Map<String, Value>> {
+    let text = read_text(path).map_err(|error| {
         Error::io("read the configuration file", path.display(), &error)
             .with_hint("check the file and MEGATENSORS_CONFIG")
     })?;
-    let text = match crate::formats::decode_text(&bytes) {
-        _ if bytes.len() as u64 > LARGEST => Err("it is larger than 1 MiB".into()),
-        text => text.ok_or("it is not UTF-8 text".to_owned()),
-    };
+    let text = text.map_err(String::from);
     text.and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string())).map_err(|cause| {
         let message = format!("the configuration file `{}` is broken: {cause}", path.display());
         Error::argument(message, "it must be one JSON object, with no comments or trailing commas")

@@ -1,6 +1,6 @@
 //! Settings: read once, at the edge, and passed down as a value.
 
-mod file;
+pub(crate) mod file;
 mod settings;
 
 use std::path::PathBuf;

@@ -75,6 +75,19 @@ pub(crate) fn allow_open_files(count: usize) {
     }
 }
 
+/// The first process of a container gets only the signals that it handles, so it would outlive SIGTERM and Ctrl-C.
+#[cfg(feature = "cli")]
+pub(crate) fn let_signals_end_init() {
+    extern "C" fn end(signal: libc::c_int) {
+        // SAFETY: `_exit` may be called in a handler.
+        unsafe { libc::_exit(128 + signal) }
+    }
+    for signal in [libc::SIGTERM, libc::SIGINT].into_iter().filter(|_| std::process::id() == 1) {
+        // SAFETY: `end` has a handler's signature, and touches no state.
+        unsafe { libc::signal(signal, end as extern "C" fn(_) as libc::sighandler_t) };
+    }
+}
+
 /// Changes when the file is written to or replaced.
 pub(crate) fn stamp(meta: &Metadata) -> String {
     format!("{} {} {}.{:09}", meta.ino(), meta.len(), meta.mtime(), meta.mtime_nsec())

@@ -132,26 +132,35 @@ fn absent(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("`{name}` is not in the cache"), hint)
 }
 
+/// The models that `name` means.
+fn meant<'a>(survey: &'a Survey, name: &CacheName) -> Option<Vec<&'a Model>> {
+    let has_variant = |model: &&Model| name.variant.is_none() || name.variant == model.card.variant;
+    let find = |is_meant: &dyn Fn(&Model) -> bool| {
+        Some(Vec::from_iter(survey.models.iter().filter(has_variant).filter(|model| is_meant(model))))
+            .filter(|found| !found.is_empty())
+    };
+    let below = name.shown().strip_suffix("/*").map(|folder| format!("{folder}/"));
+    // Where the same URL is cached from several endpoints, the one that is configured is meant.
+    find(&|model| name.typed == version(model))
+        .or_else(|| find(&|model| name.key == model.card.place))
+        .or_else(|| find(&|model| name.shown().trim_end_matches('/') == model.card.source.trim_end_matches('/')))
+        .or_else(|| find(&|model| below.as_ref().is_some_and(|below| model.card.source.starts_with(below))))
+}
+
 /// The models that `names` mean, each once, with the name that chose it.
 fn choose<'a>(survey: &'a Survey, names: &'a [CacheName]) -> Result<Vec<(&'a Model, &'a CacheName)>> {
     let (mut chosen, mut seen) = (Vec::new(), HashSet::new());
     for name in names {
-        let has_variant = |model: &&Model| name.variant.is_none() || name.variant == model.card.variant;
-        let find = |is_meant: &dyn Fn(&Model) -> bool| {
-            Some(Vec::from_iter(survey.models.iter().filter(has_variant).filter(|model| is_meant(model))))
-                .filter(|found| !found.is_empty())
-        };
-        // Where the same URL is cached from several endpoints, the one that is configured is meant.
-        let found = find(&|model| name.typed == version(model))
-            .or_else(|| find(&|model| name.key == model.card.place))
-            .or_else(|| find(&|model| name.shown().trim_end_matches('/') == model.card.source.trim_end_matches('/')));
-        let below = name.shown().strip_suffix("/*").map(|folder| format!("{folder}/"));
-        let found =
-            found.or_else(|| find(&|model| below.as_ref().is_some_and(|below| model.card.source.starts_with(below))));
-        let found = found.ok_or_else(|| absent(&name.typed))?;
+        let found = meant(survey, name).ok_or_else(|| absent(&name.typed))?;
         chosen.extend(found.into_iter().filter(|m| seen.insert(&m.id)).map(|model| (model, name)));
     }
     Ok(chosen)
+}
+
+/// Whether a load of `name` would use `model`'s source.
+fn is_of(model: &Model, name: &CacheName) -> bool {
+    let is_file = || crate::model::layout::is_weight_file(&model.card.source);
+    model.card.place == name.key && (model.card.variant == name.variant || model.card.variant.is_none() && is_file())
 }
 
 impl Cache {
@@ -188,6 +197,16 @@ impl Cache {
         self.with(Vec::new(), list).await
     }
 
+    /// The versions that it has of `source`, at the endpoint that is configured, the most recently used first.
+    pub async fn versions(&self, source: impl Into<Source>) -> Result<Vec<CachedModel>> {
+        let find = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
+            let survey = cache.survey()?;
+            let found = survey.models.iter().filter(|model| is_of(model, &names[0]));
+            Ok(found.map(|model| describe(model, survey.is_in_use(model))).collect())
+        };
+        self.with(vec![source.into()], find).await
+    }
+
     /// Removes `models`. Without `force`, it removes none if one is pinned or open. Their tensors stay valid.
     pub async fn remove(&self, models: Vec<Source>, force: bool) -> Result<Removal> {
         let refuse = move |survey: &Survey, model: &Model| {
@@ -219,6 +238,16 @@ impl Cache {
     /// Takes the pins off the sources of `models`, and returns their versions.
     pub async fn unpin(&self, models: Vec<Source>) -> Result<Vec<CachedModel>> {
         self.set_pins(models, false).await
+    }
+
+    /// Takes the pins off all sources but `kept`.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn unpin_others(&self, kept: Vec<Source>) -> Result<()> {
+        let unpin = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
+            let is_other = |model: &&Model| model.is_pinned && !names.iter().any(|name| is_of(model, name));
+            Ok(cache.survey()?.models.iter().filter(is_other).try_for_each(|model| cache.unpin(&model.id.source))?)
+        };
+        self.with(kept, unpin).await
     }
 
     async fn set_pins(&self, models: Vec<Source>, pinned: bool) -> Result<Vec<CachedModel>> {

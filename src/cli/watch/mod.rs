@@ -1,0 +1,119 @@
+//! `mega prefetch --watch`: keeps a list of models cached, at their latest versions.
+
+mod server;
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use serde_json::json;
+
+use super::args::Prefetch;
+use super::commands::Session;
+use super::console::{complain, say};
+use super::list::{self, Wanted};
+use crate::options::{expected, parse_duration};
+use crate::runtime::locked;
+use crate::{HeldFolder, PrefetchOptions, Result};
+
+/// How often the list is read, and the first wait after a failure.
+const TICK: Duration = Duration::from_secs(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
+
+struct Watched {
+    wanted: Wanted,
+    /// Its latest whole version, and when the store last said so.
+    held: Option<(HeldFolder, SystemTime)>,
+    failures: u64,
+    /// The wait after the next failure.
+    backoff: Duration,
+    due: Instant,
+}
+
+/// Shared with the server, and never locked while work is done.
+type Board = Arc<Mutex<Vec<Watched>>>;
+
+impl Session<'_> {
+    /// Returns only if it cannot start, or cannot print.
+    pub fn watch(mut self, arguments: &Prefetch) -> Result<Infallible> {
+        let interval = parse_duration(arguments.interval.trim());
+        let interval = interval.filter(|time| !time.is_zero() && *time <= LONGEST_INTERVAL);
+        let interval =
+            interval.ok_or_else(|| expected("--interval", &arguments.interval, "a time such as 60s or 5m"))?;
+        let (board, mut wanted) = (Board::default(), list::wanted(arguments, self.common)?);
+        follow(&board, &wanted);
+        let _server =
+            arguments.listen.as_ref().map(|address| server::start(address, self.loader, &board)).transpose()?;
+        let (mut unpinned_for, mut complaint) = (None, String::new());
+        loop {
+            let mut trouble = list::wanted(arguments, self.common).map(|list| wanted = list).err();
+            follow(&board, &wanted);
+            if arguments.unpin_others && unpinned_for.as_ref() != Some(&wanted) {
+                trouble = self.unpin_others(&wanted).map(|()| unpinned_for = Some(wanted.clone())).err().or(trouble);
+            }
+            if let Some(error) = trouble.as_ref().filter(|error| error.to_string() != complaint) {
+                say(&format!("warning: {error}; going on"));
+            }
+            complaint = trouble.map(|error| error.to_string()).unwrap_or_default();
+
+            let next = locked(&board).iter().enumerate().map(|(place, model)| (model.due, place)).min();
+            match next.map(|(due, place)| (due.saturating_duration_since(Instant::now()), place)) {
+                Some((Duration::ZERO, place)) => self.refresh(arguments, &board, place, interval)?,
+                later => std::thread::sleep(later.map_or(TICK, |(wait, _)| wait.min(TICK))),
+            }
+        }
+    }
+
+    fn refresh(&mut self, arguments: &Prefetch, board: &Board, place: usize, interval: Duration) -> Result<()> {
+        let (wanted, before) = {
+            let Watched { wanted, held, .. } = &locked(board)[place];
+            (wanted.clone(), held.as_ref().map(|(folder, _)| folder.path().to_owned()))
+        };
+        let options = arguments.options();
+        let options = PrefetchOptions { verify: options.verify && before.is_none(), ..options };
+        let outcome = self.console.watch(self.loader.hold(wanted.source(), options));
+        self.loader.context.start_afresh();
+        let path = outcome.as_ref().map(|folder| folder.path().to_owned()).map_err(Clone::clone);
+        locked(board)[place].note(outcome.ok(), interval);
+        match path {
+            Ok(path) if before.as_ref() == Some(&path) => {}
+            Ok(path) if self.common.json => {
+                let model = json!({"source": wanted.shown(), "path": path.to_string_lossy()});
+                super::print(&format!("{}\n", json!({"models": [model], "stats": self.loader.stats()})))?;
+            }
+            Ok(path) => super::print(&format!("{}\n", path.display()))?,
+            Err(error) => complain(&error),
+        }
+        Ok(())
+    }
+}
+
+impl Watched {
+    fn note(&mut self, folder: Option<HeldFolder>, interval: Duration) {
+        let wait = match folder {
+            Some(folder) => {
+                (self.held, self.backoff) = (Some((folder, SystemTime::now())), TICK);
+                interval
+            }
+            None => {
+                let wait = self.backoff.min(interval);
+                (self.failures, self.backoff) = (self.failures + 1, wait * 2);
+                wait
+            }
+        };
+        // Nodes that started together drift apart.
+        self.due = Instant::now() + wait.mul_f64(0.9 + fastrand::f64() / 5.0);
+    }
+}
+
+/// Lets go of the models that are no longer wanted, and adds the new ones.
+fn follow(board: &Board, list: &[Wanted]) {
+    let mut models = locked(board);
+    models.retain(|model| list.contains(&model.wanted));
+    for wanted in list {
+        if !models.iter().any(|model| model.wanted == *wanted) {
+            let (wanted, due) = (wanted.clone(), Instant::now());
+            models.push(Watched { wanted, held: None, failures: 0, backoff: TICK, due });
+        }
+    }
+}

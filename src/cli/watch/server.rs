@@ -1,0 +1,115 @@
+//! Readiness and metrics over HTTP, for Kubernetes and Prometheus.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::fmt::Write;
+use std::time::{Duration, UNIX_EPOCH};
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use super::{Board, Watched};
+use crate::cli::console::say;
+use crate::error::printable;
+use crate::options::expected;
+use crate::runtime::{Task, locked};
+use crate::{Error, ErrorKind, Loader, Progress, Result};
+
+/// Past this, the next connection waits; so idle clients cannot take the descriptors that the work needs.
+const MOST_CONNECTIONS: usize = 128;
+const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
+
+/// Serves until the result is dropped.
+pub(super) fn start(address: &str, loader: &Loader, board: &Board) -> Result<Task<()>> {
+    let address = address.trim();
+    let full = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.into() };
+    let bind = async move {
+        let listener = TcpListener::bind(full).await?;
+        Ok((listener.local_addr()?, listener))
+    };
+    let (bound, listener) = crate::block_on(loader.context.spawn(bind)?).map_err(|error: std::io::Error| {
+        let (message, hint) = (format!("cannot listen on `{address}`: {error}"), "choose another address or port");
+        match error.kind() {
+            std::io::ErrorKind::InvalidInput => expected("--listen", address, "a host and port, such as 0.0.0.0:9464"),
+            _ => Error::new(ErrorKind::Io, message, hint),
+        }
+    })?;
+    say(&format!("mega: listening on {bound}"));
+    loader.context.spawn(serve(listener, loader.clone(), board.clone()))
+}
+
+async fn serve(listener: TcpListener, loader: Loader, board: Board) {
+    let mut connections = JoinSet::new();
+    loop {
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= MOST_CONNECTIONS {
+            connections.join_next().await;
+        }
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let (loader, board) = (loader.clone(), board.clone());
+        let service = service_fn(move |request| answer(request, loader.clone(), board.clone()));
+        let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+        connections.spawn(tokio::time::timeout(LONGEST_CONNECTION, connection));
+    }
+}
+
+async fn answer<B>(request: Request<B>, loader: Loader, board: Board) -> Result<Response<String>, Infallible> {
+    let (status, body) = match request.uri().path() {
+        _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+            (StatusCode::METHOD_NOT_ALLOWED, String::new())
+        }
+        "/live" => (StatusCode::OK, "live\n".into()),
+        "/ready" => readiness(&locked(&board)),
+        "/metrics" => match loader.cache().metrics().await {
+            Ok(cache) => (StatusCode::OK, format!("{cache}{}", metrics(&locked(&board), loader.progress()))),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+        },
+        _ => (StatusCode::NOT_FOUND, "there are /ready, /live and /metrics\n".into()),
+    };
+    let response =
+        Response::builder().status(status).header("content-type", "text/plain; version=0.0.4; charset=utf-8");
+    Ok(response.body(body).expect("the header is valid"))
+}
+
+fn readiness(models: &[Watched]) -> (StatusCode, String) {
+    let waiting = models.iter().filter(|model| model.held.is_none());
+    let lines: String = waiting.map(|model| format!("not cached: {}\n", printable(&model.wanted.shown()))).collect();
+    if lines.is_empty() { (StatusCode::OK, "ready\n".into()) } else { (StatusCode::SERVICE_UNAVAILABLE, lines) }
+}
+
+fn metrics(models: &[Watched], progress: Progress) -> String {
+    let escaped = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    // Two URLs that differ only in their secrets are one series.
+    let each = |value: fn(&Watched) -> u64| {
+        BTreeMap::from_iter(models.iter().map(|model @ Watched { wanted, .. }| {
+            let (source, variant) = (escaped(&wanted.shown()), escaped(wanted.variant.as_deref().unwrap_or_default()));
+            (format!("{{source=\"{source}\",variant=\"{variant}\"}}"), value(model))
+        }))
+    };
+    let one = |value: u64| BTreeMap::from([(String::new(), value)]);
+    let succeeded = |model: &Watched| {
+        model.held.as_ref().map_or(0, |(_, time)| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
+    };
+    let is_ready = models.iter().all(|model| model.held.is_some());
+    let families = [
+        ("ready", "Whether every listed model is cached.", one(is_ready.into())),
+        ("pending_bytes", "What the prefetch in progress has yet to do.", one(progress.total - progress.done)),
+        ("model_ready", "Whether the model is cached.", each(|model| model.held.is_some().into())),
+        ("model_failures_total", "Prefetches that failed.", each(|model| model.failures)),
+        ("model_last_success_timestamp_seconds", "When a prefetch last succeeded, or 0.", each(succeeded)),
+    ];
+    let mut text = String::new();
+    for (name, help, series) in families {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        _ = writeln!(text, "# HELP mega_watch_{name} {help}\n# TYPE mega_watch_{name} {kind}");
+        series.iter().for_each(|(labels, value)| _ = writeln!(text, "mega_watch_{name}{labels} {value}"));
+    }
+    text
+}
