@@ -4,8 +4,6 @@ use std::io;
 
 use serde::Serialize;
 
-const REMOVED: &str = "run again; if it stays, check MEGA_CACHE_DIR, and what else deletes from it";
-
 /// The class of a failure. It serialises, and displays, in snake case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -54,6 +52,8 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     hint: String,
+    #[serde(skip)]
+    is_removal: bool,
 }
 
 /// The result of an operation of this crate.
@@ -61,7 +61,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl AsRef<str>, hint: impl Into<String>) -> Self {
-        Self { kind, message: printable(message.as_ref()), hint: hint.into() }
+        Self { kind, message: printable(message.as_ref()), hint: hint.into(), is_removal: false }
     }
 
     /// The class of the failure.
@@ -76,11 +76,12 @@ impl Error {
 
     /// Something was deleted from the cache under the work, as by `mega cache rm --force`.
     pub(crate) fn removed(message: impl AsRef<str>) -> Self {
-        Self::new(ErrorKind::Io, message, REMOVED)
+        let hint = "run again; if it stays, check MEGA_CACHE_DIR, and what else deletes from it";
+        Self { is_removal: true, ..Self::new(ErrorKind::Io, message, hint) }
     }
 
     pub(crate) fn is_removal(&self) -> bool {
-        self.hint == REMOVED
+        self.is_removal
     }
 
     pub(crate) fn is_lfs_pointer(&self) -> bool {
@@ -110,14 +111,15 @@ impl Error {
         let (kind, hint) = match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => (ErrorKind::NotFound, "check the path"),
             io::ErrorKind::PermissionDenied => (ErrorKind::AccessDenied, "check the permissions"),
-            _ if is_full(error) => (ErrorKind::NoSpace, "free some space"),
+            _ if is_no_space(error) => (ErrorKind::NoSpace, "free some space"),
             _ => (ErrorKind::Io, "check the path, the disk and the process's limits"),
         };
         Self::new(kind, format!("cannot {action} `{path}`: {error}"), hint)
     }
 }
 
-fn is_full(error: &io::Error) -> bool {
+/// Wider than [`mega_cache::Error::is_full`], which is for what an eviction can cure.
+fn is_no_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge)
 }
 
@@ -159,9 +161,10 @@ impl From<mega_remote::Error> for Error {
 
 impl From<mega_cache::Error> for Error {
     fn from(error: mega_cache::Error) -> Self {
-        let (kind, hint) = if error.is_gone() {
-            (ErrorKind::Io, REMOVED)
-        } else if is_full(&error.source) {
+        if error.is_gone() {
+            return Self::removed(error.to_string());
+        }
+        let (kind, hint) = if is_no_space(&error.source) {
             (ErrorKind::NoSpace, "free some space, or set MEGA_CACHE_DIR to a larger disk; what was fetched is kept")
         } else {
             (ErrorKind::Io, "set MEGA_CACHE_DIR to a folder that this user can read and write")

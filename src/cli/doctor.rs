@@ -16,8 +16,7 @@ use crate::backends::nogds::{SECTOR, read_exact};
 use crate::backends::staged::Order;
 use crate::backends::{Target, scatter};
 use crate::context::Context;
-use crate::error::printable;
-use crate::error::size;
+use crate::error::{printable, size};
 use crate::{Backend, Device, Error, ErrorKind, GdsMode, Options, Result, block_on, os};
 
 /// With less, few models fit.
