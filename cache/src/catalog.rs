@@ -127,7 +127,7 @@ impl Cache {
     }
 
     /// Makes this the last use of the model `id`.
-    pub fn note_use(&self, id: &ModelId) {
+    pub(crate) fn note_use(&self, id: &ModelId) {
         self.touch(&self.card_path(id));
     }
 

@@ -96,6 +96,7 @@ impl Cache {
             }
             for folder in [&partial, &sealed] {
                 let has_both = || folder.join(DATA).exists() && folder.join(TABLE).exists();
+                // One that is sealed or removed between the looks seems to lack them too, hence the last look.
                 if folder.exists() && !has_both() && folder.exists() {
                     self.retire(folder)?;
                 }
@@ -175,7 +176,7 @@ impl Entry {
     }
 
     /// The table's row for `block`. One that cannot be read counts as empty.
-    pub fn fill(&self, block: usize) -> Fill {
+    pub(crate) fn fill(&self, block: usize) -> Fill {
         let mut row = [0; ROW];
         let read = os::read_at(&self.table, &mut row, (block * ROW) as u64);
         read.map_or(Fill::default(), |()| Fill::decode(row, &block_range(self.size, block)))

@@ -98,7 +98,7 @@ impl Cache {
     pub(crate) fn put_file(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         let put = || self.create_parent(path).and_then(|()| self.publish_file(path, bytes));
         // An eviction removes a folder that it leaves empty.
-        put().or_else(|error| if error.source.kind() == ErrorKind::NotFound { put() } else { Err(error) })
+        put().or_else(|error| if error.is_gone() { put() } else { Err(error) })
     }
 
     pub(crate) fn create_parent(&self, path: &Path) -> Result<()> {

@@ -19,7 +19,7 @@ pub(crate) type FileId = (u64, u64);
 #[derive(Clone, Copy, Debug)]
 pub struct Disk {
     /// In all.
-    pub size: u64,
+    pub(crate) size: u64,
     /// What can still be written.
     pub free: u64,
 }

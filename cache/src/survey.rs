@@ -79,7 +79,7 @@ pub struct Model {
     pub(crate) things: BTreeSet<String>,
 }
 
-pub(crate) fn entry_name(key: &Key) -> String {
+fn entry_name(key: &Key) -> String {
     format!("{ENTRY}{key}")
 }
 
