@@ -18,6 +18,7 @@ pub mod usrbio;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::cuda::DeviceSlice;
 
@@ -35,8 +36,7 @@ pub struct Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// A failure with this cause and hint.
-    pub fn new(message: impl Into<String>, hint: &'static str) -> Self {
+    fn new(message: impl Into<String>, hint: &'static str) -> Self {
         Self { message: message.into(), hint }
     }
 }
@@ -92,4 +92,8 @@ const QUEUE_DEADLINE: std::time::Duration = std::time::Duration::from_secs(60);
 
 fn length(span: &Range<u64>) -> usize {
     (span.end - span.start) as usize
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

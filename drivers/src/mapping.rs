@@ -8,14 +8,14 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use memmap2::{Mmap, MmapOptions, MmapRaw};
 
 use crate::cuda::Gpu;
-use crate::{Driver, Error, Place, Result, Shape, Staged, length};
+use crate::{Driver, Error, Place, Result, Shape, Staged, length, locked};
 
 /// A multiple of the page size of every system that has a GPU.
 const GRANULE: u64 = 64 << 10;
@@ -39,13 +39,7 @@ pub struct Meter(Arc<Mutex<Registrations>>);
 impl Meter {
     /// The count so far.
     pub fn read(&self) -> Registrations {
-        self.update(|_| {})
-    }
-
-    fn update(&self, change: impl FnOnce(&mut Registrations)) -> Registrations {
-        let mut count = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        change(&mut count);
-        *count
+        *locked(&self.0)
     }
 }
 
@@ -110,15 +104,14 @@ impl Registered {
         let flags = flags | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the two are kept together, and dropped in the right order.
         let registration = unsafe { Registration::new(gpu, map.as_mut_ptr(), map.len(), flags) }?;
-        meter.update(|count| {
-            count.bytes += map.len() as u64;
-            (count.peak_bytes, count.time) = (count.peak_bytes.max(count.bytes), count.time + began.elapsed());
-        });
+        let mut count = locked(&meter.0);
+        count.bytes += map.len() as u64;
+        (count.peak_bytes, count.time) = (count.peak_bytes.max(count.bytes), count.time + began.elapsed());
         Ok(Self { registration, map, skip: (range.start - start) as usize, meter: meter.clone() })
     }
 
     /// The range, for the host.
-    pub fn bytes(&self) -> &[u8] {
+    fn bytes(&self) -> &[u8] {
         // SAFETY: the mapping is readable, and by the type's rule nothing changes it.
         unsafe { &std::slice::from_raw_parts(self.map.as_ptr(), self.map.len())[self.skip..] }
     }
@@ -135,7 +128,7 @@ impl Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.meter.update(|count| count.bytes -= self.map.len() as u64);
+        locked(&self.meter.0).bytes -= self.map.len() as u64;
     }
 }
 

@@ -8,14 +8,14 @@ mod memory;
 mod pinned;
 
 use std::ffi::CStr;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 pub use self::memory::{DeviceMemory, DeviceSlice};
 pub use self::pinned::Pinned;
-use crate::{Error, Result};
+use crate::{Error, Result, locked};
 
 /// A GPU. It is set up once, and lasts as long as the process.
 #[derive(Debug)]
@@ -52,7 +52,7 @@ impl Drop for Current {
     }
 }
 
-pub(crate) trait Doing<T> {
+trait Doing<T> {
     /// Words a failure to do `action`.
     fn doing(self, action: impl std::fmt::Display) -> Result<T>;
 }
@@ -106,7 +106,7 @@ impl Gpu {
     pub fn get(ordinal: usize) -> Result<&'static Self> {
         static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
         start()?;
-        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut gpus = locked(&GPUS);
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);
         }

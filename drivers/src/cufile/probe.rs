@@ -5,13 +5,13 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use super::ffi::{Functions, Properties, failure};
 use super::{Compat, Mode};
 use crate::cuda::Gpu;
-use crate::{Error, Result};
+use crate::{Error, Result, locked};
 
 const DEADLINE: Duration = Duration::from_secs(15);
 const DRIVER_ALREADY_OPEN: i32 = 5026;
@@ -90,7 +90,7 @@ pub fn check_direct_path() -> Result<()> {
 /// The first call that succeeds decides `compat` for the process. After one that hung, no other is tried.
 pub(super) fn open(gpu: Option<&'static Gpu>, compat: Compat) -> Result<Opened> {
     static OPENED: Mutex<Option<(u32, Result<Opened>)>> = Mutex::new(None);
-    let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut opened = locked(&OPENED);
     let (process, outcome) = match &*opened {
         Some(earlier) => earlier,
         None => {
