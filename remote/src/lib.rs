@@ -19,6 +19,8 @@ mod transport;
 mod upload;
 mod window;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use client::{Client, Settings};
 pub use error::{Error, ErrorKind, Result};
 pub use link::{Link, Slot, Traffic};
@@ -27,3 +29,12 @@ pub use object::{Digest, Fetched, Object, ObjectInfo, Version};
 pub use place::{Document, Listing, Place};
 pub use reply::is_html;
 pub use upload::{Condition, Part, Put, Upload, Uploader};
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Text that no other call gives. The process id keeps forked children, who inherit the generator's state, apart.
+fn nonce() -> String {
+    format!("{}-{:032x}", std::process::id(), fastrand::u128(..))
+}

@@ -1,8 +1,10 @@
 //! Counting and timing one kind of operation. It takes no lock, unless it keeps each operation for a trace.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+
+use crate::locked;
 
 /// The low bits of [`Meter::busy`] that count microseconds, which lasts for 200 days of work.
 const CLOCK_BITS: u32 = 44;
@@ -135,10 +137,7 @@ impl Meter {
 
     /// The first million operations to end, if it keeps them.
     pub fn spans(&self) -> Vec<Span> {
-        self.spans
-            .as_ref()
-            .map(|spans| spans.lock().unwrap_or_else(PoisonError::into_inner).clone())
-            .unwrap_or_default()
+        self.spans.as_ref().map(|spans| locked(spans).clone()).unwrap_or_default()
     }
 }
 
@@ -147,7 +146,7 @@ impl Drop for Operation {
         let (start, end) = (self.start, self.meter.turn(false));
         self.meter.work.fetch_add(end - start, Relaxed);
         if let Some(spans) = &self.meter.spans {
-            let mut spans = spans.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut spans = locked(spans);
             if spans.len() < MOST_SPANS {
                 spans.push(Span { start, end, label: self.label.take() });
             }

@@ -12,7 +12,7 @@ use crate::client::Call;
 use crate::error::Retry;
 use crate::reply::{compression, content_range, etag, header, origin, read_body};
 use crate::stores::{Store, bucket};
-use crate::{Client, Error, ErrorKind, Object, ObjectInfo, Result, Version, is_html};
+use crate::{Client, Error, ErrorKind, Object, ObjectInfo, Result, Version, is_html, nonce};
 
 /// Enough of a file to tell it from a web page.
 const PROBE: usize = 256;
@@ -218,7 +218,6 @@ impl Version {
     }
 
     pub(crate) fn unpinned(clue: &str) -> Self {
-        // The process id keeps forked children, who inherit the generator's state, apart.
-        Self::Unpinned { clue: clue.into(), nonce: format!("{}-{:032x}", std::process::id(), fastrand::u128(..)) }
+        Self::Unpinned { clue: clue.into(), nonce: nonce() }
     }
 }

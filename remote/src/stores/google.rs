@@ -18,7 +18,7 @@ use super::{Request, Store, Wire, below, encode, encode_path, parse_endpoint, va
 use crate::error::Retry;
 use crate::payload::Payload;
 use crate::reply::{Refusal, header};
-use crate::{Client, Error, ErrorKind, Listing, ObjectInfo, Result, Settings, Version};
+use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Settings, Version};
 
 const HINT: &str = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`; a public bucket \
                     needs --anonymous";
@@ -216,10 +216,6 @@ impl Store for Google {
             };
         }
         Ok(response)
-    }
-
-    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Listing>> {
-        bucket::list(self, client, folder, true).await
     }
 
     async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {

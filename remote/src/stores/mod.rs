@@ -81,7 +81,10 @@ pub(crate) trait Store: Send + Sync {
     }
 
     /// What is directly in `folder`, or `None` if the store has no listings.
-    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Listing>>;
+    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Listing>> {
+        let Some(bucket) = self.as_bucket() else { return Ok(None) };
+        bucket::list(bucket, client, folder, true).await
+    }
 
     /// Words a refusal of `request`. Where the store can mend the cause, it does, and the error asks for a retry.
     async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error;
@@ -90,14 +93,14 @@ pub(crate) trait Store: Send + Sync {
 /// The store and the path that `url` names.
 pub(crate) async fn locate(client: &Client, url: &str) -> Result<(Arc<dyn Store>, String)> {
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
-    let (store, path): (Arc<dyn Store>, _) = match scheme.to_ascii_lowercase().as_str() {
-        "s3" => s3::S3::locate(client, rest).await.map(|(store, path)| (Arc::new(store) as _, path))?,
-        "gs" | "gcs" => google::Google::locate(client, rest).await.map(|(store, path)| (Arc::new(store) as _, path))?,
-        "az" => azure::Container::locate(client, rest).await.map(|(store, path)| (Arc::new(store) as _, path))?,
-        name @ ("webhdfs" | "swebhdfs") => webhdfs::Cluster::locate(client, name != "webhdfs", rest)
-            .map(|(store, path)| (Arc::new(store) as _, path))?,
-        "http" | "https" => web::Site::locate(url).map(|(store, path)| (Arc::new(store) as _, path))?,
-        "hf" => hub::Repository::locate(client, rest).map(|(store, path)| (Arc::new(store) as _, path))?,
+    let (store, path) = match scheme.to_ascii_lowercase().as_str() {
+        "s3" => shared(s3::S3::locate(client, rest).await?),
+        "gs" | "gcs" => shared(google::Google::locate(client, rest).await?),
+        "az" => shared(azure::Container::locate(client, rest).await?),
+        "webhdfs" => shared(webhdfs::Cluster::locate(client, false, rest)?),
+        "swebhdfs" => shared(webhdfs::Cluster::locate(client, true, rest)?),
+        "http" | "https" => shared(web::Site::locate(url)?),
+        "hf" => shared(hub::Repository::locate(client, rest)?),
         _ => {
             let hint = "use a path or an s3://, gs://, az://, http(s)://, hf:// or webhdfs:// URL";
             return Err(Error::new(ErrorKind::Unsupported, format!("`{scheme}://` sources are not supported"), hint));
@@ -109,6 +112,10 @@ pub(crate) async fn locate(client: &Client, url: &str) -> Result<(Arc<dyn Store>
         return Err(Error::argument(message, "spell the path out"));
     }
     Ok((store, path))
+}
+
+fn shared((store, path): (impl Store + 'static, String)) -> (Arc<dyn Store>, String) {
+    (Arc::new(store), path)
 }
 
 /// What RFC 3986 does not call unreserved. SigV4 wants exactly these escaped.

@@ -1,7 +1,7 @@
 //! Google's and Azure's tokens. object_store gets them, and renews them before they expire.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -14,7 +14,7 @@ use url::Url;
 
 use crate::error::{Retry, root_cause};
 use crate::transport::Transport;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, locked};
 
 /// A metadata service answers at once. On a machine that has none, its address may swallow the request.
 const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
@@ -99,20 +99,16 @@ impl<C: PartialEq> Tokens<C> {
         Some(Self { source, hint, is_last_resort, current, make: Box::new(make) })
     }
 
-    fn current(&self) -> MutexGuard<'_, Current<C>> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// A token is renewed early, so while that fails the last one is used.
     pub async fn get(&self, subject: &str) -> Result<Arc<C>> {
-        let provider = match &*self.current() {
+        let provider = match &*locked(&self.current) {
             Current { last: Some(last), failed: Some(at), .. } if at.elapsed() < RENEW_AGAIN_AFTER => {
                 return Ok(last.clone());
             }
             current => current.provider.clone(),
         };
         let got = provider.get_credential().await;
-        let mut current = self.current();
+        let mut current = locked(&self.current);
         // Its token may have been refused meanwhile.
         if Arc::ptr_eq(&provider, &current.provider) {
             current.last = got.as_ref().ok().cloned().or(current.last.take());
@@ -133,7 +129,7 @@ impl<C: PartialEq> Tokens<C> {
             return Ok(response);
         }
         {
-            let mut current = self.current();
+            let mut current = locked(&self.current);
             if let Some(fresh) = current.last.take_if(|last| *last == first).and_then(|_| (self.make)()) {
                 current.provider = fresh;
             }

@@ -6,7 +6,7 @@ use url::Url;
 
 use super::{Request, Store, encode_path};
 use crate::reply::{Refusal, origin};
-use crate::{Client, Error, ErrorKind, Listing, Result, Version};
+use crate::{Error, ErrorKind, Result, Version};
 
 /// Query parameters of S3 and GCS that say who may read, not what is read.
 const SIGNATURE_PREFIXES: [&str; 2] = ["x-amz-", "x-goog-"];
@@ -59,10 +59,6 @@ impl Store for Site {
             url.set_path(&format!("/{}", encode_path(path)));
         }
         Ok(Request::anonymous(url))
-    }
-
-    async fn list(&self, _: &Client, _: &str) -> Result<Option<Listing>> {
-        Ok(None)
     }
 
     async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {

@@ -22,7 +22,7 @@ use crate::reply::{Refusal, etag, header, read_body};
 use crate::retry::Patience;
 use crate::stores::bucket::{Bucket, Dialect};
 use crate::stores::{encode, headers};
-use crate::{Error, ErrorKind, ObjectInfo, Place, Result};
+use crate::{Error, ErrorKind, ObjectInfo, Place, Result, nonce};
 
 /// What a put demands of the object that is there.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +54,7 @@ pub struct Upload {
     /// The store's name for it.
     pub id: String,
     /// Ours, which the finished object carries.
-    pub token: String,
+    token: String,
 }
 
 /// A part that the store has.
@@ -259,7 +259,7 @@ impl Uploader {
 
     /// Starts an upload. If a reply is lost, that leaves another, which only [`Uploader::unfinished`] finds.
     pub async fn begin(&self, name: &str) -> Result<Upload> {
-        let token = format!("{}-{:032x}", std::process::id(), fastrand::u128(..));
+        let token = nonce();
         let id = if self.has_blocks() { token.clone() } else { self.begin_multipart(name, &token).await? };
         Ok(Upload { name: name.into(), id, token })
     }

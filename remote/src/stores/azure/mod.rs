@@ -21,7 +21,7 @@ use super::{Request, Store, Wire, below, encode_path, headers};
 use crate::error::Retry;
 use crate::payload::Payload;
 use crate::reply::{Refusal, strong_tag};
-use crate::{Client, Error, ErrorKind, Listing, ObjectInfo, Result, Version};
+use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Version};
 
 /// For anonymous requests; the signer sets its own. Without one, Azure speaks as in 2009, and leaves ETags unquoted.
 const VERSION: &str = "2023-11-03";
@@ -218,10 +218,6 @@ impl Store for Container {
             wire.send(&self.sign(&credential, request, headers).ok_or_else(unsignable)?, headers).await
         };
         tokens.send(wire.subject, send).await
-    }
-
-    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Listing>> {
-        bucket::list(self, client, folder, true).await
     }
 
     async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {

@@ -1,7 +1,7 @@
 //! Endpoint, region and addressing style, found where the AWS CLI finds them.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use aws_config::profile::ProfileSet;
 use aws_runtime::env_config::property::PropertiesKey;
@@ -10,7 +10,7 @@ use url::{Host, Url};
 
 use super::credentials::{Credentials, likely_source};
 use crate::stores::{below, encode, parse_endpoint, variable};
-use crate::{Error, Result, Settings};
+use crate::{Error, Result, Settings, locked};
 
 pub(crate) struct Account {
     /// `None` is AWS itself.
@@ -70,11 +70,11 @@ impl Account {
     }
 
     pub(super) fn region(&self, bucket: &str) -> String {
-        self.learnt.lock().unwrap_or_else(PoisonError::into_inner).get(bucket).unwrap_or(&self.region).clone()
+        locked(&self.learnt).get(bucket).unwrap_or(&self.region).clone()
     }
 
     pub(super) fn set_region(&self, bucket: &str, region: &str) {
-        self.learnt.lock().unwrap_or_else(PoisonError::into_inner).insert(bucket.into(), region.into());
+        locked(&self.learnt).insert(bucket.into(), region.into());
     }
 
     pub(super) fn url(&self, bucket: &str, region: &str, encoded_key: &str) -> Result<Url> {

@@ -19,7 +19,7 @@ use super::{Request, Store, encode_path, headers};
 use crate::error::Retry;
 use crate::payload::Payload;
 use crate::reply::{Refusal, header};
-use crate::{Client, Error, ErrorKind, Listing, Result, Version};
+use crate::{Client, Error, ErrorKind, Result, Version};
 
 pub(super) struct S3 {
     account: Arc<Account>,
@@ -103,10 +103,6 @@ impl Store for S3 {
 
     async fn request(&self, path: &str, _: Option<&Version>) -> Result<Request> {
         self.address(path, None, HeaderMap::new(), None).await
-    }
-
-    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Listing>> {
-        bucket::list(self, client, folder, true).await
     }
 
     async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {
