@@ -148,6 +148,11 @@ impl<'a> Cursor<'a> {
     }
 }
 
+/// The number in up to eight bytes.
+pub(super) fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
 pub(super) fn number(metadata: &Metadata, key: &str) -> Parsed<Option<u64>> {
     let not_a_number = || Stop::invalid(format_args!("its `{key}` is not a whole number"));
     metadata.get(key).map(|value| value.as_u64().ok_or_else(not_a_number)).transpose()

@@ -7,6 +7,7 @@ use serde::de::{Error as _, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
+use super::cursor::little_endian;
 use super::{Edges, Extent, Header, MAX_HEADER, Parsed, Stop, check_header_len, describe, dtype_named};
 use crate::{Error, ErrorKind, TensorInfo};
 
@@ -49,7 +50,7 @@ impl<'de> Visitor<'de> for Directory {
 
 pub(super) fn parse(edges: &Edges) -> Parsed<Header> {
     let start = edges.first(9)?;
-    let len = start[..8].iter().rev().fold(0, |len, byte| len << 8 | u64::from(*byte));
+    let len = little_endian(&start[..8]);
     if !matches!(start[8], b'{' | b' ' | b'\n' | b'\r' | b'\t') || len >> 40 != 0 {
         let hint = "name a weight file, an index, or the folder that holds them";
         return Err(Stop::refused(ErrorKind::InvalidFormat, "is not a safetensors, MEGA, GGUF or PyTorch file", hint));

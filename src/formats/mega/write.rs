@@ -7,6 +7,7 @@ use super::footer::{TRAILER, is_structural};
 use super::{CHUNKED, CHUNKS, KINDS, WHOLE};
 use crate::formats::cursor::{Kind, Metadata};
 use crate::formats::{Checksum, Codec, Extent, check_header_len};
+use crate::ranges::length;
 use crate::{Dtype, Result, TensorInfo};
 
 /// Zeros to put after the payload, so that its last bytes cannot be taken for a footer.
@@ -36,17 +37,17 @@ pub(crate) fn header(tensors: &[(&TensorInfo, &[Extent])], metadata: &Metadata, 
     }
     for (info, extents) in tensors {
         out.str32(&info.name).u32(0x3f).u32(info.shape.len() as u32);
-        info.shape.iter().rev().for_each(|length| _ = out.u64(*length));
+        info.shape.iter().rev().for_each(|len| _ = out.u64(*len));
         let (storage, extent) = if let [one] = extents { (WHOLE, one) } else { (CHUNKED, &Extent::default()) };
         let (compressed, (kind, checksum)) = (u32::from(extent.codec == Codec::Zstd), checksum(extent));
-        out.str32(info.dtype.name()).u64(extent.range.start).str32(storage).u64(extent.range.end - extent.range.start);
+        out.str32(info.dtype.name()).u64(extent.range.start).str32(storage).u64(length(&extent.range));
         out.u32(compressed).u32(compressed).u32(0).u32(kind).bytes(&checksum);
     }
     for (tensor, (_, extents)) in chunked() {
         for (chunk, extent) in (0..).zip(*extents) {
             let (compressed, (kind, checksum)) = (u32::from(extent.codec == Codec::Zstd), checksum(extent));
             out.u32(tensor).u32(chunk).u64(extent.at).u64(extent.size);
-            out.u64(extent.range.start).u64(extent.range.end - extent.range.start);
+            out.u64(extent.range.start).u64(length(&extent.range));
             out.u32(compressed).u32(compressed).u32(kind).u32(0).bytes(&checksum);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::formats::cursor::Cursor;
+use crate::formats::cursor::{Cursor, little_endian};
 use crate::formats::{Parsed, Stop};
 
 /// A node's place in its pickle. Nodes may be shared, and may form cycles.
@@ -109,7 +109,7 @@ fn decimal<T: std::str::FromStr>(line: &[u8]) -> Parsed<T> {
 /// The value that `opcode` spells out, if it is one that does.
 fn literal<'a>(opcode: u8, cursor: &mut Cursor<'a>) -> Parsed<Option<Node<'a>>> {
     let mut counted = |width: u64| {
-        let len = cursor.take(width)?.iter().rev().fold(0, |len, byte| len << 8 | u64::from(*byte));
+        let len = little_endian(cursor.take(width)?);
         cursor.take(len)
     };
     Ok(Some(match opcode {

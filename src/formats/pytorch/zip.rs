@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::formats::cursor::Cursor;
+use crate::formats::cursor::{Cursor, little_endian};
 use crate::formats::{Checksum, Codec, Edges, Extent, MAX_HEADER, Parsed, Stop};
 
 const END_RECORD: u64 = 22;
@@ -73,7 +73,7 @@ fn find_directory(edges: &Edges) -> Parsed<(u64, Range<u64>)> {
     let locator = record(edges, end.saturating_sub(LOCATOR)..end)?;
     let (count, len, start) =
         if let Some(offset) = locator.head.strip_prefix(b"PK\x06\x07").and_then(|rest| rest.get(4..12)) {
-            let offset = offset.iter().rev().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
+            let offset = little_endian(offset);
             let wide = record(edges, offset..offset.saturating_add(56))?;
             let mut cursor = Cursor::new(&wide);
             if !cursor.take(32)?.starts_with(b"PK\x06\x06") {
