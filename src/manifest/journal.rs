@@ -68,6 +68,11 @@ impl Journal {
         }
     }
 
+    /// The uploads that have all their parts, each with the hash of its file.
+    pub fn filled(&self) -> impl Iterator<Item = (&Upload, Sha)> {
+        self.files.values().filter_map(|staged| staged.upload.as_ref().zip(staged.sha256))
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("a journal is plain data")
     }

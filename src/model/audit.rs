@@ -12,14 +12,14 @@ use super::pass::{Pass, has_checks};
 use super::publication::{Publication, check_idle};
 use super::resolve::Resolver;
 use super::source::Place;
-use super::{Need, Source, layout};
+use super::{Need, Source, header_of, layout};
 use crate::context::Context;
 use crate::error::some_of;
 use crate::formats::Header;
 use crate::manifest::{Chunker, Manifest, Sums, placed};
 use crate::ranges::{merge, overlap};
 use crate::runtime::all;
-use crate::transfer::{DigestCheck, ModelFile, TRIES, files_at_once, read_header, scan};
+use crate::transfer::{DigestCheck, ModelFile, TRIES, files_at_once, scan};
 use crate::{Error, ErrorKind, Result};
 
 /// What was found of a source.
@@ -131,12 +131,12 @@ async fn check(
     if sums.is_some() && finding.is_none() {
         return Ok(Some(None));
     }
-    let header = match if layout::is_weight_file(name) { Some(read_header(file.clone()).await) } else { None } {
-        Some(Err(error)) if finding.is_none() && error.kind() == ErrorKind::Corrupt => {
+    let header = match header_of(&file).await {
+        Err(error) if finding.is_none() && error.kind() == ErrorKind::Corrupt => {
             return damage(error.to_string().replacen(&format!("`{}` ", file.label), "", 1), Vec::new());
         }
-        Some(Err(error)) if finding.is_none() => return Err(error),
-        header => header.and_then(Result::ok),
+        Err(error) if finding.is_none() => return Err(error),
+        header => header.unwrap_or_default(),
     };
     let finding = match finding {
         None if !file.has_digest() && !header.as_deref().is_some_and(has_checks) => return Ok(None),
@@ -160,17 +160,8 @@ async fn against_manifest(file: &Arc<ModelFile>, sums: &Sums) -> Result<Option<F
     let mut bad = Vec::new();
     for block in (0..hashes.len()).filter(|block| hashes[*block] != sums.blocks[*block]) {
         // It may have been damaged on the way. Once the file has proved bad, that matters less.
-        let (mut tries, mut is_bad) = (
-            if file.info().is_none() {
-                0
-            } else if bad.len() < 4 {
-                TRIES
-            } else {
-                1
-            },
-            true,
-        );
-        while is_bad && tries > 0 {
+        let (mut tries, mut is_bad) = (if bad.len() < 4 { TRIES } else { 1 }, true);
+        while is_bad && tries > 0 && file.info().is_some() {
             (tries, is_bad) = (tries - 1, file.clone().read_block(block).await?.sha256 != sums.blocks[block]);
         }
         bad.extend(is_bad.then(|| block_range(file.size, block)));
@@ -217,9 +208,7 @@ impl Place {
     fn looks_like_file(&self) -> bool {
         match self {
             Self::Local(path) => !path.is_dir(),
-            Self::Remote(place) => {
-                place.split().is_some_and(|(_, name)| layout::is_index(name) || layout::is_weight_file(name))
-            }
+            Self::Remote(place) => place.split().is_some_and(|(_, name)| layout::names_a_file(name)),
         }
     }
 }

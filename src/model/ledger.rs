@@ -78,7 +78,7 @@ pub(super) fn check_chosen(folder: &Path, ours: &[String], leaving: &[String], v
             Ok(Choice::Index(name)) if ours.contains(&name) => {}
             Ok(Choice::Files { names, .. }) if names == ours => {}
             _ => {
-                let rivals = others.iter().filter(|name| layout::is_weight_file(name) || layout::is_any_index(name));
+                let rivals = others.iter().filter(|name| layout::is_rival(name));
                 return Err(conflict(format!(
                     "`{}` already holds other weights: {}",
                     folder.display(),
@@ -90,7 +90,7 @@ pub(super) fn check_chosen(folder: &Path, ours: &[String], leaving: &[String], v
     Ok(())
 }
 
-pub(super) fn conflict(message: String) -> Error {
+fn conflict(message: String) -> Error {
     Error::new(ErrorKind::Conflict, message, "mega replaces only what it wrote: move that away, or use another folder")
 }
 

@@ -55,6 +55,7 @@ pub use self::raw::File;
 pub(crate) use self::raw::list;
 pub use self::read::{Loaded, ReadOptions, Route};
 use self::shard::Shard;
+pub(crate) use self::shard::header_of;
 use self::signature::Roots;
 pub use self::signature::{Distrust, Signature};
 pub(crate) use self::source::Place;

@@ -63,7 +63,7 @@ impl Resolver<'_> {
             // The name says which is likelier, and so which to try first and whose failure to report.
             Place::Remote(remote) => match remote.split() {
                 None => as_folder().await,
-                Some((folder, name)) if layout::is_index(name) || layout::is_weight_file(name) => {
+                Some((folder, name)) if layout::names_a_file(name) => {
                     match self.named(Place::Remote(folder), name).await {
                         Err(error) if error.kind() == ErrorKind::NotFound => as_folder().await.map_err(|_| error),
                         found => found,

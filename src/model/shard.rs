@@ -6,11 +6,18 @@ use std::sync::Arc;
 use mega_cache::BLOCK_SIZE;
 
 use super::checks::Checks;
-use crate::TensorInfo;
+use super::layout;
 use crate::backends::Target;
 use crate::backends::upload::Uplink;
 use crate::formats::{Header, Stored};
-use crate::transfer::{ModelFile, Plan};
+use crate::ranges::length;
+use crate::transfer::{ModelFile, Plan, read_header};
+use crate::{Result, TensorInfo};
+
+/// The header of `file`, if its name is that of a weight file.
+pub(crate) async fn header_of(file: &Arc<ModelFile>) -> Result<Option<Arc<Header>>> {
+    if layout::is_weight_file(&file.name) { read_header(file.clone()).await.map(Some) } else { Ok(None) }
+}
 
 pub(super) struct Shard {
     pub file: Arc<ModelFile>,
@@ -52,8 +59,7 @@ impl Shard {
     pub fn plan(&self, mut targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Plan {
         targets.retain(|target| target.window.len() > 0);
         targets.sort_by_key(|target| target.offset);
-        let (data, is_small) =
-            (&self.header.data, |edge: &Range<u64>| edge.end - edge.start <= self.header.len + BLOCK_SIZE);
+        let (data, is_small) = (&self.header.data, |edge: &Range<u64>| length(edge) <= self.header.len + BLOCK_SIZE);
         let before = targets.first().filter(|first| first.offset == data.start).map(|_| 0..data.start);
         let after = targets.last().filter(|last| last.end() == data.end).map(|_| data.end..self.file.size);
         let mut plan = Plan::into_memory(&self.file, targets, uplink);

@@ -78,11 +78,7 @@ impl<'a> Push<'a> {
     async fn plan(&self, left: Option<&Journal>) -> Result<Work<'a>> {
         let here = survey(self.context, self.to).await?;
         // What that push has put in place, with its hash and its ETag.
-        let complete = left
-            .iter()
-            .flat_map(|left| left.files.values())
-            .filter_map(|staged| staged.upload.as_ref().zip(staged.sha256));
-        let results = complete.map(async |(upload, sha256)| {
+        let results = left.into_iter().flat_map(Journal::filled).map(async |(upload, sha256)| {
             Ok(self.to.result_of(upload).await?.map(|etag| (upload.name.clone(), (sha256, etag))))
         });
         let placed: BTreeMap<_, _> = all(results.collect(), AT_ONCE).await?.into_iter().flatten().collect();
@@ -147,8 +143,7 @@ impl<'a> Push<'a> {
 
     /// An earlier push may have asked for a completion that has yet to land. It must not, if it is of other content.
     async fn abort_outdated(&self, lease: &Lease<'_>) -> Result<()> {
-        let staged = lease.inherited.iter().flat_map(|left| left.files.values());
-        let full: Vec<_> = staged.filter_map(|staged| staged.upload.as_ref().zip(staged.sha256)).collect();
+        let full: Vec<_> = lease.inherited.iter().flat_map(Journal::filled).collect();
         if full.is_empty() {
             return Ok(());
         }
@@ -305,9 +300,8 @@ impl<'a> Push<'a> {
         }
         self.abort_all(lease).await?;
         let journal = lease.journal().await;
-        let uploads =
-            journal.files.values().filter(|staged| staged.sha256.is_some()).filter_map(|staged| staged.upload.as_ref());
-        let placed = all(uploads.map(async |upload| Ok(self.to.result_of(upload).await?)).collect(), AT_ONCE).await?;
+        let results = journal.filled().map(async |(upload, _)| Ok(self.to.result_of(upload).await?));
+        let placed = all(results.collect(), AT_ONCE).await?;
         let was_mixed = lease.inherited.as_ref().is_some_and(|left| left.state == State::Committing);
         let is_mixed =
             journal.state == State::Committing && (!in_completion || is_outage || placed.iter().any(Option::is_some));

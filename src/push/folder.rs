@@ -158,7 +158,7 @@ pub(super) async fn push(
     context.total.fetch_add(changed.iter().map(|own| own.file.size).sum(), Relaxed);
     all(changed.iter().map(|own| stage(&locked, own)).collect(), files_at_once(context)).await?;
     files.iter().try_for_each(|own| own.file.check_unmoved())?;
-    let manifest = Manifest::new(None, files.iter().map(|own| (own.name().into(), own.sums(None))).collect());
+    let manifest = Outgoing::local_manifest(&files);
     let names: Vec<String> = changed.iter().map(|own| own.name().into()).collect();
     let commit = move || {
         let (mut journal, bytes) = (Journal::new(0), manifest.to_checked_bytes()?);

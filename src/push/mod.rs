@@ -186,7 +186,7 @@ fn warn_if_hidden<'a>(
     let choose = |names: Vec<&str>| layout::choose("", &names, None).ok().map(layout::Choice::into_names);
     let meant = choose(ours.iter().copied().collect());
     if meant.is_some() && meant != choose(ours.union(&others).copied().collect()) {
-        let rivals = some_of(others.iter().filter(|name| layout::is_weight_file(name) || layout::is_any_index(name)));
+        let rivals = some_of(others.iter().filter(|name| layout::is_rival(name)));
         context.warn(
             "hidden",
             format!("`{folder}` also holds {rivals}, which a load will take for the model's; delete them"),

@@ -9,17 +9,17 @@ use tokio::sync::OnceCell;
 
 use crate::context::Context;
 use crate::formats::Header;
-use crate::manifest::{Described, JOURNAL, MANIFEST, Sums, describe};
-use crate::model::{Need, check_local_is_idle, layout};
+use crate::manifest::{Described, JOURNAL, MANIFEST, Manifest, Sums, describe};
+use crate::model::{Need, check_local_is_idle, header_of, layout};
 use crate::runtime::{all, blocking};
-use crate::transfer::{ModelFile, files_at_once, read_header};
+use crate::transfer::{ModelFile, files_at_once};
 use crate::{Error, ErrorKind, Model, Result, Source, os};
 
 /// With more, the folder is not a model's.
 const MOST_FILES: usize = 20_000;
 
 pub(crate) struct Outgoing {
-    pub file: Arc<ModelFile>,
+    pub(super) file: Arc<ModelFile>,
     header: Option<Arc<Header>>,
     described: OnceCell<Described>,
 }
@@ -27,15 +27,10 @@ pub(crate) struct Outgoing {
 impl Outgoing {
     /// What only has a weight file's extension is taken as it is, but not a weight file that is broken.
     pub async fn new(file: Arc<ModelFile>) -> Result<Self> {
-        let header = match if layout::is_weight_file(&file.name) { Some(read_header(file.clone()).await) } else { None }
-        {
-            Some(Err(error))
-                if error.is_lfs_pointer()
-                    || !matches!(error.kind(), ErrorKind::InvalidFormat | ErrorKind::Unsupported) =>
-            {
-                return Err(error);
-            }
-            header => header.and_then(Result::ok),
+        let header = match header_of(&file).await {
+            Err(error) if error.is_lfs_pointer() => return Err(error),
+            Err(error) if matches!(error.kind(), ErrorKind::InvalidFormat | ErrorKind::Unsupported) => None,
+            header => header?,
         };
         Ok(Self { file, header, described: OnceCell::new() })
     }
@@ -73,17 +68,22 @@ impl Outgoing {
         all(files.into_iter().map(Self::new).collect(), 16).await
     }
 
-    pub fn name(&self) -> &str {
+    pub(super) fn name(&self) -> &str {
         &self.file.name
     }
 
     /// Call [`Outgoing::hash_all`] first.
-    pub fn described(&self) -> &Described {
+    pub(super) fn described(&self) -> &Described {
         self.described.get().expect("the files have been hashed")
     }
 
-    pub fn sums(&self, etag: Option<String>) -> Arc<Sums> {
+    pub(super) fn sums(&self, etag: Option<String>) -> Arc<Sums> {
         Arc::new(Sums { etag, ..self.described().sums.clone() })
+    }
+
+    /// The manifest of a local folder that holds `files`.
+    pub fn local_manifest(files: &[Self]) -> Manifest {
+        Manifest::new(None, files.iter().map(|own| (own.name().into(), own.sums(None))).collect())
     }
 
     /// With `is_counted`, this counts towards progress.

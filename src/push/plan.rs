@@ -6,6 +6,7 @@ use std::ops::Range;
 use mega_cache::BLOCK_SIZE;
 
 use crate::manifest::{ChunkHash, Sums, placed};
+use crate::ranges::length;
 
 const SMALLEST_PART: u64 = 16 << 20;
 const MOST_PARTS: u64 = 10_000;
@@ -49,13 +50,11 @@ impl Stock {
             let (skip, leads) = leads.into_iter().enumerate().min_by_key(|(_, leads)| leads.len())?;
             leads.iter().find_map(|&(object, at)| {
                 let (all, start) = (&self.objects[object], at.checked_sub(skip)?);
-                let is_same = |(a, b): (&(Range<u64>, _), &(Range<u64>, _))| {
-                    a.1 == b.1 && a.0.end - a.0.start == b.0.end - b.0.start
-                };
+                let is_same = |(a, b): (&(Range<u64>, _), &(Range<u64>, _))| a.1 == b.1 && length(&a.0) == length(&b.0);
                 let theirs =
                     all.get(start..start + wanted.len()).filter(|theirs| theirs.iter().zip(wanted).all(is_same))?;
                 let from = theirs[0].0.start + (part.start - wanted[0].0.start);
-                let (range, size) = (from..from + (part.end - part.start), all.last()?.0.end);
+                let (range, size) = (from..from + length(&part), all.last()?.0.end);
                 (size > SMALLEST_RANGED_SOURCE || range == (0..size)).then_some((object, range))
             })
         };

@@ -16,6 +16,7 @@ use super::outgoing::Outgoing;
 use super::plan::parts;
 use crate::backends::host::Buffer;
 use crate::context::Context;
+use crate::ranges::length;
 use crate::runtime::blocking;
 use crate::{Error, Result};
 
@@ -52,7 +53,7 @@ impl Filled {
 impl Job<'_> {
     pub fn to_send(&self) -> u64 {
         let parts = parts(self.own.file.size).into_iter().zip(&self.origins);
-        parts.filter(|(_, origin)| origin.is_none()).map(|(part, _)| part.end - part.start).sum()
+        parts.filter(|(_, origin)| origin.is_none()).map(|(part, _)| length(&part)).sum()
     }
 
     pub fn upload(&self) -> &Upload {
@@ -161,7 +162,7 @@ impl<'a> Filler<'a> {
 
     async fn fill(&self, job: &Job<'_>, index: usize, range: Range<u64>) -> Result<Filled> {
         self.check()?;
-        let (number, len) = (index + 1, range.end - range.start);
+        let (number, len) = (index + 1, length(&range));
         let filled = match self.copy(job, index).await? {
             Some(part) => Filled { part, sent: 0, crcs: Vec::new() },
             None => self.send(job, number, range, job.left.iter().find(|part| part.number == number).cloned()).await?,
@@ -184,7 +185,7 @@ impl<'a> Filler<'a> {
     }
 
     async fn send(&self, job: &Job<'_>, number: usize, range: Range<u64>, left: Option<Part>) -> Result<Filled> {
-        let len = range.end - range.start;
+        let len = length(&range);
         let _room = self.memory.acquire_many(len.div_ceil(BLOCK_SIZE).min(self.permits) as u32).await;
         self.check()?;
         let file = job.own.file.clone();

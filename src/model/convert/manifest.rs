@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::context::Context;
-use crate::manifest::{MANIFEST, Manifest};
+use crate::manifest::MANIFEST;
 use crate::model::ledger::Destination;
 use crate::push::Outgoing;
 use crate::runtime::all;
@@ -15,6 +15,5 @@ pub(super) async fn stage(context: &Arc<Context>, destination: &Destination, nam
     let open = async |name: &String| Outgoing::new(ModelFile::local(context, &destination.stage(), name, None)?).await;
     let files = all(names.iter().map(open).collect(), 16).await?;
     Outgoing::hash_all(context, &files, true).await?;
-    let manifest = Manifest::new(None, files.iter().map(|own| (own.name().into(), own.sums(None))).collect());
-    destination.write(MANIFEST, &manifest.to_checked_bytes()?)
+    destination.write(MANIFEST, &Outgoing::local_manifest(&files).to_checked_bytes()?)
 }

@@ -184,9 +184,8 @@ impl Model {
         let parts = model.plan_conversion(&options)?;
         let shards: Vec<_> = parts.iter().flat_map(|part| &part.shards).map(|shard| shard.name.clone()).collect();
         let indexes: Vec<_> = parts.iter().filter_map(|part| part.index.clone()).collect();
-        let (weights, sources) =
-            ([&shards[..], &indexes].concat(), model.0.pins.iter().flat_map(|pin| pin.files.needed(Need::Everything)));
-        let sources: Vec<_> = sources.collect();
+        let needed = |need| model.0.pins.iter().flat_map(|pin| pin.files.needed(need)).collect::<Vec<_>>();
+        let (weights, sources) = ([&shards[..], &indexes].concat(), needed(Need::Everything));
         let is_source = |name: &String| sources.iter().any(|file| file.is_at(&folder.join(name)));
 
         let destination = Arc::new(Destination::lock(&context, folder.clone()).await?);
@@ -202,14 +201,7 @@ impl Model {
         let is_ours =
             |(name, copied): &(&String, &Copied)| copied.key == CONVERTED && copied.is_untouched(&folder.join(name));
         let mut superseded: Vec<_> = ledger.iter().filter(is_ours).map(|(name, _)| name.clone()).collect();
-        let present: Vec<_> = model
-            .0
-            .pins
-            .iter()
-            .flat_map(|pin| pin.files.needed(Need::Weights))
-            .map(|file| file.name.clone())
-            .filter(is_source)
-            .collect();
+        let present: Vec<_> = needed(Need::Weights).iter().map(|file| file.name.clone()).filter(is_source).collect();
         // What is being read may be only a part of an earlier conversion, of which the rest must then stay.
         let is_of_earlier = present.iter().any(|name| superseded.contains(name));
         superseded.retain(|name| !is_source(name) && (!is_of_earlier || weights.contains(name)));

@@ -10,6 +10,7 @@ use super::{Compression, ConvertOptions, Format};
 use crate::backends::host::Buffer;
 use crate::formats::{Checksum, Codec, Extent, crc32, write_mega, write_safetensors_header};
 use crate::model::ledger::Destination;
+use crate::ranges::length;
 use crate::{Result, Tensor, os};
 
 /// A tensor, or a piece of one, as it is to be stored.
@@ -115,7 +116,7 @@ impl Writer {
         written
             .and_then(|()| self.file.sync_all())
             .map_err(|error| self.destination.failure(&self.shard.name, &error))?;
-        Ok(self.extents.iter().flatten().map(|extent| extent.range.end - extent.range.start).sum())
+        Ok(self.extents.iter().flatten().map(|extent| length(&extent.range)).sum())
     }
 }
 

@@ -110,6 +110,16 @@ pub(crate) fn is_weight_file(name: &str) -> bool {
         || FAMILIES.iter().any(|family| without_extension(name, family.extensions).is_some())
 }
 
+/// Whether a source that ends in `name` is likelier a file than a folder.
+pub(super) fn names_a_file(name: &str) -> bool {
+    is_index(name) || is_weight_file(name)
+}
+
+/// Whether a load of its folder could take this file for the model's.
+pub(crate) fn is_rival(name: &str) -> bool {
+    is_weight_file(name) || is_any_index(name)
+}
+
 pub(super) fn is_companion(name: &str) -> bool {
     without_extension(name, &COMPANION_EXTENSIONS).is_some()
         && is_visible(name)
