@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
 use crate::window::{FEW, Window};
-use crate::{Meter, Operation};
+use crate::{Meter, Operation, locked};
 
 /// Larger requests save little, and AWS advises against them.
 const LARGEST_REQUEST: u64 = 32 << 20;
@@ -130,7 +130,7 @@ impl Link {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 
     /// Totals so far.

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 use std::pin::pin;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crc_fast::CrcAlgorithm;
@@ -19,7 +19,7 @@ use crate::reply::{compression, content_range, etag, header, origin};
 use crate::retry::Patience;
 use crate::stores::Request;
 use crate::transport::failure;
-use crate::{Error, ErrorKind, Place, Result};
+use crate::{Error, ErrorKind, Place, Result, locked};
 
 /// How often a body's pace is looked at.
 const TICK: Duration = Duration::from_millis(50);
@@ -109,10 +109,6 @@ impl<E> From<Error> for Failure<E> {
     fn from(error: Error) -> Self {
         Self::Remote(error)
     }
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Object {

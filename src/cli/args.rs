@@ -238,7 +238,7 @@ pub(super) struct Prefetch {
     #[arg(long, requires = "pin")]
     pub unpin_others: bool,
     /// Keep running: fetch new versions as they appear, and follow changes to the list
-    #[arg(long, conflicts_with_all = ["to", "trace"])]
+    #[arg(long, conflicts_with_all = ["to", "include", "trace"])]
     pub watch: bool,
     /// How often --watch asks the store about each model
     #[arg(long, value_name = "TIME", default_value = "60s", requires = "watch")]

@@ -25,10 +25,18 @@ impl Wanted {
         let text = self.source.to_string_lossy();
         match url::Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme())) {
             Some(url) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
-            None if text.contains("://") => text.split('?').next().unwrap_or_default().into(),
-            None => text.into(),
+            None if self.source.exists() || text.starts_with("s3://") && !text.contains('@') => text.into(),
+            // It may be a URL that is mistyped.
+            None => without_user(text.split('?').next().unwrap_or_default()),
         }
     }
+}
+
+fn without_user(text: &str) -> String {
+    let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
+    let user =
+        rest.rsplit_once('@').filter(|(user, _)| user.split('/').next().is_some_and(|start| start.contains(':')));
+    [scheme, user.map_or(rest, |(_, host)| host)].concat()
 }
 
 /// In the order given.

@@ -9,7 +9,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mega_cache::{Belonging, Card, Hold, Key};
+use mega_cache::{Belonging, Card, Hold, Key, ModelId};
 use tokio::sync::Mutex;
 
 use super::Need;
@@ -37,7 +37,8 @@ pub(super) struct Pinned {
     pub files: Files,
     /// Of `files.indexes`.
     indexes: Vec<Index>,
-    records: Option<Records>,
+    /// Those of a remote source, and this version's name in them.
+    records: Option<(Records, ModelId)>,
     pub hold: Option<Arc<Hold>>,
     /// Whether the version came from the records rather than from the store.
     pub recalled: bool,
@@ -87,8 +88,10 @@ impl Pinned {
                 (true, confirmed, (files, indexes))
             }
         };
+        let id = records.as_ref().map(|records| records.id(&files));
+        let records = records.zip(id);
         let hold = match &records {
-            Some(records) => Some(Arc::new(context.hold(&records.id(&files)).await)),
+            Some((_, id)) => Some(Arc::new(context.hold(id).await)),
             None => None,
         };
         let is_bound = files.are_bound_together(need) || selection.is_raw && !files.shards[0].is_unpinned();
@@ -98,6 +101,10 @@ impl Pinned {
         let state = Mutex::new(State { confirmed, settled: confirmed && files.are_on_disk(need), last_look: None });
         let variant = selection.variant;
         Ok(Self { context, need, variant, files, indexes, records, hold, is_bound, recalled, unfinished, state })
+    }
+
+    fn id(&self) -> Option<&ModelId> {
+        self.records.as_ref().map(|(_, id)| id)
     }
 
     pub fn indexes(&self) -> impl Iterator<Item = (&Arc<ModelFile>, &Index)> {
@@ -115,9 +122,9 @@ impl Pinned {
     }
 
     async fn put(&self, confirmed: bool, durable: bool) -> Result<()> {
-        let Some(records) = &self.records else { return Ok(()) };
+        let Some((records, id)) = &self.records else { return Ok(()) };
         // The store's word makes a fuller card than a record does.
-        let stored = self.recalled.then(|| self.context.cache.card(&records.id(&self.files))).flatten();
+        let stored = self.recalled.then(|| self.context.cache.card(id)).flatten();
         let carded = self.put_card(stored.unwrap_or_else(|| records.card(&self.files, confirmed)), durable).await;
         match carded.and_then(|()| if self.recalled { Ok(()) } else { records.put(&self.files, confirmed, durable) }) {
             Err(error) if !durable => {
@@ -129,7 +136,7 @@ impl Pinned {
     }
 
     async fn put_card(&self, card: Card, durable: bool) -> Result<()> {
-        let Some(id) = self.records.as_ref().map(|records| records.id(&self.files)) else { return Ok(()) };
+        let Some(id) = self.id().cloned() else { return Ok(()) };
         let cache = self.context.cache.clone();
         match blocking(move || cache.put_card(&id, card, durable)).await {
             // Cards are for eviction, which is then somebody else's business.
@@ -140,7 +147,7 @@ impl Pinned {
 
     /// Has `belonging` stay as long as this version does. If that fails, it is evicted by its own age.
     pub async fn attach(&self, belonging: Belonging) {
-        let card = self.records.as_ref().and_then(|records| self.context.cache.card(&records.id(&self.files)));
+        let card = self.id().and_then(|id| self.context.cache.card(id));
         if let Some(card) = card.filter(|card| !card.belongings.contains(&belonging)) {
             let _ = self.put_card(Card { belongings: [belonging].into(), ..card }, false).await;
         }
@@ -148,7 +155,7 @@ impl Pinned {
 
     /// Keeps this version from eviction until its source is unpinned.
     pub async fn pin_in_cache(&self) -> Result<()> {
-        let Some(id) = self.records.as_ref().map(|records| records.id(&self.files)) else {
+        let Some(id) = self.id().cloned() else {
             let folder = self.files.folder.to_string();
             self.context.warn(&folder, format!("`{folder}` is read in place, so it is not pinned; see --cache-local"));
             return Ok(());
@@ -178,13 +185,13 @@ impl Pinned {
         {
             if error.kind() == ErrorKind::Changed {
                 state.confirmed = false;
-                self.records.iter().for_each(|records| records.remove(&self.files));
+                self.records.iter().for_each(|(records, _)| records.remove(&self.files));
             }
             return Err(error);
         }
         *state = State { confirmed: true, settled: whole, last_look: Some(Instant::now()) };
         self.put(true, false).await?;
-        self.records.iter().filter(|_| whole).for_each(|records| records.drop_earlier_unpinned(&self.files));
+        self.records.iter().filter(|_| whole).for_each(|(records, _)| records.drop_earlier_unpinned(&self.files));
         Ok(())
     }
 }

@@ -34,6 +34,9 @@ pub struct HeldFolder {
     path: PathBuf,
     first_shard: String,
     hold: Option<Arc<Hold>>,
+    /// Whether its version is the cache's word rather than the store's.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub(crate) is_recalled: bool,
 }
 
 impl HeldFolder {
@@ -100,7 +103,8 @@ impl Model {
             pin.pin_in_cache().await?;
         }
         context.settle().await;
-        Ok(HeldFolder { path, first_shard: pin.files.shards[0].name.clone(), hold: pin.hold.clone() })
+        let (first_shard, hold) = (pin.files.shards[0].name.clone(), pin.hold.clone());
+        Ok(HeldFolder { path, first_shard, hold, is_recalled: pin.recalled })
     }
 
     fn plan_included(&self, patterns: &[Pattern]) -> Result<Vec<Plan>> {

@@ -52,7 +52,7 @@ pub(crate) fn read_text(path: &Path) -> std::io::Result<Result<String, &'static 
     File::open(path)?.take(LARGEST + 1).read_to_end(&mut bytes)?;
     Ok(match crate::formats::decode_text(&bytes) {
         _ if bytes.len() as u64 > LARGEST => Err("it is larger than 1 MiB"),
-        text => text.map(Into::into).ok_or("it is not UTF-8 text"),
+        text => text.ok_or("it is not UTF-8 text"),
     })
 }
 

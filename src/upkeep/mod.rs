@@ -240,14 +240,22 @@ impl Cache {
         self.set_pins(models, false).await
     }
 
-    /// Takes the pins off all sources but `kept`.
+    /// Takes the pins off all sources but `kept`. One that cannot be understood has none.
     #[cfg(feature = "cli")]
     pub(crate) async fn unpin_others(&self, kept: Vec<Source>) -> Result<()> {
         let unpin = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
             let is_other = |model: &&Model| model.is_pinned && !names.iter().any(|name| is_of(model, name));
             Ok(cache.survey()?.models.iter().filter(is_other).try_for_each(|model| cache.unpin(&model.id.source))?)
         };
-        self.with(kept, unpin).await
+        let context = self.context.clone();
+        let understood = self.context.spawn(async move {
+            let mut understood = Vec::new();
+            for source in kept {
+                understood.extend(CacheName::of(&context, source.clone()).await.map(|_| source));
+            }
+            understood
+        });
+        self.with(understood?.await, unpin).await
     }
 
     async fn set_pins(&self, models: Vec<Source>, pinned: bool) -> Result<Vec<CachedModel>> {

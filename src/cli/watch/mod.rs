@@ -22,8 +22,10 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
 
 struct Watched {
     wanted: Wanted,
-    /// Its latest whole version, and when the store last said so.
-    held: Option<(HeldFolder, SystemTime)>,
+    /// Its latest whole version.
+    held: Option<HeldFolder>,
+    /// When the store last said that it is.
+    confirmed: Option<SystemTime>,
     failures: u64,
     /// The wait after the next failure.
     backoff: Duration,
@@ -67,7 +69,7 @@ impl Session<'_> {
     fn refresh(&mut self, arguments: &Prefetch, board: &Board, place: usize, interval: Duration) -> Result<()> {
         let (wanted, before) = {
             let Watched { wanted, held, .. } = &locked(board)[place];
-            (wanted.clone(), held.as_ref().map(|(folder, _)| folder.path().to_owned()))
+            (wanted.clone(), held.as_ref().map(|folder| folder.path().to_owned()))
         };
         let options = arguments.options();
         let options = PrefetchOptions { verify: options.verify && before.is_none(), ..options };
@@ -92,10 +94,12 @@ impl Watched {
     fn note(&mut self, folder: Option<HeldFolder>, interval: Duration) {
         let wait = match folder {
             Some(folder) => {
-                (self.held, self.backoff) = (Some((folder, SystemTime::now())), TICK);
+                self.confirmed = (!folder.is_recalled).then(SystemTime::now).or(self.confirmed);
+                (self.held, self.backoff) = (Some(folder), TICK);
                 interval
             }
             None => {
+                self.held.take_if(|folder| !folder.path().exists());
                 let wait = self.backoff.min(interval);
                 (self.failures, self.backoff) = (self.failures + 1, wait * 2);
                 wait
@@ -113,7 +117,7 @@ fn follow(board: &Board, list: &[Wanted]) {
     for wanted in list {
         if !models.iter().any(|model| model.wanted == *wanted) {
             let (wanted, due) = (wanted.clone(), Instant::now());
-            models.push(Watched { wanted, held: None, failures: 0, backoff: TICK, due });
+            models.push(Watched { wanted, held: None, confirmed: None, failures: 0, backoff: TICK, due });
         }
     }
 }

@@ -95,7 +95,7 @@ fn metrics(models: &[Watched], progress: Progress) -> String {
     };
     let one = |value: u64| BTreeMap::from([(String::new(), value)]);
     let succeeded = |model: &Watched| {
-        model.held.as_ref().map_or(0, |(_, time)| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
+        model.confirmed.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default().as_secs()
     };
     let is_ready = models.iter().all(|model| model.held.is_some());
     let families = [
@@ -103,7 +103,11 @@ fn metrics(models: &[Watched], progress: Progress) -> String {
         ("pending_bytes", "What the prefetch in progress has yet to do.", one(progress.total - progress.done)),
         ("model_ready", "Whether the model is cached.", each(|model| model.held.is_some().into())),
         ("model_failures_total", "Prefetches that failed.", each(|model| model.failures)),
-        ("model_last_success_timestamp_seconds", "When a prefetch last succeeded, or 0.", each(succeeded)),
+        (
+            "model_last_success_timestamp_seconds",
+            "When the store last confirmed the cached version, or 0.",
+            each(succeeded),
+        ),
     ];
     let mut text = String::new();
     for (name, help, series) in families {
