@@ -1,7 +1,12 @@
 #!/usr/bin/env python3
-"""Peak resident memory and time of `mega prefetch` beside `s5cmd cp`, for a 2 GB and a 20 GB model."""
+"""Time and peak resident memory of `mega prefetch` beside `s5cmd cp`, at 4 GB and at 20 GB, as JSON.
+
+The larger model is a pipeline whose five components are hard links to the smaller. So the store serves both from the
+page cache, and does not compete for the disk.
+"""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -14,7 +19,6 @@ from simstore import S3_LIKE, SimStore
 
 HERE = Path(__file__).parent
 MEGA = HERE.parent / "target/release/mega"
-URL = "s3://models/llama/"
 
 
 def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
@@ -27,26 +31,40 @@ def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
-def compare(work: Path, layers: int) -> None:
-    model, scratch = work / "store/models/llama", work / "scratch"
-    subprocess.run([sys.executable, HERE / "make_model.py", model, f"--layers={layers}"], check=True)
+def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
+    small, large, scratch = work / "store/models/4", work / "store/models/20", work / "scratch"
+    subprocess.run(
+        [sys.executable, HERE / "make_model.py", small, "--layers=42"], check=True, stdout=subprocess.DEVNULL
+    )
+    components = {f"part{number}": ["transformers", "LlamaModel"] for number in range(5)}
+    for name in components:
+        shutil.copytree(small, large / name, copy_function=os.link)
+    (large / "model_index.json").write_text(json.dumps(components))
+    results: dict[str, dict[str, list[float]]] = {}
     with SimStore(work / "store", **S3_LIKE) as store:
         env = store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)}
-        s5cmd = ["s5cmd", "--endpoint-url", store.url, "cp", "-c", "16", "-p", "16", URL + "*", f"{scratch}/"]
-        peaks = []
-        for name, command in [("mega", [str(MEGA), "prefetch", "--quiet", URL]), ("s5cmd", s5cmd)]:
-            os.sync()
-            seconds, peak = measure(command, env)
-            shutil.rmtree(scratch)
-            print(f"{name:8} {peak:6.0f} MiB  {seconds:6.1f} s")
-            peaks.append(peak)
-        print(f"mega / s5cmd: {peaks[0] / peaks[1]:.2f} times the memory")
+        s5cmd = ["s5cmd", "--endpoint-url", store.url, "cp", "-c", "16", "-p", "16"]
+        for model in [small, large] * runs:
+            url = f"s3://models/{model.name}/"
+            size = sum(path.stat().st_size for path in model.rglob("*.safetensors"))
+            commands = {"mega": [str(MEGA), "prefetch", "--quiet", url], "s5cmd": [*s5cmd, url + "*", f"{scratch}/"]}
+            for name, command in commands.items():
+                subprocess.run(["cat", *small.iterdir()], check=True, stdout=subprocess.DEVNULL)
+                os.sync()
+                seconds, peak = measure(command, env)
+                if sum(path.stat().st_size for path in scratch.rglob("*.safetensors")) != size:
+                    sys.exit(f"{name} did not bring the whole model")
+                shutil.rmtree(scratch)
+                row = results.setdefault(f"{name}, {model.name} GB", {"seconds_per_gb": [], "peak_mib": []})
+                row["seconds_per_gb"].append(seconds / size * 1e9)
+                row["peak_mib"].append(peak)
+    return results
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, help="where to put the models")
-    folder = parser.parse_args().work
-    for layers in (20, 224):
-        with tempfile.TemporaryDirectory(dir=folder) as work:
-            compare(Path(work), layers)
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.work) as work:
+        print(json.dumps(compare(Path(work).absolute(), arguments.runs)))

@@ -17,13 +17,11 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 
+import minio_server
 from memory import HERE, MEGA, measure
 
-KEY, SECRET = "made-up-key", "made-up-secret"
 SLICE = 256 * 1024
 # What an idle link may catch up on, so that a late wake-up from sleep does not lower the rate.
 BURST_SECONDS = 0.01
@@ -70,50 +68,19 @@ class Link(socketserver.ThreadingTCPServer):
         time.sleep(max(0, due - time.monotonic()))
 
 
-@contextlib.contextmanager
-def minio(home: Path) -> Iterator[int]:
-    """The port of a new server. The tests' own starter imports boto3, which would count in every peak."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    env = {"HOME": str(home), "PATH": os.environ["PATH"], "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    env |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
-    command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", str(home / "data")]
-    server = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
-    try:
-        deadline = time.monotonic() + 60
-        while not is_ready(port):
-            if server.poll() is not None or time.monotonic() > deadline:
-                sys.exit("MinIO did not start")
-            time.sleep(0.1)
-        yield port
-    finally:
-        server.kill()
-        server.wait()
-
-
-def is_ready(port: int) -> bool:
-    try:
-        urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster", timeout=2).close()
-    except OSError:
-        return False
-    return True
-
-
 def compare(work: Path, program: Path, layers: int, mbps: float, runs: int) -> None:
     model, url = work / "model", "s3://models/llama/"
     subprocess.run([sys.executable, HERE / "make_model.py", model, f"--layers={layers}"], check=True)
     size = sum(path.stat().st_size for path in model.iterdir())
-    with minio(work) as port, Link(port, mbps) as link:
+    with minio_server.start(work) as minio, Link(minio.port, mbps) as link:
         threading.Thread(target=link.serve_forever, daemon=True).start()
-        env = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_REGION": "us-east-1"}
-        env |= {"AWS_ENDPOINT_URL": link.url, "AWS_ENDPOINT_URL_S3": link.url, "AWS_EC2_METADATA_DISABLED": "true"}
+        env = minio.s3_env() | {"AWS_ENDPOINT_URL": link.url, "AWS_ENDPOINT_URL_S3": link.url}
         env |= {"HOME": str(work), "MEGA_CACHE_DIR": str(work / "cache")}
         s5cmd = ["s5cmd", "--endpoint-url", link.url]
         commands = {
             "mega": [str(program), "push", "--quiet", str(model), url],
             "s5cmd": [*s5cmd, "cp", f"{model}/", url],
         }
-        measure([*s5cmd, "mb", "s3://models"], env)
         results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
         for _ in range(runs):
             for name, command in commands.items():

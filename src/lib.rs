@@ -17,6 +17,9 @@
 //! Dropping one cancels its work and keeps what was fetched.
 
 mod backends;
+#[cfg(feature = "bench")]
+#[doc(hidden)]
+pub mod bench;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;

@@ -1,0 +1,122 @@
+"""The race's model and contenders in other settings, with the CPU time of each load."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import minio_server
+import race
+from make_model import make_model
+from memory import MEGA
+from safetensors import safe_open
+from safetensors.torch import save_file
+from simstore import S3_LIKE, SimStore
+
+Contender = tuple[str, str, dict[str, str]]
+# For each contender, the lists `seconds` and `cpu`.
+Trials = dict[str, dict[str, list[float]]]
+
+TIMED = """
+cpu = sum(os.times()[:4])
+{load}
+with open({path!r}, "w") as file:
+    file.write(str(sum(os.times()[:4]) - cpu))
+"""
+PEERS = {name: race.REMOTE[name] for name in ("mega", "s5cmd+safetensors", "runai-tuned")}
+# It has no room, so nothing is written to it.
+UNCACHED = (*race.MEGA[:2], {"MEGA_CACHE_LIMIT": "1MB"})
+PREFETCH = ("from mega_loader import prefetch", "prefetch(URL)\ntensors = {}", {})
+
+
+def race_model(work: Path) -> Path:
+    model = work / "store/models/llama"
+    if not (model / "config.json").exists():
+        make_model(model)
+    return model
+
+
+def trials(entries: dict[str, tuple[Contender, Any]], work: Path, runs: int, is_hot: bool = False) -> Trials:
+    """Runs each contender on its store, in turns, as the race does."""
+    model, cpu = race_model(work), work / "cpu"
+    results: Trials = {name: {"seconds": [], "cpu": []} for name in entries}
+    sums = set()
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        for _ in range(runs):
+            for number, (name, ((imports, load, env), store)) in enumerate(entries.items()):
+                contender, scratch = (imports, TIMED.format(load=load, path=str(cpu)), env), Path(folder, str(number))
+                if is_hot and not scratch.exists():
+                    race.run_once(contender, store, model, scratch)
+                race.set_page_cache([scratch if is_hot else getattr(store, "root", model), model], resident=True)
+                seconds, (count, total) = race.run_once(contender, store, model, scratch)
+                sums |= {(count, total)} if count else set()
+                results[name]["seconds"].append(seconds)
+                results[name]["cpu"].append(float(cpu.read_text()))
+                if not is_hot:
+                    shutil.rmtree(scratch, ignore_errors=True)
+    if len(sums) != len(dict(sums)):
+        raise SystemExit(f"contenders loaded different bytes: {sums}")
+    return results
+
+
+def stages(work: Path, runs: int) -> Trials:
+    """Cold loads that each leave a stage out or add one, beside the peers; then hot ones."""
+    with tempfile.TemporaryDirectory(dir=work) as listed:
+        copy = shutil.copytree(race_model(work), Path(listed, "models/llama"), copy_function=os.link)
+        subprocess.run([MEGA, "manifest", "--quiet", copy], check=True, stdout=subprocess.DEVNULL)
+        with SimStore(work / "store", **S3_LIKE) as plain, SimStore(listed, **S3_LIKE) as verified:
+            entries = {name: (contender, plain) for name, contender in PEERS.items()}
+            entries |= {"mega, manifest": (race.MEGA, verified), "mega, uncached": (UNCACHED, plain)}
+            cold = trials(entries | {"mega, prefetch": (PREFETCH, plain)}, work, runs)
+            hot = {f"{name}, hot": (race.LOCAL[name], plain) for name in ("mega", "runai-tuned")}
+            return cold | trials(hot, work, runs, is_hot=True)
+
+
+def minio(work: Path, runs: int) -> Trials:
+    with tempfile.TemporaryDirectory(dir=work) as home:
+        with minio_server.start(Path(home)) as store:
+            upload = ["s5cmd", "--endpoint-url", store.url, "--log", "error", "cp", f"{race_model(work)}/", race.URL]
+            subprocess.run(upload, env=os.environ | store.s3_env(), check=True)
+            results = trials({name: (contender, store) for name, contender in PEERS.items()}, work, runs)
+        with minio_server.start(Path(home), tls=True) as store:
+            entries = {f"{name}, TLS": (PEERS[name], store) for name in ("mega", "s5cmd+safetensors")}
+            return results | trials(entries, work, runs)
+
+
+def cut(model: Path, folder: Path, count: int) -> None:
+    """The same bytes in `count` shards of one size. A tensor that crosses an edge becomes several."""
+    import torch
+
+    tensors = {}
+    for path in sorted(model.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            tensors |= {name: file.get_tensor(name).reshape(-1) for name in file.offset_keys()}
+    share = -(-sum(map(len, tensors.values())) // count)
+    shards: list[dict[str, torch.Tensor]] = [{} for _ in range(count)]
+    done = 0
+    for name, rest in tensors.items():
+        while len(rest):
+            part, rest = rest.tensor_split([share - done % share])
+            shards[done // share][f"{name}.{done // share}"] = part
+            done += len(part)
+    folder.mkdir(parents=True)
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        file_name = f"model-{number:05}-of-{count:05}.safetensors"
+        save_file(shard, folder / file_name)
+        weight_map |= dict.fromkeys(shard, file_name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    shutil.copy(model / "config.json", folder)
+
+
+def shards(work: Path, runs: int) -> Trials:
+    if not (work / "cut/models/llama/config.json").exists():
+        shutil.rmtree(work / "cut", ignore_errors=True)
+        cut(race_model(work), work / "cut/models/llama", 1000)
+    with SimStore(work / "store", **S3_LIKE) as few, SimStore(work / "cut", **S3_LIKE) as many:
+        entries = {"4": (race.MEGA, few), "1000": (race.MEGA, many)}
+        hot = trials({f"{name}, hot": entry for name, entry in entries.items()}, work, runs, is_hot=True)
+        return trials(entries, work, runs) | hot

@@ -1,0 +1,113 @@
+#!/usr/bin/env python3
+"""Runs benchmarks of loading, stores each run's figures in results.json, and prints their medians and the targets."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import loads
+import race
+
+HERE = Path(__file__).parent
+RESULTS = HERE / "results.json"
+# 100 Gbit/s.
+FAST_LINK_GBPS = 12.5
+
+# For each benchmark, each contender and each quantity, the figure of every run.
+Results = dict[str, dict[str, dict[str, list[float]]]]
+
+
+def run(name: str, work: Path, runs: int) -> Any:
+    if name in race.SCENARIOS:
+        times, errors, _ = race.race(name, runs, work)
+        if errors:
+            sys.exit(f"contenders failed: {errors}")
+        return {contender: {"seconds": seconds} for contender, seconds in times.items()}
+    if name == "prefetch":
+        command = [sys.executable, HERE / "memory.py", "--work", work, "--runs", str(min(runs, 3))]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return getattr(loads, name)(work, runs)
+
+
+def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[], float]]]:
+    """`size` is the race's model in GB."""
+
+    def median(name: str, contender: str, quantity: str = "seconds") -> float:
+        return statistics.median(results[name][contender][quantity])
+
+    def lead(name: str, peer: str | None = None) -> Callable[[], float]:
+        peers = [peer] if peer else [other for other in race.REMOTE if other != "mega"]
+        return lambda: min(median(name, other) for other in peers) / median(name, "mega")
+
+    def ratio(name: str, upper: str, lower: str, quantity: str = "seconds") -> Callable[[], float]:
+        return lambda: median(name, upper, quantity) / median(name, lower, quantity)
+
+    def cpu(contender: str, name: str = "stages") -> float:
+        return median(name, contender, "cpu") / size
+
+    def allowance() -> float:
+        return 2 * median("hot", "safetensors") + race.S3_LIKE["latency_ms"] / 1000
+
+    yield "cold: s5cmd+safetensors / mega, at least 1.4", lead("cold", "s5cmd+safetensors")
+    yield "link: mega's share of it, at least 0.93", lambda: size / median("link", "mega") / 0.625
+    yield "stragglers: fastest peer / mega, at least 2.5", lead("stragglers")
+    yield "far: fastest peer / mega, at least 2", lead("far")
+    yield "disk: mega / runai-tuned, at most 1.1", ratio("disk", "mega", "runai-tuned")
+    yield "hot: runai-tuned / mega, at least 1.5", lead("hot", "runai-tuned")
+    yield (
+        "borrowed: / (twice safetensors + a round trip), at most 1",
+        lambda: median("hot", "mega-borrow") / allowance(),
+    )
+    yield "1,000 shards / 4, cold, at most 2", ratio("shards", "1000", "4")
+    yield "1,000 shards / 4, hot, at most 2", ratio("shards", "1000, hot", "4, hot")
+    yield "prefetch: a GB at 20 / at 4, 0.8 to 1.25", ratio("prefetch", "mega, 20 GB", "mega, 4 GB", "seconds_per_gb")
+    costs = {
+        "receiving": lambda: cpu("mega, uncached") + cpu("mega, prefetch") - cpu("mega"),
+        "TLS": lambda: cpu("mega, TLS", "minio") - cpu("mega", "minio"),
+        "CRC and cache": lambda: cpu("mega") - cpu("mega, uncached"),
+        "into tensors": lambda: cpu("mega") - cpu("mega, prefetch"),
+        "SHA-256": lambda: cpu("mega, manifest") - cpu("mega"),
+        "a hot load": lambda: cpu("mega, hot"),
+    }
+    for stage, cost in costs.items():
+        yield f"CPU-seconds a GB: {stage}", cost
+        yield "    cores at 100 Gbit/s", lambda cost=cost: cost() * FAST_LINK_GBPS
+
+
+def main() -> None:
+    names = [*race.SCENARIOS, "stages", "minio", "shards", "prefetch"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(names)}")
+    parser.add_argument("--work", type=Path, required=True, help="where to put the models")
+    parser.add_argument("--runs", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    work, results = arguments.work.absolute(), json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    size = sum(path.stat().st_size for path in loads.race_model(work).glob("*.safetensors")) / 1e9
+    for name in arguments.names or names:
+        print(f"== {name}", flush=True)
+        results[name] = run(name, work, arguments.runs)
+        for contender, row in results[name].items():
+            row |= {quantity: [round(figure, 3) for figure in figures] for quantity, figures in row.items()}
+            shown = (
+                f"{statistics.median(row[what]):7.3f} {what} ({min(row[what])} to {max(row[what])})" for what in row
+            )
+            print(f"{contender:24}", *shown, flush=True)
+        lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+        RESULTS.write_text(f"{{\n{lines}\n}}\n")
+    print("== from results.json")
+    for words, figure in conclusions(results, size):
+        try:
+            print(f"{figure():6.2f}  {words}")
+        except KeyError:
+            print(f"     -  {words}")
+
+
+if __name__ == "__main__":
+    main()
