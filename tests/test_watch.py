@@ -171,6 +171,7 @@ def test_a_missing_list_is_an_error_that_unpins_nothing(publish, mode):
         ("--interval 5s", "--watch"),
         ("--listen 127.0.0.1:0", "--watch"),
         ("--watch --to copy", "--to"),
+        ("--watch --include x", "--include"),
         ("--watch --interval 0", "--interval"),
         ("--watch --interval soon", "--interval"),
         ("--watch --listen 9464", "--listen"),
@@ -373,7 +374,9 @@ def test_only_the_first_round_verifies(store, publish, watch):
     assert not store.asked_for
 
 
-def test_metrics_are_the_cache_s_and_the_watch_s_in_prometheus_s_format(store, publish, watch):
+def test_metrics_are_the_cache_s_and_the_watch_s_in_prometheus_s_format(store, publish, room_for, watch):
+    # Without a limit, that gauge moves with the disk's free space.
+    room_for(3)
     odd, both = publish('say "a\\b"').url, write_variants(store)
     write_list(odd, f"{both} --variant fp16", f"{both} --variant bf16")
     watcher = watch("--list", LIST)
