@@ -14,7 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._errors import InvalidArgumentError, MegaError, UnreachableError, UnsupportedError, of_kind
+from . import _errors
+from ._errors import InvalidArgumentError, MegaError, UnreachableError, UnsupportedError
 
 _REPORT_SIZE = 1024
 # Seconds that a rank on its way out waits for the others to hear of it, before it lets its own exception show.
@@ -35,19 +36,23 @@ class Group:
     def __init__(self, pg: object, device: str) -> None:
         self.torch, self._distributed, self._pg = sys.modules["torch"], sys.modules["torch.distributed"], pg
         self.size, self.rank = size_of(pg), self._distributed.get_rank(pg)
-        self._device = self._choose_device(device)
+        backends = dict(pair.split(":") for pair in self._distributed.get_backend_config(pg).split(","))
+        if "cpu" not in backends and "cuda" not in backends:
+            raise UnsupportedError(f"a process group over {backends} cannot carry weights", "use Gloo or NCCL")
+        self._wanted, self._has_nccl = device, backends.get("cuda") == "nccl"
+        # Where reports and pieces travel from. All ranks must choose alike, so at first this goes by the group alone.
+        self._device = self._carrier = self.torch.device("cpu") if "cpu" in backends else self._gpu()
         self._calls = hashlib.blake2b(digest_size=8)
         self._last_call = ""
         self._broken: MegaError | None = None
 
-    def _choose_device(self, wanted: str) -> Any:
-        """All ranks must choose the same backend, so this goes by the group alone."""
-        backends = dict(pair.split(":") for pair in self._distributed.get_backend_config(self._pg).split(","))
-        if "cpu" in backends and backends.get("cuda") != "nccl":
-            return self.torch.device("cpu")
-        if "cuda" not in backends:
-            raise UnsupportedError(f"a process group over {backends} cannot carry weights", "use Gloo or NCCL")
-        ordinal = wanted.removeprefix("cuda:")
+    def prefer_nccl(self) -> None:
+        """For a group with two backends, once every rank is known to load to a GPU."""
+        if self._has_nccl:
+            self._carrier = self._gpu()
+
+    def _gpu(self) -> Any:
+        ordinal = self._wanted.removeprefix("cuda:")
         is_named = ordinal.isdigit() and int(ordinal) < self.torch.cuda.device_count()
         return self.torch.device("cuda", int(ordinal) if is_named else self.torch.cuda.current_device())
 
@@ -58,7 +63,7 @@ class Group:
         self._calls.update(call.encode(errors="replace"))
         self._last_call = call
 
-    def run(self, work: Callable[[], str] = str) -> list[str]:
+    def run(self, work: Callable[[], str]) -> list[str]:
         """Every rank's result of `work`, which is short text. If it fails on one, this raises on all."""
         with self.telling():
             result = work()
@@ -84,7 +89,7 @@ class Group:
             return
         # The others may be in a collective of the caller's, and never come.
         self._broken = InvalidArgumentError("the model is closed", "read inside the `with` block")
-        error = ["unreachable", f"it left the model's `with` block by {type(failure).__name__}", _LEFT_HINT]
+        error = ["UnreachableError", f"it left the model's `with` block by {type(failure).__name__}", _LEFT_HINT]
         deadline, mine = time.monotonic() + _FAREWELL, self._bytes(self._encode({"error": error, "left": True}))
         with contextlib.suppress(RuntimeError):
             work = self._distributed.all_gather(self._rooms(mine), mine, group=self._pg, async_op=True)
@@ -104,9 +109,9 @@ class Group:
     def broadcast(self, host: Any, root: int) -> None:
         """Gives every rank the root's `host` tensor, under the same condition."""
         with self._collective():
-            carried = host
-            if self._device.type != "cpu":
-                carried = host.to(self._device) if root == self.rank else host.new_empty(len(host), device=self._device)
+            carried, carrier = host, self._carrier
+            if carrier.type != "cpu":
+                carried = host.to(carrier) if root == self.rank else host.new_empty(len(host), device=carrier)
             self._distributed.broadcast(carried, self._distributed.get_global_rank(self._pg, root), group=self._pg)
             if carried is not host and root != self.rank:
                 host.copy_(carried)
@@ -146,11 +151,11 @@ class Group:
         strays = [rank for rank, report in enumerate(reports) if report["calls"] != reports[0]["calls"]]
         failed = [rank for rank, report in enumerate(reports) if "error" in report]
         if failed:
-            kind, message, hint = reports[failed[0]]["error"]
-            error = of_kind(kind, f"on rank {failed[0]}: {message}", hint)
+            name, message, hint = reports[failed[0]]["error"]
+            error: MegaError = getattr(_errors, name)(f"on rank {failed[0]}: {message}", hint)
         elif strays:
             ours, theirs = reports[0]["call"], reports[strays[0]]["call"]
-            message = f"ranks 0 and {strays[0]} have made different calls; their last are `{ours}` and `{theirs}`"
+            message = f"ranks 0 and {strays[0]} have made different calls, at or before `{ours}` and `{theirs}`"
             error = InvalidArgumentError(message, "make the same calls in the same order on every rank")
         else:
             return [report["result"] for report in reports]
@@ -169,6 +174,6 @@ def _clip(text: str, size: int) -> str:
 
 def _describe(error: Exception) -> list[str]:
     if isinstance(error, MegaError):
-        return [error.kind, _clip(error.message, 600), _clip(error.hint, 200)]
+        return [type(error).__name__, _clip(error.message, 600), _clip(error.hint, 200)]
     # Only our own messages are known to hold no secret.
-    return ["unreachable", f"it failed with {_clip(type(error).__name__, 100)}", _LEFT_HINT]
+    return ["UnreachableError", f"it failed with {_clip(type(error).__name__, 100)}", _LEFT_HINT]

@@ -56,7 +56,7 @@ class _ReadAhead:
 
 @dataclasses.dataclass
 class Order:
-    """What one call asks for. Its `repr` is what the ranks of a group must agree on."""
+    """What one call asks for."""
 
     # Each tensor with the dimension that ranks share it along, or -1.
     wanted: list[tuple[str, int]]
@@ -64,8 +64,14 @@ class Order:
     joined: int | None = None
     # The only rank that gets it.
     rank: int | None = None
-    device: object = dataclasses.field(default=None, repr=False)
-    dtype: object = dataclasses.field(default=DType.AUTO, repr=False)
+    device: object = None
+    dtype: object = DType.AUTO
+
+    def __str__(self) -> str:
+        """The part that the ranks of a group must agree on."""
+        names = ", ".join(f"{name}" if dim == -1 else f"{name} by dim {dim}" for name, dim in self.wanted)
+        joined = "" if self.joined is None else f", joined by dim {self.joined}"
+        return names + joined + ("" if self.rank is None else f", for rank {self.rank}")
 
 
 class Model:
@@ -287,4 +293,5 @@ def mega_open(
         return Model(*start())
     from ._ranks import GroupModel
 
-    return GroupModel(Group(pg, spell_device(device)), start, bool(verify))
+    checks_files = bool(verify) or settings.get("trusted_roots") is not None
+    return GroupModel(Group(pg, spell_device(device)), start, checks_files)

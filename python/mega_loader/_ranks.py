@@ -34,8 +34,10 @@ _SMALL, _FIRST_BATCH, _LARGEST_BATCH, _LOOK_AHEAD = 8 << 20, 1 << 20, 64 << 20, 
 
 
 class GroupModel(Model):
-    def __init__(self, group: Group, start: Callable[[], tuple[Session, Framework, list[str]]], verify: bool) -> None:
-        self._group, self._tally = group, Tally()
+    def __init__(
+        self, group: Group, start: Callable[[], tuple[Session, Framework, list[str]]], checks_files: bool
+    ) -> None:
+        self._group, self._tally, self._checks_files = group, Tally(), checks_files
         self._ready: dict[str, _native.Tensor] = {}
         self._given: set[str] = set()
         self._asked = self._refused = 0
@@ -53,7 +55,10 @@ class GroupModel(Model):
         held = [flags[:-1] for flags in group.gather(self._held + b".")]
         online = [rank for rank, report in enumerate(reports) if not report["is_recalled"]]
         self._trade = Trade(group, self._pieces, self._tally, [report["cache"] for report in reports], held, online)
-        self._pieces_of = functools.cache(functools.partial(self._pieces.exchange.pieces_of, verify=verify))
+        whole_file = any(report["checks_files"] for report in reports)
+        self._pieces_of = functools.cache(functools.partial(self._pieces.exchange.pieces_of, whole_file=whole_file))
+        if all(report["is_on_gpu"] for report in reports):
+            group.prefer_nccl()
 
     def _look(self, session: Session, framework: Framework, sources: list[str]) -> str:
         session.count_too(self._tally.counts)
@@ -69,13 +74,15 @@ class GroupModel(Model):
                 "stamp": exchange.stamp(),
                 "cache": cache,
                 "is_recalled": exchange.is_recalled(),
+                "checks_files": self._checks_files,
+                "is_on_gpu": session.device.startswith("cuda"),
             }
         )
 
     def _take(self, order: Order) -> list[Any]:
         self._parts()
         group, wanted = self._group, order.wanted
-        group.begin(repr(order))
+        group.begin(f"get {order}")
         with group.telling():
             framework = self._check(order)
             is_ready = all(name in self._ready and not self._cuts_blocks(name, dim) for name, dim in wanted)
@@ -157,9 +164,11 @@ class GroupModel(Model):
             warnings.warn(message, MegaWarning, stacklevel=2)
 
     def _close(self, failure: BaseException | None) -> None:
-        was_open = self._open is not None
-        super()._close(failure)
-        if was_open:
+        if self._open is None:
+            return
+        try:
+            super()._close(failure)
+        finally:
             # They keep the model from eviction.
             del self._pieces, self._trade, self._pieces_of
             self._ready.clear()

@@ -48,6 +48,7 @@ class Trade:
         self._group, self._pieces, self._tally = group, pieces, tally
         self._caches, self._held, self._online = caches, held, online or list(range(group.size))
         self._neighbours = [rank for rank, cache in enumerate(caches) if cache == caches[group.rank]]
+        self._spare: list[Any] = []
         self.pending = {piece for flags in set(held) for piece, is_held in enumerate(flags) if not is_held}
 
     def bring(self, needed: set[int], ahead: int) -> None:
@@ -58,9 +59,15 @@ class Trade:
         after = chain(range(batch[-1], len(sizes)), range(batch[-1]))
         following = (piece for piece in after if piece in self.pending and piece not in needed)
         batch += islice(following, min(ahead // max(sizes), max(_MOST_AHEAD, 2 * self._group.size)))
-        self._group.run()
+        self._group.run(self._make_rooms)
         self._group.run(lambda: self._trade(batch))
         self.pending.difference_update(batch)
+
+    def _make_rooms(self) -> str:
+        """One for the broadcast, and one for each write. Their pages are taken only when they are used."""
+        torch, size = self._group.torch, _aligned(max(self._pieces.sizes)) + 8
+        self._spare = [torch.empty(size, dtype=torch.int8, device="cpu") for _ in range(_WRITES + 1)]
+        return ""
 
     def _owner(self, piece: int) -> int:
         able = [rank for rank, flags in enumerate(self._held) if flags[piece]] or self._online
@@ -78,6 +85,7 @@ class Trade:
             writers.shutdown(wait=False, cancel_futures=True)
         if failures:
             raise failures[0]
+        self._pieces.exchange.confirm()
         return ""
 
     def _broadcast_all(
@@ -89,7 +97,7 @@ class Trade:
         mine = (piece for piece, owner in zip(batch, owners, strict=True) if owner == group.rank)
         reads: deque[Future[tuple[_native.Tensor, int]]] = deque()
         writes: deque[tuple[Future[bool], Any]] = deque()
-        spare: list[Any] = []
+        spare, self._spare = self._spare, []
         failures: list[BaseException] = []
         has_stopped = False
 
@@ -109,8 +117,7 @@ class Trade:
             if len(writes) == _WRITES:
                 settle(writes[0][0])
                 spare.append(writes.popleft()[1])
-            size, end = sizes[piece], _aligned(sizes[piece])
-            room = spare.pop() if spare else torch.empty(_aligned(max(sizes)) + 8, dtype=torch.int8, device="cpu")
+            size, end, room = sizes[piece], _aligned(sizes[piece]), spare.pop()
             trailer = room[end : end + 8].view(torch.int64)
             trailer.fill_(read[1] if read else _NO_PIECE)
             if read:

@@ -34,8 +34,8 @@ impl Exchange {
         Ok(wait(py, self.0.held())?.into_iter().map(u8::from).collect())
     }
 
-    fn pieces_of(&self, name: &str, verify: bool) -> PyResult<Vec<usize>> {
-        self.0.pieces_of(name, verify).map_err(exception)
+    fn pieces_of(&self, name: &str, whole_file: bool) -> PyResult<Vec<usize>> {
+        self.0.pieces_of(name, whole_file).map_err(exception)
     }
 
     fn read(&self, py: Python<'_>, piece: usize) -> PyResult<(Tensor, u32)> {
@@ -44,6 +44,10 @@ impl Exchange {
 
     fn write(&self, py: Python<'_>, piece: usize, data: Memory, check: u32) -> PyResult<()> {
         lend(py, vec![data], |mut data| self.0.write(piece, data.remove(0), check))
+    }
+
+    fn confirm(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, self.0.confirm())
     }
 
     fn reserve(&self, py: Python<'_>) -> PyResult<()> {

@@ -10,7 +10,7 @@ use super::record::version_key;
 use super::{Model, Need, PrefetchOptions, Source};
 use crate::backends::memory::Memory;
 use crate::context::Context;
-use crate::runtime::{all, blocking};
+use crate::runtime::blocking;
 use crate::transfer::{ModelFile, reserve_whole};
 use crate::{Dtype, Error, HeldFolder, Result, Tensor, TensorInfo};
 
@@ -86,13 +86,13 @@ impl Exchange {
         Ok(self.model.0.context.spawn(blocking(held))?.await)
     }
 
-    /// The pieces that a read of the tensor `name` needs. A read that verifies needs its whole file.
-    pub fn pieces_of(&self, name: &str, verify: bool) -> Result<Vec<usize>> {
+    /// The pieces that a read of the tensor `name` needs, or all those of its file.
+    pub fn pieces_of(&self, name: &str, whole_file: bool) -> Result<Vec<usize>> {
         let pick = self.model.pick(name)?;
         let shard = self.model.shard(pick);
         let Some(first) = self.firsts.get(&shard.file.key) else { return Ok(Vec::new()) };
         let mut ranges = shard.ranges_of(self.model.stored(pick));
-        ranges.extend((verify || self.model.0.context.options.trusted_roots.is_some()).then_some(0..shard.file.size));
+        ranges.extend(whole_file.then_some(0..shard.file.size));
         ranges.retain(|range| !range.is_empty());
         let pieces = ranges.into_iter().flat_map(|range| range.start / PIECE..range.end.div_ceil(PIECE));
         Ok(BTreeSet::from_iter(pieces).into_iter().map(|piece| first + piece as usize).collect())
@@ -109,7 +109,7 @@ impl Exchange {
         let work = async move {
             let (bytes, check, fetched) = file.relay_out(range).await?;
             if fetched {
-                all(model.0.pins.iter().map(|pin| pin.confirm(true)).collect(), 64).await?;
+                model.confirm_version(true).await?;
             }
             let info = TensorInfo::new(&file.name, Dtype::U8, vec![bytes.len() as u64])?;
             Ok((Tensor { info, data: Memory::Host(bytes) }, check))
@@ -121,6 +121,12 @@ impl Exchange {
     pub async fn write(&self, number: usize, data: Tensor, check: u32) -> Result<()> {
         let ((file, range), sync) = (self.piece(number)?, self.need == Need::Everything);
         self.model.0.context.spawn(async move { file.relay_in(range, data, check, sync).await })?.await
+    }
+
+    /// Makes what has been written fit for use offline, as a read of it would.
+    pub async fn confirm(&self) -> Result<()> {
+        let model = self.model.clone();
+        self.model.spawn(async move { model.confirm_version(false).await })?.await
     }
 
     /// Makes room in the cache for all pieces.

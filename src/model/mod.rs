@@ -211,12 +211,19 @@ impl Model {
         self.0.pins[0].files.check_unchanged(&self.0.context, Need::Everything, &[], true).await
     }
 
-    async fn confirm(&self, fetched: bool) -> Result<()> {
-        let Inner { context, pins, company, has_read, has_fetched, .. } = &*self.0;
+    async fn confirm_version(&self, fetched: bool) -> Result<()> {
+        let Inner { pins, company, .. } = &*self.0;
         all(pins.iter().map(|pin| pin.confirm(fetched)).collect(), 64).await?;
         if let Some(company) = company {
             company.confirm(pins).await;
         }
+        Ok(())
+    }
+
+    /// Ends a read: confirms the version, and counts the read.
+    async fn confirm(&self, fetched: bool) -> Result<()> {
+        self.confirm_version(fetched).await?;
+        let Inner { context, pins, has_read, has_fetched, .. } = &*self.0;
         if pins.iter().any(|pin| matches!(pin.files.folder, Place::Remote(_))) {
             let is_hit = !has_read.swap(true, Relaxed) && !fetched;
             let is_miss = fetched && !has_fetched.swap(true, Relaxed);
