@@ -37,6 +37,8 @@ class Outcome:
 
     value: Any = None
     error: MegaError | None = None
+    # Whether the error is that the node itself gave no answer.
+    is_lost: bool = False
 
 
 def attempt(work: Callable[[], Any]) -> Outcome:
@@ -46,24 +48,32 @@ def attempt(work: Callable[[], Any]) -> Outcome:
         return Outcome(error=error)
 
 
-def outcomes(calls: list[tuple[Any, Any]], timeout: float, tick: Callable[[], None] = lambda: None) -> list[Outcome]:
-    """Waits for each actor's call, for as long as the actor shows progress."""
+def outcomes(calls: list[tuple[Any, Any]], timeout: float, waiter: _Run | None = None) -> list[Outcome]:
+    """Waits for each actor's call, for as long as the actor shows progress.
+
+    To the driver, waiting for another node is progress, since that wait ends. To a node, the `waiter`, it is not.
+    """
     done: dict[Any, Outcome] = {}
     pulses: dict[Any, Any] = {}
     seen = {call: (None, time.monotonic()) for _, call in calls}
     while waiting := {call: actor for actor, call in calls if call not in done}:
         ready, late = ray.wait(list(waiting), num_returns=len(waiting), timeout=min(2.0, timeout / 4))
         done |= {call: _outcome(call) for call in ready}
-        tick()
+        if waiter:
+            waiter.waits += 1
         for call in late:
             if call not in pulses or ray.wait([pulses[call]], timeout=0)[0]:
                 pulse = _outcome(pulses[call]).value if call in pulses else None
                 seen[call] = seen[call] if pulse == seen[call][0] else (pulse, time.monotonic())
-                pulses[call] = waiting[call].pulse.remote()
+                pulses[call] = waiting[call].pulse.remote(waiter is None)
             if time.monotonic() - seen[call][1] > timeout:
                 message = f"the node has shown no progress for {timeout:g} s"
-                done[call] = Outcome(error=UnreachableError(message, "check it and its disk, or raise `timeout`"))
+                done[call] = _lost(message, "check it and its disk, or raise `timeout`")
     return [done[call] for _, call in calls]
+
+
+def _lost(message: str, hint: str) -> Outcome:
+    return Outcome(error=UnreachableError(message, hint), is_lost=True)
 
 
 def _outcome(call: Any) -> Outcome:
@@ -72,7 +82,7 @@ def _outcome(call: Any) -> Outcome:
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         hint = "check that it is up, and has this release of mega-loader[ray]"
-        return Outcome(error=UnreachableError(f"the node's worker has failed: {type(error).__name__}: {cause}", hint))
+        return _lost(f"the node's worker has failed: {type(error).__name__}: {cause}", hint)
     return outcome
 
 
@@ -82,6 +92,8 @@ class _Run:
     def __init__(self, pieces: Pieces, me: int, actors: list[Any], held: list[bytes], timeout: float) -> None:
         self.pieces, self.me, self.actors, self.timeout = pieces, me, actors, timeout
         self.have, self.waits = bytearray(held[me]), 0
+        # This node's first failure. After it, the node gets no more pieces, for itself or for others.
+        self.failure: MegaError | None = None
         self._alike = defaultdict(list)
         for node, flags in enumerate(held):
             self._alike[flags].append(node)
@@ -115,28 +127,30 @@ class _Run:
         with self._locks[piece]:
             holders = self._in_order(self._nodes(piece, True), piece + self.me)
             if not self.have[piece] and not self._ask("send_held", holders, piece):
-                self.pieces.read(piece)
+                self.check(attempt(lambda: self.pieces.read(piece)).error)
                 self.have[piece] = True
+
+    def check(self, error: MegaError | None = None) -> None:
+        self.failure = self.failure or error
+        if self.failure:
+            raise self.failure
 
     def _ask(self, method: str, nodes: Iterator[int], piece: int) -> bool:
         refusals = 0
+        self.check()
         for node in nodes:
             if node == self.me or refusals == _MOST_REFUSALS:
                 break
             call = getattr(self.actors[node], method).remote(self.pieces.version, piece, self.me)
-            (outcome,) = outcomes([(self.actors[node], call)], self.timeout, self._note_wait)
+            (outcome,) = outcomes([(self.actors[node], call)], self.timeout, self)
             if self.have[piece]:
                 return True
-            if isinstance(outcome.error, ChangedError):
-                raise outcome.error
+            self.check(outcome.error if isinstance(outcome.error, ChangedError) else None)
             if outcome.error:
                 self._failed.add(node)
             else:
                 refusals += 1
         return False
-
-    def _note_wait(self) -> None:
-        self.waits += 1
 
 
 class Node:
@@ -148,8 +162,6 @@ class Node:
         self._session: Session | None = None
         self._pieces: Pieces | None = None
         self._run: _Run | None = None
-        # A failure to write a piece, which is this node's rather than its sender's.
-        self._failure: MegaError | None = None
 
     @property
     def _loader(self) -> Any:
@@ -157,11 +169,11 @@ class Node:
         return self._session.loader
 
     @ray.method(concurrency_group="pulse")
-    def pulse(self) -> Outcome:
-        """Changes while the node works, or waits for something that has a deadline."""
+    def pulse(self, counts_waits: bool) -> Outcome:
+        """Changes while the node works."""
         stats = self._session.stats() if self._session else {}
         work = [(stage["operations"], stage["bytes"]) for stage in stats.values() if isinstance(stage, dict)]
-        return Outcome((work, self._run.waits if self._run else 0))
+        return Outcome((work, self._run.waits if self._run and counts_waits else 0))
 
     @ray.method(concurrency_group="pulse")
     def account(self) -> Outcome:
@@ -180,7 +192,7 @@ class Node:
         """The version that it finds, whether that is only its cache's word, and the pieces that it has."""
 
         def work() -> tuple[str, bool, bytes]:
-            self._pieces = self._run = self._failure = None
+            self._pieces = self._run = None
             exchange = self._loader.exchange(self._source)
             self._pieces = Pieces(exchange, self._tally)
             return self._pieces.version, exchange.is_recalled(), exchange.held()
@@ -217,18 +229,13 @@ class Node:
         return attempt(work)
 
     def _take_all(self, run: _Run) -> None:
-        def take(how: Callable[[int], None], piece: int) -> None:
-            if self._failure:
-                raise self._failure
-            how(piece)
-
         count, missing = len(run.actors), [piece for piece, is_held in enumerate(run.have) if not is_held]
         own = {piece for piece in missing if run.is_mine(piece)}
         # Nodes start each round at different owners, so that none is asked by all at once.
         missing.sort(key=lambda piece: (piece // count, (piece - run.me) % count))
         with ThreadPoolExecutor(_OWN) as owning, ThreadPoolExecutor(_PULLS) as pulling:
             work = [
-                owning.submit(take, run.originate, piece) if piece in own else pulling.submit(take, run.pull, piece)
+                owning.submit(run.originate, piece) if piece in own else pulling.submit(run.pull, piece)
                 for piece in missing
             ]
             done, rest = wait(work, return_when=FIRST_EXCEPTION)
@@ -268,5 +275,5 @@ class Node:
         outcome = attempt(lambda: run.pieces.write(piece, numpy.ascontiguousarray(data), seal))
         if outcome.value:
             run.have[piece] = True
-        self._failure = self._failure or outcome.error
+        run.failure = run.failure or outcome.error
         return outcome

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._errors import ChangedError, CorruptError, InvalidArgumentError, InvalidFormatError, MegaError, MegaWarning
 from ._frameworks import require
-from ._session import Settings, Source, check_keywords, one_source, read_roots
+from ._session import Session, Settings, Source, check_keywords, one_source, read_roots
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,6 +36,7 @@ class _Member:
             "hostname": node["NodeManagerHostname"],
         }
         self.error: MegaError | None = None
+        self.is_lost = False
         self.result: dict[str, Any] = {}
 
     def row(self, **fields: Any) -> dict[str, Any]:
@@ -57,7 +58,7 @@ class _Fleet:
         members = [member for member in (self.members if members is None else members) if not member.error]
         answers = outcomes([(member.actor, call(member)) for member in members], self.timeout)
         for member, answer in zip(members, answers, strict=True):
-            member.error = answer.error
+            member.error, member.is_lost = answer.error, answer.is_lost
         return {member: answer.value for member, answer in zip(members, answers, strict=True) if not answer.error}
 
     def agree(self) -> dict[_Member, bytes]:
@@ -126,6 +127,8 @@ def _start(source: Source, nodes: list[dict[str, Any]], timeout: float, settings
         raise InvalidArgumentError(f"the timeout cannot be {timeout!r}", "give a number of seconds")
     if settings.get("trusted_roots") is not None:
         settings = {**settings, "trusted_roots": read_roots(settings["trusted_roots"])}
+    # A setting that is wrong is so on every node.
+    Session(settings)
     members, actors = [], ray.remote(concurrency_groups=Node.THREADS)(Node)
     try:
         for node in nodes:
@@ -161,11 +164,11 @@ def prefetch(
             fleet.fill(bool(pin), began)
         failures = {member: member.error for member in members if member.error}
         if len(failures) == len(members):
-            raise failures[members[0]]
-        # Failed nodes have counts too, but are not waited for long.
+            raise failures[min(members, key=lambda member: member.is_lost)]
+        # Nodes that have failed have counts too.
         for member in members:
-            member.error = None
-        accounts = _Fleet(members, min(timeout, 5)).ask(lambda member: member.actor.account.remote())
+            member.error = member.error if member.is_lost else None
+        accounts = fleet.ask(lambda member: member.actor.account.remote())
 
     reports = []
     said: dict[str, _Member] = {}
