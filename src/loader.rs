@@ -57,7 +57,7 @@ impl Loader {
 
     /// Reads all of a model's tensors. If it is replaced or arrives damaged, starts over once.
     pub async fn load(&self, source: impl Into<Source>, options: ReadOptions) -> Result<Loaded> {
-        self.load_chosen(source, options, |model| model.tensors().map(|info| info.name.clone()).collect()).await
+        self.load_with(source, options, |model| model.tensors().map(|info| info.name.clone()).collect(), true).await
     }
 
     /// The same for the tensors that `choose` names. It is called again after starting over.
@@ -65,19 +65,30 @@ impl Loader {
         &self,
         source: impl Into<Source>,
         options: ReadOptions,
-        mut choose: impl FnMut(&Model) -> Vec<String>,
+        choose: impl FnMut(&Model) -> Vec<String>,
     ) -> Result<Loaded> {
-        let (source, mut first) = (source.into(), true);
+        self.load_with(source, options, choose, false).await
+    }
+
+    /// If `choose` `is_pure`, it may first be asked about the cached version, which lets a restart read ahead.
+    #[doc(hidden)]
+    pub async fn load_with(
+        &self,
+        source: impl Into<Source>,
+        options: ReadOptions,
+        mut choose: impl FnMut(&Model) -> Vec<String>,
+        is_pure: bool,
+    ) -> Result<Loaded> {
+        let (source, mut first) = (self.staged(source), true);
+        self.context.check_process()?;
         if self.context.options.backend == Backend::Gds {
             // cuFile may close standard input as it starts, and no file must be given that descriptor meanwhile.
             self.prepare(options.device).await?;
         }
         loop {
             // Starting a GPU takes about as long as finding the model, and a missing one is reported at once.
-            let loaded = match tokio::try_join!(self.prepare(options.device), self.open(source.clone())) {
-                Ok(((), model)) => model.read(&choose(&model), options).await,
-                Err(error) => Err(error),
-            };
+            let load = Model::load(&self.context, source.clone(), options, &mut choose, is_pure);
+            let loaded = tokio::try_join!(self.prepare(options.device), load).map(|((), loaded)| loaded);
             if !(std::mem::take(&mut first) && is_worth_repeating(&loaded)) {
                 return loaded;
             }

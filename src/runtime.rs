@@ -34,6 +34,8 @@ impl Process {
         let runtime = runtime.map_err(|error| Error::io("start", "worker threads", &error))?;
         let weigh = |_: &_, header: &Arc<Header>| header.weight().try_into().unwrap_or(u32::MAX);
         let headers = moka::sync::Cache::builder().max_capacity(64 << 20).weigher(weigh).build();
+        // For the connections and a thousand shards, if the limit allows; done while the first request is under way.
+        runtime.spawn_blocking(|| [4000, 1000].into_iter().any(os::grow_descriptor_table));
         Ok(current.insert(Box::leak(Box::new(Self { id, runtime, headers }))))
     }
 

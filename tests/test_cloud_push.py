@@ -171,7 +171,15 @@ def test_of_two_pushes_at_once_one_wins(cloud, dest, folder, successor, earlier)
         mega("push", folder, dest)
         flip_byte(folder / SHARD, 500)
     cloud.reset()
-    cloud.script = lambda call: call.action == "put" and wait_until(lambda: len(cloud.seen("put")) > 1)
+
+    def script(call):
+        if call.action == "put":
+            wait_until(lambda: len(cloud.seen("put")) > 1)
+        # Otherwise one could be done before the other's first write is served, and both would rightly win.
+        if is_at("put", MANIFEST)(call):
+            wait_until(lambda: any(push.poll() is not None for push in pushes.values()))
+
+    cloud.script = script
     pushes = {it: start("push", it, dest, "--json", MEGA_STALL_TIMEOUT=2) for it in (folder, successor)}
     outcomes = {json.loads(finish(push).stdout).get("error", {}).get("kind"): it for it, push in pushes.items()}
     assert outcomes.keys() == {None, "conflict"}

@@ -223,6 +223,9 @@ def test_of_two_pushes_at_once_one_wins(site, versions, earlier):
     def script(exchange):
         if exchange.action == "put":
             wait_until(lambda: len(site.seen("put")) > 1)
+        # Otherwise one could be done before the other's first write is served, and both would rightly win.
+        if is_at("put", MANIFEST)(exchange):
+            wait_until(lambda: any(push.poll() is not None for push in pushes))
 
     site.script = script
     pushes = [start_push(site, version.folder, MEGA_STALL_TIMEOUT=2) for version in versions[1:]]

@@ -401,6 +401,12 @@ def test_ranks_that_see_different_versions_all_fail(ranks, publish):
     assert_all_raise(ranks.attempt(read, model.url, [], offline=Each(False, True, False)), ChangedError, after=0)
 
 
+def test_two_models_whose_etags_are_equal_are_not_taken_for_one(ranks, store, model):
+    shutil.copytree(model.folder, store.root / "models/twin", copy_function=os.link)
+    sources = Each(model.url, "s3://models/twin/", model.url)
+    assert_all_raise(ranks.attempt(read, sources, []), ChangedError, after=0)
+
+
 def test_a_local_path_that_names_different_files_on_one_host_is_refused(ranks, publish):
     places = (publish(name).folder for name in ("one", "other"))
     one, other = (functools.partial(os.chdir, place) for place in places)

@@ -14,7 +14,14 @@ import mega_loader.ray as fleet
 import pytest
 import ray
 from cluster import Cluster
-from mega_loader import ChangedError, InvalidArgumentError, MegaWarning, NotFoundError
+from mega_loader import (
+    AccessDeniedError,
+    ChangedError,
+    InvalidArgumentError,
+    MegaWarning,
+    NotFoundError,
+    UnreachableError,
+)
 from simstore import etag_of
 from support import stores
 from support.command import fails, listed, load, mega, prefetch, wait_until
@@ -30,7 +37,7 @@ LITTLE = 1 << 20
 POLYNOMIAL = bytes.fromhex("f176ec0501")
 # Every worker runs this as it starts. It acts on the files that a test puts in its node's folder.
 FAULTS = """
-import os, pathlib, signal, sys
+import os, pathlib, signal, sys, time
 
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import numpy
@@ -39,6 +46,8 @@ if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     folder, read, write = pathlib.Path(os.environ["MEGA_CACHE_DIR"]).parent, Pieces.read, Pieces.write
 
     def faulty_read(self, piece):
+        while (folder / "fault.hang").exists():
+            time.sleep(0.1)
         data, seal = read(self, piece)
         if (folder / "fault.flip").exists():
             data = numpy.array(data)
@@ -320,6 +329,27 @@ def test_a_frozen_node_is_left_out(nodes, model):
         stopped, other = of(nodes[1:], fleet.prefetch(model.url, labels=TWO, timeout=5))
     assert (stopped["path"], stopped["error"]["kind"]) == (None, "unreachable")
     assert_ready(nodes[2:], [other], model)
+
+
+def test_nodes_whose_reads_hang_do_not_wait_for_each_other_for_ever(nodes, model):
+    for node in nodes[1:]:
+        (node.folder / "fault.hang").touch()
+    with pytest.raises(UnreachableError, match="no progress"):
+        fleet.prefetch(model.url, labels=TWO, timeout=3)
+
+
+def test_a_store_that_refuses_the_weights_is_not_asked_again_for_each_node(nodes, store, publish):
+    model, asked = publish("many", shards=60, size=200_000), []
+    store.script = lambda handler: handler.asked.is_bulk and not asked.append(1) and handler.refuse(403, "AccessDenied")
+    with pytest.raises(AccessDeniedError):
+        fleet.prefetch(model.url, labels=TWO)
+    # A node has at most 24 threads that fetch, and each gives up after its first refusal.
+    assert 0 < len(asked) <= 2 * 24
+
+
+def test_a_setting_of_the_wrong_type_is_refused_before_any_node_is_asked(nodes, model):
+    with pytest.raises(TypeError):
+        fleet.prefetch(model.url, endpoint_url=5)
 
 
 # The cluster has a node fewer after this one, so it comes last.

@@ -325,6 +325,15 @@ def test_ready_waits_for_the_last_byte_and_outlasts_a_refresh_that_fails(store, 
     assert watcher.is_ready() and watcher.metrics()["mega_watch_pending_bytes"] == 0 and listed()[0]["in_use"]
 
 
+def test_a_list_from_a_pipe_is_read_once(store, publish, watch):
+    url = publish("a").url
+    os.mkfifo("list")
+    watcher = watch("--list", "list", *OFTEN, listen=())
+    Path("list").write_text(url)
+    watcher.folders(1)
+    wait_for_rounds(watcher, store)
+
+
 def test_an_outage_leaves_the_node_ready_and_is_no_success(store, publish, watch):
     url = publish("a").url
     watcher = watch(url, *OFTEN, MEGA_RETRY_TIMEOUT=0.1)

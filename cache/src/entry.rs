@@ -32,6 +32,10 @@ pub struct Entry {
     pub(crate) size: u64,
     pub(crate) data: Unshared,
     pub(crate) table: Unshared,
+    /// Of the data when it was opened, to tell it from other files.
+    identity: fs::Metadata,
+    /// Where its folder can be: a sealed one never moves back.
+    areas: &'static [&'static str],
     /// Why the files could be opened only for reading.
     pub(crate) read_only: Option<ErrorKind>,
     /// Blocks claimed through this handle. Kernel locks do not keep its own threads apart.
@@ -130,10 +134,23 @@ impl Entry {
             }
             File::open(&path)
         };
-        let (data, table) = (open(DATA)?.into(), open(TABLE)?.into());
+        let (data, table): (Unshared, _) = (open(DATA)?.into(), open(TABLE)?.into());
+        let (identity, areas) = (data.metadata()?, if area == SEALED { &[SEALED][..] } else { &[PARTIAL, SEALED] });
         let [checked, reserved] = [(); 2].map(|()| (0..block_count(size)).map(|_| AtomicBool::new(false)).collect());
         let (cache, key) = (cache.clone(), key.clone());
-        Ok(Self { cache, key, size, data, table, read_only, claims: Mutex::default(), checked, reserved })
+        Ok(Self {
+            cache,
+            key,
+            size,
+            data,
+            table,
+            identity,
+            areas,
+            read_only,
+            claims: Mutex::default(),
+            checked,
+            reserved,
+        })
     }
 
     /// The object's bytes. Check what is read from it with [`Entry::check`].
@@ -147,7 +164,7 @@ impl Entry {
     }
 
     pub(crate) fn folder(&self) -> Option<PathBuf> {
-        [PARTIAL, SEALED].into_iter().find(|area| self.is_in(area)).map(|area| self.cache.path(area, &self.key))
+        self.areas.iter().find(|area| self.is_in(area)).map(|area| self.cache.path(area, &self.key))
     }
 
     pub(crate) fn is_in(&self, area: &str) -> bool {
@@ -155,7 +172,7 @@ impl Entry {
     }
 
     pub(crate) fn is_at(&self, path: &Path) -> bool {
-        matches!((self.data.metadata(), fs::metadata(path)), (Ok(ours), Ok(there)) if os::same_file(&ours, &there))
+        fs::metadata(path).is_ok_and(|there| os::same_file(&self.identity, &there))
     }
 
     /// The path that errors name.

@@ -115,7 +115,7 @@ def load_state_dict(
         return list(names.values())
 
     with session as loader:
-        loaded = loader.load(flatten(filenames), choose)[::-1]
+        loaded = loader.load(flatten(filenames), choose, tensor_filter is None and key_mapping is None)[::-1]
     state: OrderedDict[str, Any] = BorrowedStateDict() if borrow else OrderedDict()
     # One at a time, so that a cast frees each original as it goes.
     while loaded:

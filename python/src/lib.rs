@@ -17,7 +17,7 @@ use mega_loader::{
     Compression, ConvertOptions, Cut, Distrust, Error, Options, PrefetchOptions, PushOptions, ReadOptions, Signature,
     Source, TensorInfo, TensorStream, block_on_with,
 };
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use serde_json::{Map, Value, json};
 
@@ -167,18 +167,24 @@ impl Loader {
     }
 
     /// `keep` is called with each tensor's description. If it raises, nothing is read.
-    fn load(&self, py: Python<'_>, sources: Vec<PathBuf>, keep: Py<PyAny>) -> PyResult<Vec<Tensor>> {
-        let mut raised = None;
+    fn load(&self, py: Python<'_>, sources: Vec<PathBuf>, keep: Py<PyAny>, is_pure: bool) -> PyResult<Vec<Tensor>> {
+        let mut raised: Option<PyErr> = None;
         let choose = |model: &mega_loader::Model| {
-            let offered: Vec<_> = model.tensors().map(describe).collect();
-            let chosen = Python::attach(|py| keep.call1(py, (offered,))?.extract(py));
-            chosen.unwrap_or_else(|error| {
-                raised = Some(error);
-                Vec::new()
+            Python::attach(|py| {
+                // An objection is to one version, and Ctrl-C to all.
+                raised.take_if(|error| error.is_instance_of::<PyException>(py));
+                let ask = || keep.call1(py, (Vec::from_iter(model.tensors().map(describe)),))?.extract(py);
+                raised.is_none().then(ask).unwrap_or(Ok(Vec::new())).unwrap_or_else(|error| {
+                    raised = Some(error);
+                    Vec::new()
+                })
             })
         };
-        let loaded = wait(py, self.loader.load_chosen(self.source(sources), self.reading, choose));
-        raised.map_or(loaded, Err).map(|loaded| loaded.tensors.into_iter().map(Tensor::new).collect())
+        let loaded = wait(py, self.loader.load_with(self.source(sources), self.reading, choose, is_pure));
+        match raised.filter(|error| loaded.is_ok() || !error.is_instance_of::<PyException>(py)) {
+            Some(error) => Err(error),
+            None => Ok(loaded?.tensors.into_iter().map(Tensor::new).collect()),
+        }
     }
 
     fn prefetch(

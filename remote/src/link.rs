@@ -14,6 +14,7 @@ use crate::{Meter, Operation, locked};
 const LARGEST_REQUEST: u64 = 32 << 20;
 /// The request size until a connection's speed is known.
 const FIRST_REQUEST: u64 = 8 << 20;
+const SMALL_REQUEST: u64 = 64 << 10;
 /// A connection this many times slower than the median is a straggler.
 const STRAGGLER_RATIO: f64 = 5.0;
 /// Seconds. A healthy TCP connection can pause for 0.2, and giving one up wastes what its buffers hold.
@@ -140,21 +141,28 @@ impl Link {
 
     /// Waits for room for one more range request. Safe to cancel.
     pub async fn slot(self: &Arc<Self>) -> Slot {
-        while !self.take_slot() {
+        self.slot_for(u64::MAX).await
+    }
+
+    /// The same for a request of a known size. Small ones, such as for headers, load no link, and more go at once.
+    pub async fn slot_for(self: &Arc<Self>, bytes: u64) -> Slot {
+        while !self.take_slot(bytes <= SMALL_REQUEST) {
             let _ = tokio::time::timeout(LOOK_EVERY, self.freed.notified()).await;
         }
         Slot(self.clone())
     }
 
-    fn take_slot(&self) -> bool {
+    fn take_slot(&self, is_small: bool) -> bool {
         let traffic = self.traffic();
         let mut state = self.state();
         let (now, latency, active) = (Instant::now(), state.latency(), state.active);
         let window = state.window.get_or_insert_with(|| Window::new(self.most, latency, now));
-        if active >= window.limit() {
+        let is_exempt = is_small && traffic.throttled == 0;
+        if active >= window.limit() && !is_exempt {
             window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency);
         }
-        let free = active < window.limit() && state.paid_until.is_none_or(|until| until <= now);
+        let limit = if is_exempt { window.limit().max(4 * FEW).min(self.most) } else { window.limit() };
+        let free = active < limit && state.paid_until.is_none_or(|until| until <= now);
         state.active += usize::from(free);
         free
     }
@@ -270,7 +278,7 @@ mod tests {
     fn a_pause_of_the_whole_link_makes_no_stragglers() {
         let link = Link::new(32, None, Meter::new(Instant::now(), false));
         note_rates(&link, 50);
-        while link.take_slot() {}
+        while link.take_slot(false) {}
         assert_eq!(link.is_straggler(0, 31 * (50 << 20), SECOND, 20 << 20), Some(true));
         assert_ne!(link.is_straggler(0, 1 << 20, SECOND, 20 << 20), Some(true));
     }
@@ -281,7 +289,7 @@ mod tests {
         note_rates(&link, 50);
         note_rates(&link, 4);
         let crawls = || link.is_straggler(2 << 20, 128 << 20, SECOND, 20 << 20);
-        while link.take_slot() {}
+        while link.take_slot(false) {}
         assert_eq!(crawls(), Some(false));
         link.state().active = 2;
         assert_eq!(crawls(), Some(true));

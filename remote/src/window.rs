@@ -16,6 +16,12 @@ const SATURATED: f64 = 0.8;
 const COMFORTABLE: f64 = 0.6;
 /// The least limit to start with, or to come down to for their sake.
 pub(crate) const FEW: usize = 32;
+/// The latency up to which that is the start.
+const NEAR: Duration = Duration::from_millis(30);
+/// Replies that began together come in waves, and new connections start slowly. So trouble must last this long.
+const LASTING: Duration = Duration::from_secs(1);
+/// Bytes a second. Connections that get less only crowd a thin link.
+const STARVED: f64 = 250e3;
 /// How long to stay at a limit that a rise did not beat.
 const HOLD: Duration = Duration::from_secs(3);
 /// After this long without demand, a measurement in progress says nothing about the link.
@@ -31,15 +37,26 @@ pub(crate) struct Window {
     settled: Instant,
     measuring: Option<(Instant, Traffic)>,
     no_growth_until: Instant,
+    /// When last the receiving threads had time to spare, and the connections were not starved.
+    was_well: Instant,
     last_seen: Instant,
 }
 
 impl Window {
-    /// A far store needs more requests in flight for the same throughput, so the start follows the latency.
+    /// The start follows the latency: from a far store each connection is slower, and also waits longer between replies.
     pub fn new(most: usize, latency: Duration, now: Instant) -> Self {
-        let limit = (latency.as_millis() as usize).clamp(FEW, 96).min(most);
+        let limit = ((FEW as f64 * latency.div_duration_f64(NEAR).powf(1.5)) as usize).max(FEW).min(most);
         let settled = now + Self::settling(latency);
-        Self { limit, most, before: None, settled, measuring: None, no_growth_until: now, last_seen: now }
+        Self {
+            limit,
+            most,
+            before: None,
+            settled,
+            measuring: None,
+            no_growth_until: now,
+            was_well: now,
+            last_seen: now,
+        }
     }
 
     pub fn limit(&self) -> usize {
@@ -54,6 +71,7 @@ impl Window {
     pub fn observe(&mut self, now: Instant, totals: Traffic, latency: Duration) {
         if now - std::mem::replace(&mut self.last_seen, now) > IDLE {
             (self.before, self.measuring, self.settled) = (None, None, now + Self::settling(latency));
+            self.was_well = now;
         }
         if now < self.settled {
             return;
@@ -67,14 +85,18 @@ impl Window {
         let busy = totals.busy.saturating_sub(start.busy).div_duration_f64(now - since);
         let growth = (COMFORTABLE / busy).min(2.0);
         tracing::debug!("{} requests at once: {:.0} MB/s, threads {:.0}% busy", self.limit, rate / 1e6, busy * 100.0);
+        let is_starved = rate > 0.0 && rate < STARVED * self.limit as f64 && self.limit > 2 * FEW;
+        self.was_well = if busy > SATURATED || is_starved { self.was_well } else { now };
         match self.before.take() {
             _ if throttled >= 2 && throttled * 5 > requests => {
                 (self.limit, self.no_growth_until) = (self.limit.div_ceil(2), now + HOLD / 3);
             }
+            _ if (busy > SATURATED || is_starved) && now - self.was_well < LASTING => {}
             _ if busy > SATURATED => self.limit = (self.limit * 3 / 4).max(FEW).min(self.limit),
             Some((limit, earlier)) if rate < earlier * WORTHWHILE => {
                 (self.limit, self.no_growth_until) = (limit, now + HOLD);
             }
+            _ if is_starved => (self.limit, self.no_growth_until) = (self.limit / 2, now + HOLD),
             _ if rate > 0.0 && growth > WORTHWHILE && now >= self.no_growth_until && self.limit < self.most => {
                 self.before = Some((self.limit, rate));
                 self.limit = self.most.min((self.limit as f64 * growth).ceil() as usize);
@@ -104,9 +126,9 @@ mod tests {
     }
 
     #[test]
-    fn a_far_store_gets_past_128_connections_within_four_round_trips() {
-        let limits = run(120, 100, usize::MAX, |connections| connections * 10);
-        assert!(limits[47] > 128, "{limits:?}");
+    fn a_far_store_gets_past_128_connections_within_a_few_round_trips() {
+        let limits = run(60, 100, usize::MAX, |connections| connections * 10);
+        assert!(limits[30] > 128, "{limits:?}");
         assert_eq!(limits[99], 256);
     }
 
@@ -125,9 +147,15 @@ mod tests {
             // Throughput that rises for other reasons must not be taken for the limit's doing.
             (totals.bytes, totals.busy) = (totals.bytes + u64::from(step * step), Duration::from_millis(10) * step);
             window.observe(start + totals.busy, totals, latency);
-            assert!(window.limit() <= 60);
+            assert!(window.limit() <= 90);
         }
         assert_eq!(window.limit(), FEW);
+    }
+
+    #[test]
+    fn a_thin_link_to_a_far_store_ends_with_few_connections() {
+        let limits = run(150, 250, usize::MAX, |_| 12);
+        assert_eq!((limits[0], limits[249]), (256, 64));
     }
 
     #[test]

@@ -40,7 +40,7 @@ impl Session<'_> {
                 .collect()
         };
         let loaded =
-            self.console.watch(self.loader.load_chosen(self.common.source(&arguments.source), options, choose))?;
+            self.console.watch(self.loader.load_with(self.common.source(&arguments.source), options, choose, true))?;
         if loaded.tensors.is_empty() && !arguments.include.is_empty() {
             return Err(Pattern::unmatched(&arguments.include));
         }

@@ -43,11 +43,10 @@ fn without_user(text: &str) -> String {
 pub(super) fn wanted(arguments: &Prefetch, common: &Common) -> Result<Vec<Wanted>> {
     let variant = &common.variant;
     let named = arguments.sources.iter().map(|source| Wanted { source: source.clone(), variant: variant.clone() });
-    let mut listed = arguments.list.as_deref().map(read).transpose()?.unwrap_or_default();
-    let mut seen = HashSet::new();
-    listed.retain(|wanted| seen.insert(wanted.clone()));
+    let listed = arguments.list.as_deref().map(read).transpose()?.unwrap_or_default();
     let listed = listed.into_iter().map(|line| Wanted { variant: line.variant.or(variant.clone()), ..line });
-    Ok(named.chain(listed).collect())
+    let mut seen: HashSet<_> = named.clone().collect();
+    Ok(named.chain(listed.filter(|line| seen.insert(line.clone()))).collect())
 }
 
 fn read(path: &Path) -> Result<Vec<Wanted>> {

@@ -10,6 +10,7 @@ use super::record::version_key;
 use super::{Model, Need, PrefetchOptions, Source};
 use crate::backends::memory::Memory;
 use crate::context::Context;
+use crate::ranges::length;
 use crate::runtime::blocking;
 use crate::transfer::{ModelFile, reserve_whole};
 use crate::{Dtype, Error, HeldFolder, Result, Tensor, TensorInfo};
@@ -71,7 +72,7 @@ impl Exchange {
 
     /// The bytes of each piece.
     pub fn sizes(&self) -> Vec<u64> {
-        self.pieces.iter().map(|(_, range)| range.end - range.start).collect()
+        self.pieces.iter().map(|(_, range)| length(range)).collect()
     }
 
     /// For each piece, whether this node has it.

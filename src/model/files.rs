@@ -12,7 +12,7 @@ use super::publication::{Publication, check_idle};
 use super::source::Place;
 use crate::context::Context;
 use crate::manifest::JOURNAL;
-use crate::runtime::all;
+use crate::runtime::{Task, all};
 use crate::transfer::ModelFile;
 use crate::{Error, ErrorKind, Result};
 
@@ -33,6 +33,8 @@ pub(super) struct Files {
     pub companions: Option<Vec<Arc<ModelFile>>>,
     /// The folders that were looked into, unless the version came from the records.
     pub looks: Vec<Look>,
+    /// Reads of headers that began while the index was on its way.
+    pub head_start: Vec<Task<()>>,
 }
 
 /// What was made of one folder.

@@ -1,5 +1,6 @@
 //! From a source to the files, versions and tensors of one model.
 
+mod ahead;
 mod assemble;
 mod audit;
 mod borrow;
@@ -64,7 +65,7 @@ pub use self::stream::TensorStream;
 use crate::context::Context;
 use crate::formats::{Header, Stored};
 use crate::runtime::{Task, all};
-use crate::transfer::{ModelFile, read_header};
+use crate::transfer::{HEADERS_AT_ONCE, ModelFile, read_header};
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 /// Which of a model's files matter.
@@ -224,7 +225,7 @@ impl Model {
     async fn confirm(&self, fetched: bool) -> Result<()> {
         self.confirm_version(fetched).await?;
         let Inner { context, pins, has_read, has_fetched, .. } = &*self.0;
-        if pins.iter().any(|pin| matches!(pin.files.folder, Place::Remote(_))) {
+        if !self.is_tentative() && pins.iter().any(|pin| matches!(pin.files.folder, Place::Remote(_))) {
             let is_hit = !has_read.swap(true, Relaxed) && !fetched;
             let is_miss = fetched && !has_fetched.swap(true, Relaxed);
             context.report(Counts { hits: is_hit.into(), misses: is_miss.into(), ..Counts::default() });
@@ -250,11 +251,14 @@ async fn read_shards(
         true => Ok(Arc::new(Header::raw(file.size))),
         false => read_header(file).await,
     };
-    let headers = all(files.iter().map(|(_, file)| header(Arc::clone(file))).collect(), 256).await?;
+    let headers = all(files.iter().map(|(_, file)| header(Arc::clone(file))).collect(), HEADERS_AT_ONCE).await?;
     let mut shards = Vec::new();
     for ((files, file), header) in files.into_iter().zip(headers) {
-        header.warning.iter().for_each(|what| context.warn(&file.label, format!("`{}` {what}", file.label)));
-        if files.publication.manifest.is_some() && file.sums().is_none() && !is_raw {
+        let is_wanted = file.tentative.get().is_none();
+        if let Some(what) = header.warning.as_ref().filter(|_| is_wanted) {
+            context.warn(&file.label, format!("`{}` {what}", file.label));
+        }
+        if files.publication.manifest.is_some() && file.sums().is_none() && !is_raw && is_wanted {
             let message =
                 format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
             context.warn(&format!("unlisted in {}", files.folder), message);

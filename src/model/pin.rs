@@ -21,7 +21,7 @@ use crate::context::Context;
 use crate::formats::{Index, parse_index};
 use crate::runtime::{all, blocking, locked};
 use crate::transfer::{ModelFile, offline, read_document};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, os};
 
 /// A store that is silent for this long is taken to be down, if the cache has the model.
 const OUTAGE_AFTER: Duration = Duration::from_secs(2);
@@ -74,6 +74,7 @@ impl Pinned {
         let records = records.filter(|_| !selection.ignores_manifest);
         let resolver = Resolver { context: &context, selection: &selection, need };
         let found = match &records {
+            _ if selection.is_tentative => Found::InCache(guess(&place, records.as_ref())?),
             None => Found::InStore(resolver.resolve(&place).await?),
             Some(records) if context.options.offline => Found::InCache(recall(&context, &place, records, need)?),
             Some(records) => resolve_or_recall(&resolver, &place, records).await?,
@@ -83,11 +84,13 @@ impl Pinned {
                 (false, records.as_ref().is_some_and(|records| records.is_confirmed(&resolved.0)), resolved)
             }
             Found::InCache(Recalled { files, confirmed }) => {
-                let indexes =
-                    all(files.indexes.iter().map(|file| read_document(file, parse_index)).collect(), 16).await?;
+                // The real open reads them, and holds the shards to them.
+                let unread = files.indexes.iter().filter(|_| !selection.is_tentative);
+                let indexes = all(unread.map(|file| read_document(file, parse_index)).collect(), 16).await?;
                 (true, confirmed, (files, indexes))
             }
         };
+        let records = records.filter(|_| !selection.is_tentative);
         let id = records.as_ref().map(|records| records.id(&files));
         let records = records.zip(id);
         let hold = match &records {
@@ -226,6 +229,20 @@ async fn resolve_or_recall(resolver: &Resolver<'_>, place: &Place, records: &Rec
         }
         failure.map_or(Ok(()), Err)?;
     }
+}
+
+/// The latest version, if it is whole and the store can say that it is still the current one.
+fn guess(place: &Place, records: Option<&Records>) -> Result<Recalled> {
+    let is_fit = |Recalled { files, confirmed }: &Recalled| {
+        let weights = files.needed(Need::Weights);
+        weights.iter().for_each(|file| _ = file.tentative.set(0.into()));
+        // Its files will be open twice.
+        *confirmed
+            && weights.iter().all(|file| !file.is_unpinned())
+            && os::allow_open_files(6 * weights.len() + 300)
+            && files.are_on_disk(Need::Weights)
+    };
+    records.and_then(|records| records.all().next()).filter(is_fit).ok_or_else(|| offline([place.to_string()]))
 }
 
 /// The version to use offline: a whole one, or else the latest, of which the wanted part may be there.

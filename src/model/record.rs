@@ -172,6 +172,7 @@ impl Records {
             is_pipeline: record.pipeline.is_some(),
             indexes: each(record.pipeline.unwrap_or_else(|| record.index.into_iter().collect()))?,
             looks: Vec::new(),
+            head_start: Vec::new(),
             shards: each(record.shards).filter(|shards| !shards.is_empty() || has_companions)?,
             companions: record.companions.map_or(Some(None), |infos| each(infos).map(Some))?,
             folder: Place::Remote(folder.clone()),

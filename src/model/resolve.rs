@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Need;
 use super::files::{Files, Look};
@@ -13,7 +14,7 @@ use crate::context::Context;
 use crate::error::some_of;
 use crate::formats::{Index, parse_components, parse_index};
 use crate::runtime::all;
-use crate::transfer::{ModelFile, read_document, read_header};
+use crate::transfer::{HEADERS_AT_ONCE, ModelFile, read_document, read_header};
 use crate::{Error, ErrorKind, Result};
 
 /// A larger file is not a config or a tokenizer, whatever its name.
@@ -186,9 +187,20 @@ impl Resolver<'_> {
         match choice {
             Choice::Index(name) => {
                 let file = file(folder, guessed, &name).await?;
+                let is_far = self.need == Need::Weights && folder.has_versions() && !file.is_on_disk();
+                let likely = if is_far { layout::likely_shards(&name, &folder.names()) } else { Vec::new() };
+                let early: Vec<_> = folder.files(&likely).await?.into_iter().flatten().collect();
+                let footprint = early.iter().map(|file| file.size).sum();
+                early.iter().for_each(|file| file.footprint.store(footprint, Relaxed));
+                let headers = all(early.iter().cloned().map(read_header).collect(), HEADERS_AT_ONCE);
+                // Each file keeps its header or its error.
+                let reading = is_far.then(|| self.context.process.spawn(async { _ = headers.await }));
                 let index = read_document(&file, parse_index).await?;
-                let shards = shards(folder, &index.shards).await?;
-                Ok((self.gather(folder, Some(file), shards).await?, vec![index]))
+                let (shards, head_start) = match early.len() == likely.len() && index.shards == likely {
+                    true => (early, reading.into_iter().collect()),
+                    false => (shards(folder, &index.shards).await?, Vec::new()),
+                };
+                Ok((Files { head_start, ..self.gather(folder, Some(file), shards).await? }, vec![index]))
             }
             Choice::Files { names, passed_over } => {
                 if !passed_over.is_empty() {
@@ -326,6 +338,7 @@ fn nothing(folder: &Folder) -> Files {
         shards: Vec::new(),
         companions: None,
         looks: vec![Look { prefix, listed, choice: None }],
+        head_start: Vec::new(),
     }
 }
 
@@ -334,6 +347,7 @@ fn join((files, indexes): &mut Resolved, (inner, more): Resolved) {
     files.indexes.extend(inner.indexes);
     files.shards.extend(inner.shards);
     files.looks.extend(inner.looks);
+    files.head_start.extend(inner.head_start);
     files.companions = files.companions.take().zip(inner.companions).map(|(ours, theirs)| [ours, theirs].concat());
     indexes.extend(more);
 }

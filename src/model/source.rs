@@ -34,6 +34,8 @@ pub(crate) struct Selection {
     pub is_raw: bool,
     /// Whether a local path is read through the cache.
     pub is_staged: bool,
+    /// Whether it means the version that was cached last, for a read [ahead](super::ahead) of the store's word.
+    pub is_tentative: bool,
     pub(super) publications: Shared,
 }
 

@@ -63,8 +63,8 @@ fn cgroup_limit(root: &Path, groups: &str) -> Option<u64> {
     files.iter().filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok()).min()
 }
 
-/// Raises the soft limit on open files, if `count` more might not fit under it.
-pub(crate) fn allow_open_files(count: usize) {
+/// Raises the soft limit on open files, if `count` more might not fit under it. False if they cannot.
+pub(crate) fn allow_open_files(count: usize) -> bool {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is a valid `rlimit` for both calls.
     unsafe {
@@ -73,6 +73,15 @@ pub(crate) fn allow_open_files(count: usize) {
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
     }
+    limit.rlim_cur >= count as libc::rlim_t
+}
+
+/// Has the table of descriptors hold `count`. Each time that it doubles, a process with threads waits for the kernel,
+/// some 10 ms in which no file or connection can be opened.
+pub(crate) fn grow_descriptor_table(count: libc::c_int) -> bool {
+    // SAFETY: the calls take no pointers, and what is closed has just been opened. A failure closes -1.
+    File::open("/")
+        .is_ok_and(|any| unsafe { libc::close(libc::fcntl(any.as_raw_fd(), libc::F_DUPFD_CLOEXEC, count)) == 0 })
 }
 
 /// The first process of a container gets only the signals that it handles, so it would outlive SIGTERM and Ctrl-C.

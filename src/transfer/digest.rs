@@ -43,7 +43,7 @@ impl ModelFile {
         self.rejected.get_or_init(|| error).clone()
     }
 
-    pub(super) fn check_not_rejected(&self) -> Result<()> {
+    pub fn check_not_rejected(&self) -> Result<()> {
         self.rejected.get().cloned().map_or(Ok(()), Err)
     }
 }

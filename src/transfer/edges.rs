@@ -18,8 +18,16 @@ use crate::{Error, ErrorKind, Result};
 /// The notes that hold the edges, and the pieces between them.
 const NOTES: [&str; 2] = ["edges", "pieces"];
 
+pub(crate) const HEADERS_AT_ONCE: usize = 256;
+/// Parsing this much takes less time than handing it to another thread.
+const PARSED_IN_PLACE: usize = 16 << 10;
+
 pub(crate) async fn read_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
     file.check_not_rejected()?;
+    file.header.get_or_init(|| fetch_header(file.clone())).await.clone()
+}
+
+async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
     let noted = NOTES.map(|name| file.entry().and_then(|entry| entry.note(name)).unwrap_or_default());
     let mut edges = decode(file.size, &noted).unwrap_or(Edges::new(file.size));
     let memo = |notes: &[Vec<u8>; 2]| (file.key.clone(), Crc::of(&notes[0]) ^ Crc::of(&notes[1]));
@@ -36,8 +44,11 @@ pub(crate) async fn read_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
         if let Some(header) = header.take() {
             break header;
         }
+        // A ZIP file's pickle may inflate to any size.
+        let is_quick = edges.head.len() <= PARSED_IN_PLACE && edges.tail.is_empty() && !edges.head.starts_with(b"PK");
+        let parse = move || (parse_header(&edges), edges);
         let parsed;
-        (parsed, edges) = blocking(move || (parse_header(&edges), edges)).await;
+        (parsed, edges) = if is_quick { parse() } else { blocking(parse).await };
         match parsed {
             Ok(parsed) => header = Some(Arc::new(parsed)),
             Err(Stop::NeedHead(len)) => {
@@ -144,11 +155,12 @@ async fn read_unchecked(file: &Arc<ModelFile>, range: Range<u64>) -> Result<Vec<
         let cached = run(&file.context, vec![Plan::whole(file).quietly()], Goal::Cache { verify: false }).await;
         cached.err().filter(|error| !is_cache_failure(error)).map_or(Ok(()), Err)?;
     }
-    let (entry, wanted) = (file.entry(), range.clone());
-    match blocking(move || read_from_blocks(entry.as_deref()?, wanted)).await {
-        Some(bytes) => Ok(bytes),
-        None => file.read_at_source(range).await,
+    if let (Some(entry), wanted) = (file.entry(), range.clone())
+        && let Some(bytes) = blocking(move || read_from_blocks(&entry, wanted)).await
+    {
+        return Ok(bytes);
     }
+    file.read_at_source(range).await
 }
 
 fn read_from_blocks(entry: &Entry, mut range: Range<u64>) -> Option<Vec<u8>> {

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use mega_cache::{Entry, Key};
 use mega_remote::{Object, ObjectInfo, Place, Version};
+use tokio::sync::OnceCell;
 
 use super::Proof;
 use super::listed::{Listed, contradiction};
 use crate::backends::nogds::Reader;
 use crate::context::Context;
-use crate::formats::Edges;
+use crate::formats::{Edges, Header};
 use crate::manifest::Manifest;
 use crate::runtime::locked;
 use crate::{Error, ErrorKind, Result, os};
@@ -36,8 +37,12 @@ pub(crate) struct ModelFile {
     pub fetches: AtomicU64,
     /// The size of the model that it is part of. Nothing is evicted for a model that cannot fit.
     pub footprint: AtomicU64,
+    /// Set if it is read from the cache alone, and may not be wanted. It then holds back the count of bytes read.
+    pub tentative: OnceLock<AtomicU64>,
     /// What the header was parsed from. Every later read of these bytes must agree with it.
     pub(super) edges: OnceLock<Edges>,
+    /// Read once.
+    pub(super) header: OnceCell<Result<Arc<Header>>>,
     /// Its failure to match its published hash. Tensors that were read before may be wrong, so every read repeats it.
     pub(super) rejected: OnceLock<Error>,
     pub(super) listed: Option<Listed>,
@@ -146,7 +151,9 @@ impl ModelFile {
             origin,
             fetches: AtomicU64::new(0),
             footprint: AtomicU64::new(0),
+            tentative: OnceLock::new(),
             edges: OnceLock::new(),
+            header: OnceCell::new(),
             rejected: OnceLock::new(),
             listed: None,
             is_at_source: false,
@@ -158,6 +165,11 @@ impl ModelFile {
             Origin::Local(_) => None,
             Origin::Remote(remote) => Some(remote),
         }
+    }
+
+    /// Whether what the cache lacks of it is an error.
+    pub(super) fn is_offline(&self) -> bool {
+        self.context.options.offline || self.tentative.get().is_some()
     }
 
     /// The pin of a remote file.

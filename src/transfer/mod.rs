@@ -19,7 +19,7 @@ mod schedule;
 mod seal;
 
 pub(crate) use self::digest::DigestCheck;
-pub(crate) use self::edges::{read_document, read_header, read_range};
+pub(crate) use self::edges::{HEADERS_AT_ONCE, read_document, read_header, read_range};
 pub(crate) use self::file::{ModelFile, is_within_limit};
 pub(crate) use self::listed::TRIES;
 pub(crate) use self::plan::Plan;

@@ -122,8 +122,8 @@ impl Job {
     pub fn count(&mut self, bytes: u64, from_cache: bool) {
         let (bytes, context) = (bytes.min(self.uncounted), &self.file.context);
         self.uncounted -= bytes;
-        context.done.fetch_add(bytes, Relaxed);
-        if from_cache {
+        self.file.tentative.get().unwrap_or(&context.done).fetch_add(bytes, Relaxed);
+        if from_cache && self.file.tentative.get().is_none() {
             context.from_cache.fetch_add(bytes, Relaxed);
         }
     }

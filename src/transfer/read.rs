@@ -52,6 +52,7 @@ pub(super) fn work(queue: &Queue, goal: Goal, report_disk: bool) -> Result<Pause
             (Origin::Remote(_), None) => return Ok(Pause::Missing(job)),
             (Origin::Remote(_), Some(cached)) => match read_cached(&mut job, &cached, &mut scratch)? {
                 Some(route) => route,
+                None if file.tentative.get().is_some() => return Ok(Pause::Missing(job)),
                 None => return give_up_block(job, &cached, goal).map(Pause::Missing),
             },
         };

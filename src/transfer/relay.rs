@@ -9,6 +9,7 @@ use mega_remote::Version;
 use super::{Goal, ModelFile, Plan, read_range, room};
 use crate::backends::host::Buffer;
 use crate::manifest::Sha;
+use crate::ranges::length;
 use crate::runtime::blocking;
 use crate::{Error, ErrorKind, Result, Tensor};
 
@@ -21,7 +22,9 @@ impl ModelFile {
             Some((_, [.., version])) => version,
             None => String::new(),
         };
-        let content = self.sums().map(|sums| sums.sha256.to_string());
+        // An ETag tells versions apart only at one address.
+        let address = || Some(self.label.clone()).filter(|_| self.as_remote().is_some() && !self.has_digest());
+        let content = self.sums().map(|sums| sums.sha256.to_string()).or_else(address);
         Key::of([self.name.clone(), self.size.to_string(), version, content.unwrap_or_default()])
     }
 
@@ -61,7 +64,7 @@ impl ModelFile {
     }
 
     fn read_cached(&self, range: Range<u64>) -> Option<Buffer> {
-        let (entry, mut bytes) = (self.entry()?, Buffer::with_len(range.end - range.start).ok()?);
+        let (entry, mut bytes) = (self.entry()?, Buffer::with_len(length(&range)).ok()?);
         let mut blocks = bytes.chunks_mut(BLOCK_SIZE as usize).zip((range.start / BLOCK_SIZE) as usize..);
         let mut read = |(part, block): (&mut [u8], _)| {
             self.context.meters.disk_reads.time(part.len(), || entry.read_whole(block, part))
@@ -93,7 +96,7 @@ impl ModelFile {
     fn accepts(&self, range: &Range<u64>, bytes: &[u8], check: u32) -> bool {
         let mut blocks = bytes.chunks(BLOCK_SIZE as usize).zip((range.start / BLOCK_SIZE) as usize..);
         let hash = |part: &[u8]| self.context.meters.hashing.time(part.len(), || Sha::of(part));
-        bytes.len() as u64 == range.end - range.start
+        bytes.len() as u64 == length(range)
             && self.relay_check(range.start, bytes) == check
             && self.agrees_with_header(range.start, bytes)
             && self.sums().is_none_or(|sums| blocks.all(|(part, block)| hash(part) == sums.blocks[block]))

@@ -50,7 +50,7 @@ pub(super) async fn reserve(context: &Arc<Context>, plans: &[Plan], goal: Goal) 
 }
 
 fn missing_blocks(Plan { file, jobs }: &Plan) -> Vec<usize> {
-    if file.as_remote().is_none() || file.is_at_source || file.context.options.offline {
+    if file.as_remote().is_none() || file.is_at_source || file.is_offline() {
         return Vec::new();
     }
     let fills = file.entry().map(|entry| entry.fills()).unwrap_or_default();

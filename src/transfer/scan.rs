@@ -45,9 +45,9 @@ impl ModelFile {
     /// Reads `range` with no check but the pin.
     pub async fn read_at_source(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<u8>> {
         match self.as_remote() {
-            Some(_) if self.context.options.offline => Err(offline([&self.label])),
+            Some(_) if self.is_offline() => Err(offline([&self.label])),
             Some(remote) => {
-                let slot = self.context.client.link().slot().await;
+                let slot = self.context.client.link().slot_for(range.end - range.start).await;
                 slot.charge(if self.needs_one_stream() { 0 } else { range.end - range.start });
                 Ok(remote.object.read(range).await?)
             }

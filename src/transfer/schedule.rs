@@ -9,6 +9,7 @@
 //!                           └────── busy <─┘
 //! ```
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -100,7 +101,7 @@ async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Resul
     let mut look = tokio::time::interval(LOOK_EVERY);
     look.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        if context.options.offline && transfer.missing > 0 {
+        if transfer.missing > 0 && transfer.lanes[0].file.is_offline() {
             return Err(offline(
                 transfer.lanes.iter().filter(|lane| !lane.missing.is_empty()).map(|lane| &lane.file.label),
             ));
@@ -168,9 +169,11 @@ impl Transfer {
             filled: None,
         });
 
-        let sealed = !unproven && entry.as_ref().is_some_and(|entry| entry.is_sealed());
-        let is_trusted = |block| sealed || entry.as_ref().is_some_and(|entry| entry.is_checked(block));
-        self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
+        let sealed = LazyCell::new(|| !unproven && entry.as_ref().is_some_and(|entry| entry.is_sealed()));
+        let is_trusted = |block| *sealed || entry.as_ref().is_some_and(|entry| entry.is_checked(block));
+        if file.tentative.get().is_none() {
+            self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
+        }
         for (block, job) in plan.jobs {
             self.to_gpu |= job.uplink.is_some();
             let job = Job { lane, hasher: hasher.clone(), ..job };

@@ -14,7 +14,7 @@ use super::console::{complain, say};
 use super::list::{self, Wanted};
 use crate::options::{expected, parse_duration};
 use crate::runtime::locked;
-use crate::{HeldFolder, PrefetchOptions, Result};
+use crate::{HeldFolder, PrefetchOptions, Result, os};
 
 /// How often the list is read, and the first wait after a failure.
 const TICK: Duration = Duration::from_secs(1);
@@ -47,8 +47,11 @@ impl Session<'_> {
         let _server =
             arguments.listen.as_ref().map(|address| server::start(address, self.loader, &board)).transpose()?;
         let (mut unpinned_for, mut complaint) = (None, String::new());
+        // A pipe can be read only once.
+        let is_reread =
+            arguments.list.as_deref().is_some_and(|path| os::absolute(path).is_ok_and(|path| path.is_file()));
         loop {
-            let mut trouble = list::wanted(arguments, self.common).map(|list| wanted = list).err();
+            let mut trouble = is_reread.then(|| self.reread(arguments, &mut wanted).err()).flatten();
             follow(&board, &wanted);
             if arguments.unpin_others && unpinned_for.as_ref() != Some(&wanted) {
                 trouble = self.unpin_others(&wanted).map(|()| unpinned_for = Some(wanted.clone())).err().or(trouble);
@@ -64,6 +67,18 @@ impl Session<'_> {
                 later => std::thread::sleep(later.map_or(TICK, |(wait, _)| wait.min(TICK))),
             }
         }
+    }
+
+    /// A changed list counts only once it has stood still, since it may be in the middle of being written.
+    fn reread(&self, arguments: &Prefetch, wanted: &mut Vec<Wanted>) -> Result<()> {
+        let first = list::wanted(arguments, self.common)?;
+        if first != *wanted {
+            std::thread::sleep(TICK / 2);
+            if list::wanted(arguments, self.common)? == first {
+                *wanted = first;
+            }
+        }
+        Ok(())
     }
 
     fn refresh(&mut self, arguments: &Prefetch, board: &Board, place: usize, interval: Duration) -> Result<()> {

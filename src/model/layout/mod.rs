@@ -180,6 +180,15 @@ pub(super) fn parts(name: &str) -> Vec<String> {
         .unwrap_or_else(|| vec![name.into()])
 }
 
+/// The shards that `index` most likely lists: those numbered after it, if they are one whole set.
+pub(super) fn likely_shards(index: &str, names: &[&str]) -> Vec<String> {
+    let (stem, after) = without(index, ".index.json").and_then(|name| name.rsplit_once('.')).unwrap_or_default();
+    let numbered = names.iter().filter_map(|name| Some((Numbering::of(name)?, *name)));
+    let set: Vec<_> = numbered.filter(|(n, _)| n.before == stem && n.after.strip_prefix('.') == Some(after)).collect();
+    let is_whole = set.iter().all(|(numbering, _)| numbering.count.parse() == Ok(set.len()));
+    set.into_iter().filter(|_| is_whole).map(|(_, name)| name.into()).collect()
+}
+
 /// Picks one set of weights among the `names` in `folder`. The `variant` is in lower case.
 pub(crate) fn choose(folder: &str, names: &[&str], variant: Option<&str>) -> Result<Choice> {
     let names: Vec<_> = names.iter().copied().filter(|name| is_visible(name)).collect();

@@ -1,0 +1,135 @@
+//! A restart reads the cached version while the store is being asked whether that is still the current one.
+//!
+//! The read is tentative: it fetches, repairs and records nothing, and is no call, hit or progress. Its tensors are used
+//! only if the real open finds the same files. After any failure of its own, the real model is read as usual.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::{Loaded, Model, Need, ReadOptions, Source};
+use crate::context::Context;
+use crate::runtime::Task;
+use crate::transfer::ModelFile;
+use crate::{Backend, Device, Result};
+
+/// Readers stop after the block that they are at, unless the disk hangs.
+const LONGEST_STOP: Duration = Duration::from_secs(2);
+const REPORT_EVERY: Duration = Duration::from_millis(50);
+
+struct Ahead {
+    guess: Model,
+    /// Of the tensors.
+    size: u64,
+    reading: Task<Result<Loaded>>,
+}
+
+impl Model {
+    /// Opens `source`, and reads the tensors that `choose` names. A read ahead asks it about the cached version first.
+    pub(crate) async fn load(
+        context: &Arc<Context>,
+        source: Source,
+        options: ReadOptions,
+        choose: &mut impl FnMut(&Self) -> Vec<String>,
+        may_read_ahead: bool,
+    ) -> Result<Loaded> {
+        let open = context.meters.call("open", Self::open(context.clone(), source.clone(), Need::Weights));
+        let opening = context.spawn(open)?;
+        let ahead = if may_read_ahead { Ahead::start(context, source, options, choose).await } else { None };
+        let model = opening.await?;
+        if let Some(ahead) = ahead
+            && let Some(loaded) = model.spawn(ahead.finish(model.clone()))?.await?
+        {
+            return Ok(loaded);
+        }
+        model.read(&choose(&model), options).await
+    }
+
+    pub(super) fn is_tentative(&self) -> bool {
+        self.0.shards.first().is_some_and(|shard| shard.file.tentative.get().is_some())
+    }
+
+    fn weights(&self) -> Vec<Arc<ModelFile>> {
+        self.0.pins[0].files.needed(Need::Weights)
+    }
+}
+
+impl Ahead {
+    async fn start(
+        context: &Arc<Context>,
+        mut source: Source,
+        options: ReadOptions,
+        choose: &mut impl FnMut(&Model) -> Vec<String>,
+    ) -> Option<Self> {
+        let settings = &context.options;
+        // A GPU takes longer to start than the store does to answer.
+        let is_plain = options.device == Device::Cpu && !options.borrow && !options.verify;
+        let is_copied = matches!(settings.backend, Backend::Auto | Backend::NoGds) && settings.trusted_roots.is_none();
+        if !is_plain || !is_copied || settings.offline || source.addresses.len() != 1 {
+            return None;
+        }
+        source.selection.is_tentative = true;
+        let guess = context.spawn(Model::open(context.clone(), source, Need::Weights)).ok()?.await.ok()?;
+        let (model, requests) = (guess.clone(), guess.request_all(&choose(&guess)).ok()?);
+        let size = requests.iter().map(|request| request.info.size).sum();
+        let read = async move {
+            let to_prove = model.to_prove(&requests, options, false);
+            model.read_requests(requests, to_prove, options, None).await
+        };
+        Some(Self { guess, size, reading: context.spawn(read).ok()? })
+    }
+
+    fn is_of(&self, model: &Model) -> bool {
+        let (guessed, real) = (self.guess.weights(), model.weights());
+        let is_same = |(a, b): (&Arc<ModelFile>, &Arc<ModelFile>)| {
+            (&a.name, &a.key, a.entry_key(), a.sums().is_some()) == (&b.name, &b.key, b.entry_key(), b.sums().is_some())
+                && b.check_not_rejected().is_ok()
+        };
+        self.guess.0.pins[0].files.is_pipeline == model.0.pins[0].files.is_pipeline
+            && guessed.len() == real.len()
+            && guessed.iter().zip(&real).all(is_same)
+    }
+
+    /// The tensors, if they are `model`'s.
+    async fn finish(mut self, model: Model) -> Result<Option<Loaded>> {
+        if self.is_of(&model)
+            && let Some(loaded) = self.adopt().await
+        {
+            return model.confirm(false).await.map(|()| Some(loaded));
+        }
+        // Its memory and its room in the cache may be needed for the real one.
+        let files: Vec<_> = self.guess.weights().iter().map(Arc::downgrade).collect();
+        drop(self);
+        released(files).await;
+        Ok(None)
+    }
+
+    /// Waits for the read, which counts from now on.
+    async fn adopt(&mut self) -> Option<Loaded> {
+        let (context, files, mut read) = (&self.guess.0.context, self.guess.weights(), 0);
+        let _call = context.meters.calls.start_named("read");
+        context.total.fetch_add(self.size, Relaxed);
+        let outcome = loop {
+            let outcome = tokio::time::timeout(REPORT_EVERY, &mut self.reading).await;
+            let more: u64 =
+                files.iter().filter_map(|file| file.tentative.get()).map(|done| done.swap(0, Relaxed)).sum();
+            context.done.fetch_add(more.min(self.size.saturating_sub(read)), Relaxed);
+            read += more;
+            if let Ok(outcome) = outcome {
+                break outcome;
+            }
+        };
+        context.done.fetch_add(self.size.saturating_sub(read), Relaxed);
+        outcome.ok().inspect(|_| {
+            context.from_cache.fetch_add(read, Relaxed);
+            context.meters.calls.add_bytes(self.size);
+        })
+    }
+}
+
+async fn released(files: Vec<Weak<ModelFile>>) {
+    let began = Instant::now();
+    while files.iter().any(|file| file.strong_count() > 0) && began.elapsed() < LONGEST_STOP {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
