@@ -76,7 +76,7 @@ def address_of(capsule):
 
 
 def load(source, device="cuda:0"):
-    return _native.Loader(device, False).load([source], lambda offered: [name for name, *_ in offered])
+    return _native.Loader(device, False).load([source], lambda offered: [name for name, *_ in offered], True)
 
 
 def export(source):

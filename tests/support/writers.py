@@ -161,6 +161,15 @@ FORMATS = ["safetensors", "mega", "mega zstd", "mega chunks", "gguf", "gguf spli
 FORMATS += ["pytorch", "pytorch sharded", "pytorch views", "pytorch deflated", "pytorch legacy"]
 
 
+def in_order_of_address(tensors):
+    """Copies that a legacy file has in the order given: PyTorch sorts its storages by their addresses, as text."""
+    storages = sorted((torch.UntypedStorage() for _ in tensors), key=lambda storage: str(storage._cdata))
+    return {
+        name: tensor.new_empty(0).set_(storage.resize_(tensor.nbytes), 0, tensor.shape).copy_(tensor)
+        for (name, tensor), storage in zip(tensors.items(), storages, strict=True)
+    }
+
+
 def write_as(form, folder, tensors):
     """Writes matrices as a model in one of `FORMATS`, and returns the name of the file that stands for it."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -183,7 +192,7 @@ def write_as(form, folder, tensors):
         case "pytorch views":
             save(folder / name, {key: tensor.T.contiguous().T for key, tensor in tensors.items()})
         case "pytorch legacy":
-            torch.save(tensors, folder / name, _use_new_zipfile_serialization=False)
+            torch.save(in_order_of_address(tensors), folder / name, _use_new_zipfile_serialization=False)
         case _:
             save(folder / name, tensors)
     if form == "pytorch deflated":
