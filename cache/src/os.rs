@@ -3,7 +3,7 @@
 
 use std::ffi::CString;
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -122,6 +122,21 @@ pub(crate) fn read_at(file: &File, into: &mut [u8], offset: u64) -> io::Result<(
 
 pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     file.write_all_at(bytes, offset)
+}
+
+/// Writes `first` and then `second`, in one call if that takes it all.
+pub(crate) fn write_both_at(file: &File, first: &[u8], second: &[u8], offset: u64) -> io::Result<()> {
+    let mut done = 0;
+    if !first.is_empty() {
+        let parts = [first, second].map(IoSlice::new);
+        // SAFETY: an `IoSlice` is an `iovec`, and both outlive the call.
+        let count = unsafe { libc::pwritev(file.as_raw_fd(), parts.as_ptr().cast(), 2, offset as _) };
+        // A lasting failure shows again below.
+        done = count.try_into().unwrap_or(0);
+    }
+    write_at(file, first.get(done..).unwrap_or_default(), offset + done as u64)?;
+    let done = done.saturating_sub(first.len());
+    write_at(file, &second[done..], offset + (first.len() + done) as u64)
 }
 
 /// Locks `range` for this open file until [`unlock`] or the holder's death. False if another holds part of it.

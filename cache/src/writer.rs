@@ -10,6 +10,8 @@ use crate::{At, Crc, Entry, Fill, Result, block_range, os};
 
 /// The table follows the data this closely, so a kill loses little even with hundreds of blocks in flight.
 const RECORD_EVERY: u32 = 256 << 10;
+/// Writes that start and end on such bounds get the page cache's large pages, and cost about 15% less.
+const ALIGN: usize = 64 << 10;
 
 /// The answer to a request to fill a block.
 #[derive(Debug)]
@@ -30,6 +32,8 @@ pub struct Writer {
     crc: Crc,
     written: u32,
     recorded: u32,
+    /// The bytes that follow the written ones, and fall short of the next bound.
+    held: Vec<u8>,
     /// Whether every byte so far went through this writer.
     seen_all: bool,
 }
@@ -76,8 +80,8 @@ impl Entry {
         }
         claims.insert(block);
         let Fill { len, crc } = self.fill(block);
-        let crc = Crc::resume(crc);
-        Ok(Some(Writer { entry: self.clone(), block, crc, written: len, recorded: len, seen_all: len == 0 }))
+        let (entry, crc, held) = (self.clone(), Crc::resume(crc), Vec::new());
+        Ok(Some(Writer { entry, block, crc, written: len, recorded: len, held, seen_all: len == 0 }))
     }
 }
 
@@ -102,23 +106,35 @@ impl Writer {
     /// Empties the block.
     pub fn restart(&mut self) -> Result<()> {
         (self.crc, self.written, self.seen_all) = (Crc::default(), 0, true);
+        self.held.clear();
         self.entry.set_checked(self.block, false);
         self.record()
     }
 
-    /// Adds the next bytes of the block.
+    /// Adds the next bytes of the block. The last few may wait for more, unless they complete it.
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         let range = block_range(self.entry.size, self.block);
-        let offset = range.start + self.written();
-        assert!(bytes.len() as u64 <= range.end - offset, "bytes past the end of their block");
+        let (end, len) = (self.written as usize + self.held.len() + bytes.len(), (range.end - range.start) as usize);
+        assert!(end <= len, "bytes past the end of their block");
+        let (now, later) = bytes.split_at(bytes.len().saturating_sub(if end == len { 0 } else { end % ALIGN }));
+        if !now.is_empty() {
+            self.write(now)?;
+        }
+        self.held.extend_from_slice(later);
+        Ok(())
+    }
+
+    /// Writes what is held, and then `bytes`. After a failure both are gone.
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let (range, held) = (block_range(self.entry.size, self.block), std::mem::take(&mut self.held));
         if self.written == 0 && !self.entry.reserved[self.block].swap(true, Relaxed) {
             self.entry.cache.charge_later(range.end - range.start);
         }
-        if let Err(error) = os::write_at(&self.entry.data, bytes, offset) {
+        if let Err(error) = os::write_both_at(&self.entry.data, &held, bytes, range.start + self.written()) {
             return Err(error).at("write", &self.entry.label());
         }
-        self.crc.update(bytes);
-        self.written += bytes.len() as u32;
+        [&held, bytes].into_iter().for_each(|part| self.crc.update(part));
+        self.written += (held.len() + bytes.len()) as u32;
         let full = range.start + self.written() == range.end;
         self.entry.set_checked(self.block, full && self.seen_all);
         if full || self.written - self.recorded >= RECORD_EVERY { self.record() } else { Ok(()) }
@@ -141,8 +157,11 @@ impl Writer {
 
 impl Drop for Writer {
     fn drop(&mut self) {
+        // On failure the row stays at an earlier length, which is still true.
+        if !self.held.is_empty() {
+            let _ = self.write(&[]);
+        }
         if self.written != self.recorded {
-            // On failure the row stays at an earlier length, which is still true.
             let _ = self.record();
         }
         os::unlock(&self.entry.table, self.block as u64..self.block as u64 + 1);

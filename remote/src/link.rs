@@ -15,6 +15,10 @@ const LARGEST_REQUEST: u64 = 32 << 20;
 /// The request size until a connection's speed is known.
 const FIRST_REQUEST: u64 = 8 << 20;
 const SMALL_REQUEST: u64 = 64 << 10;
+/// A large transfer gets this many requests at once. With fewer, its cores wait whenever several replies end together.
+const MANY: u64 = 48;
+/// It needs this much for each, so that what a kill loses in their socket buffers stays a small part of it.
+const BYTES_PER_SLOT: u64 = 24 << 20;
 /// A connection this many times slower than the median is a straggler.
 const STRAGGLER_RATIO: f64 = 5.0;
 /// Seconds. A healthy TCP connection can pause for 0.2, and giving one up wastes what its buffers hold.
@@ -139,30 +143,34 @@ impl Link {
         Traffic { bytes: self.bytes.load(Relaxed), ..self.state().traffic }
     }
 
-    /// Waits for room for one more range request. Safe to cancel.
-    pub async fn slot(self: &Arc<Self>) -> Slot {
-        self.slot_for(u64::MAX).await
+    /// Waits for room for one more range request of a transfer that fetches `total` bytes. Safe to cancel.
+    pub async fn slot(self: &Arc<Self>, total: u64) -> Slot {
+        self.slot_among((total / BYTES_PER_SLOT).min(MANY) as usize).await
     }
 
     /// The same for a request of a known size. Small ones, such as for headers, load no link, and more go at once.
     pub async fn slot_for(self: &Arc<Self>, bytes: u64) -> Slot {
-        while !self.take_slot(bytes <= SMALL_REQUEST) {
+        self.slot_among(if bytes <= SMALL_REQUEST { 4 * FEW } else { 0 }).await
+    }
+
+    async fn slot_among(self: &Arc<Self>, least: usize) -> Slot {
+        while !self.take_slot(least) {
             let _ = tokio::time::timeout(LOOK_EVERY, self.freed.notified()).await;
         }
         Slot(self.clone())
     }
 
-    fn take_slot(&self, is_small: bool) -> bool {
+    /// The `least` requests go at once whatever the window says, until the store refuses one.
+    fn take_slot(&self, least: usize) -> bool {
         let traffic = self.traffic();
         let mut state = self.state();
         let (now, latency, active) = (Instant::now(), state.latency(), state.active);
         let window = state.window.get_or_insert_with(|| Window::new(self.most, latency, now));
-        let is_exempt = is_small && traffic.throttled == 0;
-        if active >= window.limit() && !is_exempt {
+        let least = if traffic.throttled == 0 { least.min(self.most) } else { 0 };
+        if active >= window.limit().max(least) && least < 4 * FEW {
             window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency);
         }
-        let limit = if is_exempt { window.limit().max(4 * FEW).min(self.most) } else { window.limit() };
-        let free = active < limit && state.paid_until.is_none_or(|until| until <= now);
+        let free = active < window.limit().max(least) && state.paid_until.is_none_or(|until| until <= now);
         state.active += usize::from(free);
         free
     }
@@ -278,7 +286,7 @@ mod tests {
     fn a_pause_of_the_whole_link_makes_no_stragglers() {
         let link = Link::new(32, None, Meter::new(Instant::now(), false));
         note_rates(&link, 50);
-        while link.take_slot(false) {}
+        while link.take_slot(0) {}
         assert_eq!(link.is_straggler(0, 31 * (50 << 20), SECOND, 20 << 20), Some(true));
         assert_ne!(link.is_straggler(0, 1 << 20, SECOND, 20 << 20), Some(true));
     }
@@ -289,7 +297,7 @@ mod tests {
         note_rates(&link, 50);
         note_rates(&link, 4);
         let crawls = || link.is_straggler(2 << 20, 128 << 20, SECOND, 20 << 20);
-        while link.take_slot(false) {}
+        while link.take_slot(0) {}
         assert_eq!(crawls(), Some(false));
         link.state().active = 2;
         assert_eq!(crawls(), Some(true));

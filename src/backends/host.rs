@@ -17,7 +17,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::{Error, ErrorKind, Result, os};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Below this, a page of its own would be mostly padding.
 const SMALL: usize = 32 << 10;
 const ALIGN: usize = 64;
@@ -113,6 +113,29 @@ impl Buffer {
     pub unsafe fn foreign(start: *mut u8, len: usize, owner: Box<dyn Send + Sync>) -> Self {
         Self { start: if len == 0 { std::ptr::dangling_mut() } else { start }, len, home: Home::Owner(owner) }
     }
+}
+
+/// Copies to memory that is not in the core's caches, without first reading what is overwritten.
+pub(super) fn copy_past_caches(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    #[cfg(target_arch = "x86_64")]
+    if to.len() >= SMALL {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        // SAFETY: any bytes are a valid vector.
+        let (head, middle, tail) = unsafe { to.align_to_mut::<__m128i>() };
+        let (first, rest) = from.split_at(head.len());
+        let (vectors, last) = rest.split_at(size_of_val(middle));
+        head.copy_from_slice(first);
+        tail.copy_from_slice(last);
+        // SAFETY: each pointer is from a reference to 16 bytes, those written are aligned, and the fence follows.
+        return unsafe {
+            for (to, from) in middle.iter_mut().zip(vectors.as_chunks::<16>().0) {
+                _mm_stream_si128(to, _mm_loadu_si128(from.as_ptr().cast()));
+            }
+            _mm_sfence();
+        };
+    }
+    to.copy_from_slice(from);
 }
 
 impl std::fmt::Debug for Buffer {

@@ -134,6 +134,12 @@ impl Window {
         Self { memory: self.memory.clone(), range: self.range.start - len..self.range.start }
     }
 
+    /// Where it is, if it is on the host.
+    pub fn host_addresses(&self) -> Option<Range<usize>> {
+        let Memory::Host(buffer) = &*self.memory else { return None };
+        Some(buffer.start.addr() + self.range.start..buffer.start.addr() + self.range.end)
+    }
+
     /// All of a window on memory that was allocated on the host.
     pub fn host(&mut self) -> &mut [u8] {
         let Room::Host(bytes) = self.room(0..self.len()) else { unreachable!("the memory is on a GPU") };

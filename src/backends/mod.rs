@@ -4,6 +4,7 @@ pub(crate) mod destination;
 pub(crate) mod host;
 pub(crate) mod memory;
 pub(crate) mod nogds;
+pub(crate) mod ring;
 mod slabs;
 pub(crate) mod staged;
 pub(crate) mod upload;
@@ -39,10 +40,24 @@ fn overlaps(targets: &mut [Target], offset: u64, len: usize) -> impl Iterator<It
 
 /// Copies `bytes`, which lie at `offset` in the file, to the targets that want them, and waits.
 pub(crate) fn scatter(targets: &mut [Target], offset: u64, bytes: &[u8]) -> mega_drivers::Result<()> {
+    scatter_by(<[u8]>::copy_from_slice, targets, offset, bytes)
+}
+
+/// The same, for targets whose pages were made some time ago.
+pub(crate) fn scatter_far(targets: &mut [Target], offset: u64, bytes: &[u8]) -> mega_drivers::Result<()> {
+    scatter_by(host::copy_past_caches, targets, offset, bytes)
+}
+
+fn scatter_by(
+    copy: impl Fn(&mut [u8], &[u8]),
+    targets: &mut [Target],
+    offset: u64,
+    bytes: &[u8],
+) -> mega_drivers::Result<()> {
     let mut to_gpu = Vec::new();
     for (room, part) in overlaps(targets, offset, bytes.len()) {
         match room {
-            Room::Host(room) => room.copy_from_slice(&bytes[part]),
+            Room::Host(room) => copy(room, &bytes[part]),
             Room::Device(slice) => to_gpu.push((slice, &bytes[part])),
         }
     }

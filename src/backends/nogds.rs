@@ -13,6 +13,7 @@ use mega_cache::BLOCK_SIZE;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::{Target, scatter};
+use crate::ranges::length;
 use crate::stats::Meters;
 use crate::{DirectIo, os};
 
@@ -28,10 +29,22 @@ pub(crate) const SCRATCH: u64 = BLOCK_SIZE;
 pub(crate) struct Reader {
     mode: DirectIo,
     meters: Arc<Meters>,
-    direct: OnceLock<io::Result<File>>,
+    direct: OnceLock<io::Result<Arc<File>>>,
     /// Never touched: it is there to ask which pages are resident.
     map: OnceLock<Option<MmapRaw>>,
     direct_failed: AtomicBool,
+}
+
+/// A direct read of at most a block, which starts on a sector.
+pub(crate) struct Direct {
+    pub file: Arc<File>,
+    pub range: Range<u64>,
+}
+
+impl Direct {
+    pub fn len(&self) -> usize {
+        length(&self.range) as usize
+    }
 }
 
 /// How a read went.
@@ -65,16 +78,12 @@ impl Reader {
         scratch: &mut [u8],
         see: &mut impl FnMut(u64, &[u8]),
     ) -> Result<Route, Failure> {
-        let on_disk = self.mode == DirectIo::On || !self.is_resident(file, &range);
+        let on_disk = self.is_on_disk(file, &range);
         let mut route = if on_disk { Route::Disk } else { Route::PageCache };
-        if on_disk && self.mode != DirectIo::Off && !self.direct_failed.load(Relaxed) {
+        if on_disk && self.may_go_direct() {
             match self.read_direct(file, &range, scratch) {
                 Ok(bytes) => {
-                    for (offset, piece) in (range.start..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
-                        see(offset, piece);
-                        let _copy = (!targets.is_empty()).then(|| self.meters.copies.start(piece.len() as u64));
-                        scatter(targets, offset, piece).expect("a copy within the host cannot fail");
-                    }
+                    self.deliver(range.start, bytes, targets, see);
                     return Ok(route);
                 }
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Err(Failure::Read(error)),
@@ -88,15 +97,43 @@ impl Reader {
         read_buffered(&self.meters, file, range, targets, scratch, see).map(|()| route).map_err(Failure::Read)
     }
 
+    /// The direct read that [`Reader::read`] would make for `range`, which starts on a sector.
+    pub fn as_direct(&self, file: &File, range: Range<u64>) -> Option<Direct> {
+        let direct = (self.may_go_direct() && self.is_on_disk(file, &range)).then(|| self.direct(file))?;
+        Some(Direct { file: direct.ok()?.clone(), range })
+    }
+
+    /// Whether `read` is this reader's, and of `range`.
+    pub fn has_planned(&self, read: &Direct, range: &Range<u64>) -> bool {
+        read.range == *range && matches!(self.direct.get(), Some(Ok(direct)) if Arc::ptr_eq(direct, &read.file))
+    }
+
+    /// What follows a direct read of `bytes` at `start`.
+    pub fn deliver(&self, start: u64, bytes: &[u8], targets: &mut [Target], see: &mut impl FnMut(u64, &[u8])) {
+        for (offset, piece) in (start..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
+            see(offset, piece);
+            let _copy = (!targets.is_empty()).then(|| self.meters.copies.start(piece.len() as u64));
+            scatter(targets, offset, piece).expect("a copy within the host cannot fail");
+        }
+    }
+
+    fn may_go_direct(&self) -> bool {
+        self.mode != DirectIo::Off && !self.direct_failed.load(Relaxed)
+    }
+
     /// Goes by a page in the middle, which the read-ahead of neighbouring reads does not reach.
-    fn is_resident(&self, file: &File, range: &Range<u64>) -> bool {
-        let map = self.map.get_or_init(|| MmapOptions::new().map_raw_read_only(file).ok());
-        map.as_ref().is_none_or(|map| os::is_resident(file, map, near_middle(range.start as usize..range.end as usize)))
+    fn is_on_disk(&self, file: &File, range: &Range<u64>) -> bool {
+        let map = || self.map.get_or_init(|| MmapOptions::new().map_raw_read_only(file).ok()).as_ref();
+        let page = near_middle(range.start as usize..range.end as usize);
+        self.mode == DirectIo::On || map().is_some_and(|map| !os::is_resident(file, map, page))
+    }
+
+    fn direct(&self, file: &File) -> Result<&Arc<File>, &io::Error> {
+        self.direct.get_or_init(|| os::reopen_direct(file, false).map(Arc::new)).as_ref()
     }
 
     fn read_direct<'a>(&self, file: &File, range: &Range<u64>, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
-        let direct = self.direct.get_or_init(|| os::reopen_direct(file, false));
-        let direct = direct.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+        let direct = self.direct(file).map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
         let start = range.start / SECTOR * SECTOR;
         let (skip, needed) = ((range.start - start) as usize, (range.end - start) as usize);
         let into = &mut scratch[..needed.next_multiple_of(SECTOR as usize)];

@@ -6,6 +6,7 @@ pub(crate) mod numa;
 
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -151,6 +152,13 @@ pub(crate) fn is_resident(file: &File, map: &MmapRaw, offset: usize) -> bool {
 /// Asks for huge pages in a part of an anonymous mapping. It is only advice.
 pub(crate) fn prefer_huge_pages(map: &MmapRaw, offset: usize, len: usize) {
     let _ = map.advise_range(memmap2::Advice::HugePage, offset, len);
+}
+
+/// Has the pages at `addresses` made now, rather than when they are first written. It is only advice.
+pub(crate) fn make_pages(addresses: Range<usize>) {
+    let start = addresses.start / page_size() * page_size();
+    // SAFETY: this advice changes no byte, and fails where nothing writable is mapped.
+    unsafe { libc::madvise(std::ptr::without_provenance_mut(start), addresses.end - start, libc::MADV_POPULATE_WRITE) };
 }
 
 /// Gives whole pages of a private mapping back to the system.

@@ -2,6 +2,8 @@
 //! request holds no more memory than its connection does.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
 
 use mega_cache::Writer;
@@ -10,10 +12,11 @@ use sha2::{Digest, Sha256};
 
 use super::plan::Job;
 use super::{Goal, ModelFile};
-use crate::Result;
-use crate::backends::scatter;
+use crate::backends::host::HUGE_PAGE;
+use crate::backends::scatter_far;
 use crate::backends::upload::Gathered;
 use crate::manifest::Hash;
+use crate::{Result, os};
 
 pub(super) struct Request {
     file: Arc<ModelFile>,
@@ -66,7 +69,13 @@ impl Request {
             return Ok(Vec::new());
         };
         let range = first.at..last.job.range().end;
-        remote.object.fetch(range, one_stream, |offset, bytes| self.take(offset, bytes)).await?;
+        let targets = self.blocks.iter().flat_map(|block| &block.job.targets);
+        let pages = make_pages(targets.filter_map(|target| target.window.host_addresses()).collect());
+        tokio::select! {
+            biased;
+            fetched = remote.object.fetch(range, one_stream, |offset, bytes| self.take(offset, bytes)) => fetched?,
+            never = pages => match never {},
+        };
         Ok(self.blocks.drain(..).map(|block| block.job).chain(self.rejected.drain(..)).collect())
     }
 
@@ -127,6 +136,15 @@ impl Request {
     }
 }
 
+/// Zeroing the pages of tensors is a sixth of a load's work, and needs no reply. It gives way to all other tasks.
+async fn make_pages(targets: Vec<Range<usize>>) -> Infallible {
+    for addresses in targets.into_iter().filter(|addresses| addresses.len() >= HUGE_PAGE / 2) {
+        tokio::task::yield_now().await;
+        os::make_pages(addresses);
+    }
+    std::future::pending().await
+}
+
 impl Block {
     fn deliver(&mut self, bytes: &[u8], from_cache: bool) -> Result<()> {
         let (end, is_last) = (self.at + bytes.len() as u64, self.at + bytes.len() as u64 == self.job.range().end);
@@ -135,7 +153,7 @@ impl Block {
         let _copy = copies.map(|copies| copies.start(bytes.len() as u64));
         match &self.job.uplink {
             Some(uplink) => uplink.send_piece(&mut self.unsent, &mut self.job.targets, self.at, bytes, is_last)?,
-            None => scatter(&mut self.job.targets, self.at, bytes)?,
+            None => scatter_far(&mut self.job.targets, self.at, bytes)?,
         }
         self.job.count(bytes.len() as u64, from_cache);
         self.at = end;

@@ -6,6 +6,7 @@
 mod digest;
 mod donors;
 mod edges;
+mod feed;
 mod fetch;
 mod file;
 mod listed;

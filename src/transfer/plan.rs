@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::ModelFile;
 use crate::backends::Target;
+use crate::backends::nogds::Direct;
 use crate::backends::upload::Uplink;
 
 pub(crate) struct Plan {
@@ -37,6 +38,8 @@ pub(super) struct Job {
     pub is_repair: bool,
     /// Whether it is to be made from other files in the cache.
     pub has_donors: bool,
+    /// The read that has brought its bytes into its reader's buffer.
+    pub in_scratch: Option<Direct>,
     /// Where it goes when it is done, if the file is being hashed.
     pub hasher: Option<UnboundedSender<Job>>,
 }
@@ -110,6 +113,7 @@ impl Job {
             mismatches: 0,
             is_repair: false,
             has_donors: false,
+            in_scratch: None,
             hasher: None,
         }
     }

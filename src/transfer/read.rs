@@ -10,11 +10,12 @@ use std::sync::{Arc, Mutex};
 use mega_cache::Crc;
 use sha2::{Digest, Sha256};
 
+use super::feed::Feed;
 use super::file::{Cached, Local, Origin};
 use super::plan::Job;
 use super::{Goal, TRIES};
 use crate::backends::host::Buffer;
-use crate::backends::nogds::{Failure, Reader, Route, SCRATCH, SECTOR};
+use crate::backends::nogds::{Direct, Failure, Reader, Route, SCRATCH, SECTOR};
 use crate::manifest::Hash;
 use crate::runtime::locked;
 use crate::{Error, ErrorKind, Result};
@@ -24,46 +25,67 @@ pub(super) const PATIENCE: u8 = 3;
 
 pub(super) type Queue = Arc<Mutex<VecDeque<Job>>>;
 
-/// Why a reader stopped.
-pub(super) enum Pause {
-    QueueIsEmpty,
-    /// The reads are waiting for the disk, so more readers would help.
-    ReachedDisk,
-    /// The cache's copy of this block is no good.
-    Missing(Job),
+/// Why a reader stopped, if there were still jobs.
+#[derive(Default)]
+pub(super) struct Pause {
+    /// It has had to wait for the disk, so more readers would help.
+    pub reached_disk: bool,
+    /// The jobs whose blocks the cache has no good copy of.
+    pub missing: Vec<Job>,
 }
 
-pub(super) fn work(queue: &Queue, goal: Goal, report_disk: bool) -> Result<Pause> {
+/// Keeps up to `depth` reads under way. With `report_disk`, stops when it cannot.
+pub(super) fn work(queue: &Queue, goal: Goal, depth: usize, report_disk: bool) -> Result<Pause> {
     let (mut scratch, uplink) = (Buffer::with_len(SCRATCH)?, locked(queue).front().and_then(|job| job.uplink.clone()));
     let _near = uplink.and_then(|uplink| uplink.go_near());
-    loop {
-        let Some(mut job) = locked(queue).pop_front() else { return Ok(Pause::QueueIsEmpty) };
-        let file = job.file.clone();
-        if std::mem::take(&mut job.has_donors) {
-            if goal.tolerate(&file.context, file.fill_from_donors(job.block, &mut scratch))? != Some(true) {
-                return Ok(Pause::Missing(job));
-            } else if job.targets.is_empty() {
-                job.finish(true);
-                continue;
-            }
+    let (mut feed, mut pause) = (Feed::new(queue, goal, depth), Pause::default());
+    while let Some(job) = feed.next(&mut scratch)? {
+        let is_ahead = job.in_scratch.is_some();
+        match carry_out(job, goal, &mut scratch)? {
+            Ok(route) => pause.reached_disk |= report_disk && !is_ahead && !matches!(route, Route::PageCache),
+            Err(job) => pause.missing.push(job),
         }
-        let route = match (&file.origin, file.cached()) {
-            (Origin::Local(local), _) => read_local(&mut job, local, goal, &mut scratch)?,
-            (Origin::Remote(_), None) => return Ok(Pause::Missing(job)),
-            (Origin::Remote(_), Some(cached)) => match read_cached(&mut job, &cached, &mut scratch)? {
-                Some(route) => route,
-                None if file.tentative.get().is_some() => return Ok(Pause::Missing(job)),
-                None => return give_up_block(job, &cached, goal).map(Pause::Missing),
-            },
-        };
-        job.finish(file.as_remote().is_some());
-        if let Route::FellBack(error) = &route {
-            let message = format!("direct I/O failed for `{}` ({error}); reading through the page cache", file.label);
-            file.context.warn("direct", message);
+        if pause.reached_disk || !pause.missing.is_empty() {
+            feed.close();
         }
-        if report_disk && !matches!(route, Route::PageCache) {
-            return Ok(Pause::ReachedDisk);
+    }
+    Ok(pause)
+}
+
+/// Gives the job back if its block has to be fetched.
+fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Route, Job>> {
+    let file = job.file.clone();
+    if std::mem::take(&mut job.has_donors) {
+        if goal.tolerate(&file.context, file.fill_from_donors(job.block, scratch))? != Some(true) {
+            return Ok(Err(job));
+        } else if job.targets.is_empty() {
+            job.finish(true);
+            return Ok(Ok(Route::PageCache));
         }
+    }
+    let route = match (&file.origin, file.cached()) {
+        (Origin::Local(local), _) => read_local(&mut job, local, goal, scratch)?,
+        (Origin::Remote(_), None) => return Ok(Err(Job { in_scratch: None, ..job })),
+        (Origin::Remote(_), Some(cached)) => match read_cached(&mut job, &cached, scratch)? {
+            Some(route) => route,
+            None if file.tentative.get().is_some() => return Ok(Err(job)),
+            None => return give_up_block(job, &cached, goal).map(Err),
+        },
+    };
+    job.finish(file.as_remote().is_some());
+    if let Route::FellBack(error) = &route {
+        let message = format!("direct I/O failed for `{}` ({error}); reading through the page cache", file.label);
+        file.context.warn("direct", message);
+    }
+    Ok(Ok(route))
+}
+
+/// The direct read into a scratch buffer that `job` would start with, if any.
+pub(super) fn as_direct(job: &Job, goal: Goal) -> Option<Direct> {
+    match (&job.file.origin, job.file.cached()) {
+        _ if job.has_donors || job.uplink.is_some() => None,
+        (Origin::Local(local), _) => local.reader.as_direct(&local.file, local_range(job, is_unchecked(job, goal))?),
+        (Origin::Remote(_), cached) => cached.and_then(|it| it.reader.as_direct(it.entry.file(), job.range())),
     }
 }
 
@@ -76,6 +98,10 @@ fn read(
     scratch: &mut Buffer,
     see: &mut impl FnMut(u64, &[u8]),
 ) -> Result<Result<Route, Failure>> {
+    if let Some(read) = job.in_scratch.take().filter(|read| reader.has_planned(read, &range)) {
+        reader.deliver(range.start, &scratch[..read.len()], &mut job.targets, see);
+        return Ok(Ok(Route::Disk));
+    }
     let Some(uplink) = &job.uplink else { return Ok(reader.read(file, range, &mut job.targets, scratch, see)) };
     // A bad block is sent too. The good one follows it in the same stream, or the read fails.
     let (offset, len) = (range.start, (range.end - range.start) as usize);
@@ -87,16 +113,21 @@ fn read(
     })
 }
 
-/// With a manifest, the first read of a block takes all of it, to check it.
+/// Whether this is the first read of a local block that a manifest lists, which takes all of it, to check it.
+fn is_unchecked(job: &Job, goal: Goal) -> bool {
+    let is_wanted = !job.targets.is_empty() || goal == Goal::Cache { verify: true };
+    is_wanted && job.file.listed.as_ref().is_some_and(|listed| !listed.passed[job.block].load(Relaxed))
+}
+
+fn local_range(job: &Job, is_whole: bool) -> Option<Range<u64>> {
+    let wanted = || Some(job.targets.first()?.offset / SECTOR * SECTOR..job.targets.last()?.end());
+    if is_whole { Some(job.range()) } else { wanted() }
+}
+
 fn read_local(job: &mut Job, local: &Local, goal: Goal, scratch: &mut Buffer) -> Result<Route> {
     let (file, block, mut agrees) = (job.file.clone(), job.block, true);
-    let is_wanted = !job.targets.is_empty() || goal == Goal::Cache { verify: true };
-    let unchecked = file.listed.as_ref().filter(|listed| is_wanted && !listed.passed[block].load(Relaxed));
-    let range = match (job.targets.first(), job.targets.last()) {
-        _ if unchecked.is_some() => job.range(),
-        (Some(first), Some(last)) => first.offset / SECTOR * SECTOR..last.end(),
-        _ => return Ok(Route::PageCache),
-    };
+    let unchecked = file.listed.as_ref().filter(|_| is_unchecked(job, goal));
+    let Some(range) = local_range(job, unchecked.is_some()) else { return Ok(Route::PageCache) };
     let mut hash = unchecked.map(|_| Sha256::new());
     let mut see = |offset, bytes: &[u8]| {
         hash.iter_mut().for_each(|hash| file.context.meters.hashing.time(bytes.len(), || hash.update(bytes)));

@@ -36,7 +36,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(10);
 /// How often to try for its claims, in case it has died. This costs several system calls a block.
 const CLAIM_EVERY: Duration = Duration::from_millis(250);
 /// Enough reads of a block each to keep an NVMe drive busy.
-const DISK_READERS: usize = 16;
+const DISK_READS: usize = 16;
 
 /// One file's jobs, apart from those in the disk queue or in a request.
 struct Lane {
@@ -98,6 +98,7 @@ async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Resul
     let mut transfer = Transfer::new(context, goal);
     let may_cache = room::reserve(context, &plans, goal).await?;
     plans.into_iter().zip(may_cache).for_each(|(plan, may_cache)| transfer.add(plan, may_cache));
+    let total = transfer.missing as u64 * BLOCK_SIZE;
     let mut look = tokio::time::interval(LOOK_EVERY);
     look.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -112,7 +113,7 @@ async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Resul
             biased;
             Some(event) = transfer.tasks.join_next() => transfer.handle(joined(event)?),
             _ = look.tick(), if transfer.busy > 0 => transfer.look_at_busy(),
-            slot = context.client.link().slot(), if next.is_some() => transfer.request(next.unwrap_or_default(), slot)?,
+            slot = context.client.link().slot(total), if next.is_some() => transfer.request(next.unwrap_or_default(), slot)?,
             else => return transfer.finish().await,
         }
     }
@@ -197,19 +198,17 @@ impl Transfer {
 
     fn start_readers(&mut self) {
         // Readers for a GPU each need pinned memory, and that many outrun its bus.
-        let cores = if self.to_gpu { os::cores().min(DISK_READERS) } else { os::cores() };
-        let most = if self.reached_disk { cores.max(DISK_READERS) } else { cores };
-        let most = self
-            .context
-            .options
-            .tuning
-            .max_threads
-            .map_or(most, |set| if self.reached_disk { set } else { set.min(most) });
-        let room = most.min(Self::most_buffers(&self.context)).saturating_sub(self.readers);
+        let cores = if self.to_gpu { os::cores().min(DISK_READS) } else { os::cores() };
+        let (set, buffers) = (self.context.options.tuning.max_threads, Self::most_buffers(&self.context));
+        let at_once = set.unwrap_or(cores.max(DISK_READS)).min(buffers);
+        let most = if self.reached_disk { at_once } else { at_once.min(cores) };
+        // Each reader has one buffer more, for the block that it is checking.
+        let depth = (at_once / most.max(1)).min((buffers / most.max(1)).saturating_sub(1));
+        let room = most.saturating_sub(self.readers);
         let waiting = locked(&self.queue).len();
         for _ in 0..room.min(waiting) {
             let (queue, goal, report_disk) = (self.queue.clone(), self.goal, !self.reached_disk);
-            self.tasks.spawn_blocking(move || read::work(&queue, goal, report_disk).map(Event::Reader));
+            self.tasks.spawn_blocking(move || read::work(&queue, goal, depth, report_disk).map(Event::Reader));
             self.readers += 1;
         }
     }
@@ -218,11 +217,8 @@ impl Transfer {
         match event {
             Event::Reader(pause) => {
                 self.readers -= 1;
-                match pause {
-                    Pause::QueueIsEmpty => {}
-                    Pause::ReachedDisk => self.reached_disk = true,
-                    Pause::Missing(job) => self.add_missing(job),
-                }
+                self.reached_disk |= pause.reached_disk;
+                pause.missing.into_iter().for_each(|job| self.add_missing(job));
             }
             Event::Answered { lane, left } => {
                 self.lanes[lane].requests -= 1;
