@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use mega_cache::{Cache, Counts, Hold, ModelId};
-use mega_remote::{Client, Settings};
+use mega_remote::{Client, Meter, Settings};
 
 use crate::backends::destination::Destination;
 use crate::runtime::{Process, Task, blocking, locked};
@@ -38,6 +38,8 @@ pub(crate) struct Context {
     pub client: Client,
     pub process: &'static Process,
     pub meters: Arc<Meters>,
+    /// See [`Context::tentative`].
+    pub is_tentative: bool,
     /// The store that was last found to be down, and when.
     pub outage: Mutex<Option<(String, Instant)>>,
     pub from_cache: AtomicU64,
@@ -55,7 +57,8 @@ pub(crate) struct Context {
 #[derive(Default)]
 struct Warnings {
     topics: HashSet<String>,
-    unread: Vec<String>,
+    /// Each with its topic.
+    unread: Vec<(String, String)>,
 }
 
 impl Context {
@@ -74,14 +77,31 @@ impl Context {
             retry_timeout: options.retry_timeout.unwrap_or(RETRY_TIMEOUT),
             connect_timeout: options.retry_timeout.unwrap_or(Duration::from_secs(3)),
         };
-        let context = Self {
-            cache: Cache::new(&options.resolved_cache_dir()?, options.cache_limit, options.stall_timeout),
+        let cache = Cache::new(&options.resolved_cache_dir()?, options.cache_limit, options.stall_timeout);
+        let client = Client::new(settings, meters.network.clone());
+        let context = Self::with(options, budget, cache, client, Process::current()?, meters, began);
+        context.options.tuning.warnings.iter().for_each(|warning| context.warn(warning, warning));
+        Ok(context)
+    }
+
+    fn with(
+        options: Options,
+        budget: u64,
+        cache: Cache,
+        client: Client,
+        process: &'static Process,
+        meters: Arc<Meters>,
+        began: Instant,
+    ) -> Self {
+        Self {
             options,
             budget,
-            client: Client::new(settings, meters.network.clone()),
+            cache,
+            client,
+            process,
             meters,
+            is_tentative: false,
             outage: Mutex::default(),
-            process: Process::current()?,
             from_cache: AtomicU64::new(0),
             repairs: AtomicU64::new(0),
             reported: Mutex::default(),
@@ -90,9 +110,23 @@ impl Context {
             destinations: Default::default(),
             began,
             warnings: Mutex::default(),
-        };
-        context.options.tuning.warnings.iter().for_each(|warning| context.warn(warning, warning));
-        Ok(context)
+        }
+    }
+
+    /// For work on the version that was cached last, which may turn out not to be wanted. It is offline, mends nothing,
+    /// and keeps its calls, progress and warnings to itself until it is [adopted](Self::adopt).
+    pub fn tentative(&self) -> Self {
+        let options = Options { offline: true, ..self.options.clone() };
+        let meters = Arc::new(Meters { calls: Meter::new(self.began, false), ..Meters::clone(&self.meters) });
+        let (cache, client) = (self.cache.clone(), self.client.clone());
+        Self { is_tentative: true, ..Self::with(options, self.budget, cache, client, self.process, meters, self.began) }
+    }
+
+    /// Takes over what `tentative` has read and warned of.
+    pub fn adopt(&self, tentative: &Self) {
+        self.from_cache.fetch_add(tentative.from_cache.load(Relaxed), Relaxed);
+        self.meters.calls.add_bytes(tentative.meters.calls.read().bytes);
+        locked(&tentative.warnings).unread.iter().for_each(|(topic, message)| self.warn(topic, message));
     }
 
     /// The backends for `device`, which are started on first use.
@@ -146,6 +180,9 @@ impl Context {
 
     /// Adds `counts` to the cache's counters, with the bytes and repairs since the last time.
     pub fn report(&self, counts: Counts) {
+        if self.is_tentative {
+            return;
+        }
         let mut reported = locked(&self.reported);
         let now = [self.from_cache.load(Relaxed), self.client.link().traffic().bytes];
         let [read_bytes, fetched_bytes] = [0, 1].map(|kind| now[kind] - reported[kind]);
@@ -162,8 +199,10 @@ impl Context {
         let mut warnings = locked(&self.warnings);
         if warnings.topics.insert(topic.into()) {
             let message = crate::error::printable(message.as_ref());
-            tracing::warn!("{message}");
-            warnings.unread.push(message);
+            if !self.is_tentative {
+                tracing::warn!("{message}");
+            }
+            warnings.unread.push((topic.into(), message));
         }
     }
 
@@ -184,7 +223,7 @@ impl Context {
     }
 
     pub fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(&mut locked(&self.warnings).unread)
+        locked(&self.warnings).unread.drain(..).map(|(_, message)| message).collect()
     }
 
     pub fn stats(&self) -> Stats {

@@ -36,6 +36,7 @@ mod push;
 mod ranges;
 mod runtime;
 mod save;
+mod stage;
 mod stats;
 mod tensor;
 mod transfer;
@@ -49,9 +50,9 @@ pub use loader::Loader;
 pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
 pub use mega_drivers::mapping::Registrations;
 pub use model::{
-    Audit, Compression, ConvertOptions, Converted, Damage, DeviceView, Distrust, Exchange, File, Format, HeldFolder,
-    Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, ShardMetadata, Signature, Source,
-    TensorStream,
+    Audit, Chooser, Compression, ConvertOptions, Converted, Damage, DeviceView, Distrust, Exchange, File, Format,
+    HeldFolder, Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, ShardMetadata,
+    Signature, Source, TensorStream,
 };
 pub use options::{Backend, DirectIo, Options};
 pub use push::{PushAction, PushOptions, Pushed, PushedFile};

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use crate::context::Context;
 use crate::model::Need;
 use crate::{
-    Audit, Backend, Cache, ConvertOptions, Converted, Device, Error, ErrorKind, Exchange, File, HeldFolder, Loaded,
-    Model, Options, PrefetchOptions, Progress, PushOptions, Pushed, ReadOptions, Result, Source, Stats, Tensor,
+    Audit, Backend, Cache, Chooser, ConvertOptions, Converted, Device, Error, ErrorKind, Exchange, File, HeldFolder,
+    Loaded, Model, Options, PrefetchOptions, Progress, PushOptions, Pushed, ReadOptions, Result, Source, Stats, Tensor,
 };
 
 /// Opens, loads and prefetches models. Clones share connections, credentials and statistics.
@@ -57,7 +57,8 @@ impl Loader {
 
     /// Reads all of a model's tensors. If it is replaced or arrives damaged, starts over once.
     pub async fn load(&self, source: impl Into<Source>, options: ReadOptions) -> Result<Loaded> {
-        self.load_with(source, options, |model| model.tensors().map(|info| info.name.clone()).collect(), true).await
+        self.load_with(source, options, |model| model.tensors().map(|info| info.name.clone()).collect(), Chooser::All)
+            .await
     }
 
     /// The same for the tensors that `choose` names. It is called again after starting over.
@@ -67,17 +68,17 @@ impl Loader {
         options: ReadOptions,
         choose: impl FnMut(&Model) -> Vec<String>,
     ) -> Result<Loaded> {
-        self.load_with(source, options, choose, false).await
+        self.load_with(source, options, choose, Chooser::Unknown).await
     }
 
-    /// If `choose` `is_pure`, it may first be asked about the cached version, which lets a restart read ahead.
+    /// The same, faster for what is known of `choose`.
     #[doc(hidden)]
     pub async fn load_with(
         &self,
         source: impl Into<Source>,
         options: ReadOptions,
         mut choose: impl FnMut(&Model) -> Vec<String>,
-        is_pure: bool,
+        chooser: Chooser,
     ) -> Result<Loaded> {
         let (source, mut first) = (self.staged(source), true);
         self.context.check_process()?;
@@ -87,7 +88,7 @@ impl Loader {
         }
         loop {
             // Starting a GPU takes about as long as finding the model, and a missing one is reported at once.
-            let load = Model::load(&self.context, source.clone(), options, &mut choose, is_pure);
+            let load = Model::load(&self.context, source.clone(), options, &mut choose, chooser);
             let loaded = tokio::try_join!(self.prepare(options.device), load).map(|((), loaded)| loaded);
             if !(std::mem::take(&mut first) && is_worth_repeating(&loaded)) {
                 return loaded;

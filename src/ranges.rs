@@ -13,6 +13,12 @@ pub(crate) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Option<(Range<usize>, R
     (from < to).then(|| (within(a), within(b)))
 }
 
+/// Whether `range` overlaps any of `sorted`, which are in order and apart.
+pub(crate) fn touches(sorted: &[Range<u64>], range: &Range<u64>) -> bool {
+    let next = sorted.get(sorted.partition_point(|other| other.end <= range.start));
+    next.is_some_and(|next| overlap(next, range).is_some())
+}
+
 /// Sorts `ranges`, and joins those that are at most `gap` apart.
 pub(crate) fn merge(mut ranges: Vec<Range<u64>>, gap: u64) -> Vec<Range<u64>> {
     ranges.retain(|range| !range.is_empty());

@@ -118,6 +118,7 @@ impl Stats {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Meters {
     pub calls: Arc<Meter>,
     pub network: Arc<Meter>,

@@ -43,7 +43,8 @@ pub(crate) fn is_scratch_name(name: &str) -> bool {
 
 /// Deletes a file or a folder, if it is there.
 pub(crate) fn remove(path: &Path) -> io::Result<()> {
-    let removed = fs::remove_file(path).or_else(|e| if path.is_dir() { fs::remove_dir_all(path) } else { Err(e) });
+    let is_folder = |error: &io::Error| error.kind() != ErrorKind::NotFound && path.is_dir();
+    let removed = fs::remove_file(path).or_else(|e| if is_folder(&e) { fs::remove_dir_all(path) } else { Err(e) });
     removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 

@@ -43,7 +43,7 @@ pub use os::{Disk, disk};
 pub use seal::{Seal, Unsealed};
 pub use space::{Shortfall, Want};
 pub use survey::{Model, Survey};
-pub use table::{BLOCK_SIZE, Crc, Fill, block_count, block_range};
+pub use table::{BLOCK_SIZE, Crc, Fill, block_count, block_range, blocks_of};
 pub use writer::{Claim, Writer};
 
 /// The folder below the cache's root that holds this version of the layout.

@@ -21,6 +21,11 @@ pub fn block_range(size: u64, block: usize) -> Range<u64> {
     start..size.min(start + BLOCK_SIZE)
 }
 
+/// The blocks that hold some of `range`.
+pub fn blocks_of(range: &Range<u64>) -> Range<usize> {
+    if range.is_empty() { 0..0 } else { (range.start / BLOCK_SIZE) as usize..block_count(range.end) }
+}
+
 /// How many bytes the stored `rows` list.
 pub(crate) fn filled(rows: &[u8], size: u64) -> u64 {
     let rows = rows.as_chunks().0.iter().take(block_count(size)).enumerate();

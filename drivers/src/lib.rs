@@ -63,6 +63,36 @@ pub enum Staged<'a> {
     Device(DeviceSlice<'a>),
 }
 
+/// Memory to be written.
+pub enum Room<'a> {
+    /// On the host.
+    Host(&'a mut [u8]),
+    /// On a GPU.
+    Device(DeviceSlice<'a>),
+}
+
+impl Room<'_> {
+    /// Copies `source`, of the same length, here. A copy within a GPU is only started: see [`cuda::Gpu::finish_copies`].
+    pub fn fill(self, source: Staged<'_>) -> Result<()> {
+        match (self, source) {
+            (Self::Host(room), Staged::Host(bytes)) => room.copy_from_slice(bytes),
+            (Self::Host(room), Staged::Device(slice)) => slice.read(room)?,
+            (Self::Device(room), Staged::Host(bytes)) => room.gpu().write(&[(room, bytes)])?,
+            (Self::Device(room), Staged::Device(slice)) => room.start_copy(slice)?,
+        }
+        Ok(())
+    }
+}
+
+impl<'a> From<Room<'a>> for Staged<'a> {
+    fn from(room: Room<'a>) -> Self {
+        match room {
+            Room::Host(bytes) => Self::Host(bytes),
+            Room::Device(slice) => Self::Device(slice),
+        }
+    }
+}
+
 /// Takes a span's number in its batch, and its bytes. It must be done with them when it returns.
 pub type Place<'a> = dyn FnMut(usize, Staged<'_>) -> Result<()> + 'a;
 

@@ -14,8 +14,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use mega_loader::{
-    Compression, ConvertOptions, Cut, Distrust, Error, Options, PrefetchOptions, PushOptions, ReadOptions, Signature,
-    Source, TensorInfo, TensorStream, block_on_with,
+    Chooser, Compression, ConvertOptions, Cut, Distrust, Error, Options, PrefetchOptions, PushOptions, ReadOptions,
+    Signature, Source, TensorInfo, TensorStream, block_on_with,
 };
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
@@ -180,7 +180,8 @@ impl Loader {
                 })
             })
         };
-        let loaded = wait(py, self.loader.load_with(self.source(sources), self.reading, choose, is_pure));
+        let chooser = if is_pure { Chooser::All } else { Chooser::Unknown };
+        let loaded = wait(py, self.loader.load_with(self.source(sources), self.reading, choose, chooser));
         match raised.filter(|error| loaded.is_ok() || !error.is_instance_of::<PyException>(py)) {
             Some(error) => Err(error),
             None => Ok(loaded?.tensors.into_iter().map(Tensor::new).collect()),

@@ -15,7 +15,7 @@ const LARGEST_REQUEST: u64 = 32 << 20;
 /// The request size until a connection's speed is known.
 const FIRST_REQUEST: u64 = 8 << 20;
 const SMALL_REQUEST: u64 = 64 << 10;
-/// A large transfer gets this many requests at once. With fewer, its cores wait whenever several replies end together.
+/// A large model gets this many requests at once. With fewer, its cores wait whenever several replies end together.
 const MANY: u64 = 48;
 /// It needs this much for each, so that what a kill loses in their socket buffers stays a small part of it.
 const BYTES_PER_SLOT: u64 = 24 << 20;
@@ -143,7 +143,7 @@ impl Link {
         Traffic { bytes: self.bytes.load(Relaxed), ..self.state().traffic }
     }
 
-    /// Waits for room for one more range request of a transfer that fetches `total` bytes. Safe to cancel.
+    /// Waits for room for one more range request for a model of `total` bytes. Safe to cancel.
     pub async fn slot(self: &Arc<Self>, total: u64) -> Slot {
         self.slot_among((total / BYTES_PER_SLOT).min(MANY) as usize).await
     }
@@ -168,7 +168,7 @@ impl Link {
         let window = state.window.get_or_insert_with(|| Window::new(self.most, latency, now));
         let least = if traffic.throttled == 0 { least.min(self.most) } else { 0 };
         if active >= window.limit().max(least) && least < 4 * FEW {
-            window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency);
+            window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency, least);
         }
         let free = active < window.limit().max(least) && state.paid_until.is_none_or(|until| until <= now);
         state.active += usize::from(free);

@@ -70,7 +70,7 @@ impl Place {
 
     /// Whether every file has a hash, and a source means one commit.
     pub fn has_commits(&self) -> bool {
-        self.store.pins_by_listing()
+        self.store.has_commits()
     }
 
     /// The folder that holds this place, and its name there. `None` if it is spelled as a folder.
@@ -132,7 +132,7 @@ impl Place {
     /// The current version of the file `name` in this folder.
     pub async fn stat(&self, name: &str) -> Result<ObjectInfo> {
         let file = self.join(name);
-        let found = match file.split().filter(|_| self.store.pins_by_listing()) {
+        let found = match file.split().filter(|_| self.store.has_commits()) {
             Some((folder, last)) => {
                 let listed = folder.list().await?.unwrap_or_default().files.into_iter().find(|info| info.name == last);
                 let message = format!("`{file}` was not found{}", file.whereabouts());

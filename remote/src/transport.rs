@@ -130,7 +130,7 @@ fn extra_certificates() -> Result<Vec<Certificate>> {
     Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(root_cause(&error)))
 }
 
-/// The variable that names a proxy for `url`, unless NO_PROXY exempts it.
+/// The variable that names a proxy for `url`.
 fn proxy_setting(url: &Url) -> Option<String> {
     let names = [format!("{}_proxy", url.scheme()), "all_proxy".into()].into_iter();
     names.flat_map(|name| [name.to_ascii_uppercase(), name]).find(|name| variable(name).is_some())
@@ -183,7 +183,7 @@ pub(crate) fn failure(subject: &str, url: &Url, error: reqwest::Error) -> Error 
             let address = proxy_url(&name).map(|proxy| origin(&proxy))?;
             Some(format!("check the proxy {address} in {name}, or add the host to NO_PROXY; else "))
         };
-        let proxy = proxy_setting(url).and_then(advise);
+        let proxy = proxy_setting(url).filter(|_| !is_exempt(url)).and_then(advise);
         let hint = proxy.unwrap_or_default() + &broken.hint;
         let message = format!("cannot connect to {} for `{subject}`: {cause}", origin(url));
         Error { message, hint, ..broken.retry(Retry::Unconnected) }

@@ -67,8 +67,8 @@ impl Window {
         latency * 3 / 2 + Duration::from_millis(20)
     }
 
-    /// Call this often while there is more work than the limit lets through.
-    pub fn observe(&mut self, now: Instant, totals: Traffic, latency: Duration) {
+    /// Call this often while there is more work than the limit lets through. At least `least` go anyway.
+    pub fn observe(&mut self, now: Instant, totals: Traffic, latency: Duration, least: usize) {
         if now - std::mem::replace(&mut self.last_seen, now) > IDLE {
             (self.before, self.measuring, self.settled) = (None, None, now + Self::settling(latency));
             self.was_well = now;
@@ -99,7 +99,7 @@ impl Window {
             _ if is_starved => (self.limit, self.no_growth_until) = (self.limit / 2, now + HOLD),
             _ if rate > 0.0 && growth > WORTHWHILE && now >= self.no_growth_until && self.limit < self.most => {
                 self.before = Some((self.limit, rate));
-                self.limit = self.most.min((self.limit as f64 * growth).ceil() as usize);
+                self.limit = self.most.min((self.limit.max(least) as f64 * growth).ceil() as usize);
             }
             _ => {}
         }
@@ -119,7 +119,7 @@ mod tests {
             totals.bytes += rate(window.limit().min(accepts) as u64) * 10_000;
             totals.requests += window.limit() as u64;
             totals.throttled += window.limit().saturating_sub(accepts) as u64;
-            window.observe(start + Duration::from_millis(10) * step, totals, latency);
+            window.observe(start + Duration::from_millis(10) * step, totals, latency, 0);
             window.limit()
         };
         (1..=steps).map(step).collect()
@@ -146,7 +146,7 @@ mod tests {
         for step in 1..300 {
             // Throughput that rises for other reasons must not be taken for the limit's doing.
             (totals.bytes, totals.busy) = (totals.bytes + u64::from(step * step), Duration::from_millis(10) * step);
-            window.observe(start + totals.busy, totals, latency);
+            window.observe(start + totals.busy, totals, latency, 0);
             assert!(window.limit() <= 90);
         }
         assert_eq!(window.limit(), FEW);

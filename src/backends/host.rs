@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::ranges::length;
 use crate::{Error, ErrorKind, Result, os};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -101,8 +102,7 @@ impl Buffer {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             free_from = range.end;
-            let (start, len) =
-                (map.as_mut_ptr().wrapping_add(range.start as usize), (range.end - range.start) as usize);
+            let (start, len) = (map.as_mut_ptr().wrapping_add(range.start as usize), length(range) as usize);
             Ok(Self { start, len, home: Home::Owner(Box::new(map.clone())) })
         };
         ranges.iter().map(view).collect()

@@ -4,22 +4,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use mega_drivers::Staged;
-use mega_drivers::cuda::{DeviceMemory, DeviceSlice, Gpu, Idle};
+use mega_drivers::cuda::{DeviceMemory, Gpu, Idle};
+use mega_drivers::{Room, Staged};
 
 use super::host::Buffer;
+use crate::ranges::length;
 use crate::{Device, Result};
 
 #[derive(Debug)]
 pub(crate) enum Memory {
     Host(Buffer),
     Gpu(DeviceMemory),
-}
-
-/// Memory to be written.
-pub(crate) enum Room<'a> {
-    Host(&'a mut [u8]),
-    Device(DeviceSlice<'a>),
 }
 
 impl Memory {
@@ -49,7 +44,7 @@ impl Memory {
     }
 
     pub fn len(&self) -> usize {
-        (self.addresses().end - self.addresses().start) as usize
+        length(&self.addresses()) as usize
     }
 
     pub fn part(&self, range: Range<usize>) -> Staged<'_> {
@@ -156,18 +151,5 @@ impl Window {
             }
             Memory::Gpu(memory) => Room::Device(memory.all().part(start..start + part.len())),
         }
-    }
-}
-
-impl Room<'_> {
-    /// Copies `source`, of the same length, here. A copy within a GPU is only started: see [`Gpu::finish_copies`].
-    pub fn fill(self, source: Staged<'_>) -> mega_drivers::Result<()> {
-        match (self, source) {
-            (Self::Host(room), Staged::Host(bytes)) => room.copy_from_slice(bytes),
-            (Self::Host(room), Staged::Device(slice)) => slice.read(room)?,
-            (Self::Device(room), Staged::Host(bytes)) => room.gpu().write(&[(room, bytes)])?,
-            (Self::Device(room), Staged::Device(slice)) => room.start_copy(slice)?,
-        }
-        Ok(())
     }
 }

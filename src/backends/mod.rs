@@ -12,7 +12,8 @@ pub(crate) mod write;
 
 use std::ops::Range;
 
-use memory::{Room, Window};
+use mega_drivers::Room;
+use memory::Window;
 
 use crate::ranges::overlap;
 

@@ -167,7 +167,7 @@ fn read_buffered(
         })
     };
     if targets.is_empty() {
-        return read(range.start, &mut scratch[..(range.end - range.start) as usize]);
+        return read(range.start, &mut scratch[..length(&range) as usize]);
     }
     let mut at = range.start;
     for target in targets.iter_mut().map(Some).chain([None]) {

@@ -10,6 +10,7 @@ use mega_drivers::{Driver, Error, Result, Shape, Staged};
 
 use super::upload::Uplink;
 use super::{Target, overlaps, scatter};
+use crate::ranges::length;
 use crate::runtime::locked;
 
 /// Reading past a gap this small is cheaper than another request.
@@ -104,7 +105,7 @@ impl<D: Driver> Engine for Pool<D> {
 fn place(targets: &mut [Target], span: &Range<u64>, staged: Staged<'_>) -> Result<()> {
     match staged {
         Staged::Host(bytes) => scatter(targets, span.start, bytes),
-        Staged::Device(slice) => overlaps(targets, span.start, (span.end - span.start) as usize)
+        Staged::Device(slice) => overlaps(targets, span.start, length(span) as usize)
             .try_for_each(|(room, part)| room.fill(Staged::Device(slice.part(part))))
             .and(slice.gpu().finish_copies()),
     }
@@ -153,7 +154,7 @@ mod tests {
             for Batch { spans, mut targets, .. } in cut(0, targets, shape) {
                 assert!((1..=shape.batch).contains(&spans.len()));
                 for span in spans {
-                    let len = span.end - span.start;
+                    let len = length(&span);
                     assert!(span.start % 4096 == 0 && (1..=shape.span).contains(&len) && span.end <= end);
                     covered +=
                         overlaps(&mut targets, span.start, len as usize).map(|(_, part)| part.len()).sum::<usize>();

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use mega_cache::BLOCK_SIZE;
+use mega_drivers::Room;
 use mega_drivers::cuda::{Gpu, Pinned};
 
-use super::memory::Room;
 use super::{Target, overlaps};
 use crate::Result;
 use crate::os::numa::{Node, Visit};

@@ -6,10 +6,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mega_cache::BLOCK_SIZE;
-use mega_drivers::cufile::{Gds, Staging};
+use mega_drivers::Room;
+use mega_drivers::cufile::Gds;
 use mega_drivers::{Driver, Staged};
 
-use super::memory::{Memory, Room};
+use super::memory::Memory;
 use super::staged::Pool;
 use crate::ranges::overlap;
 use crate::{Error, Result, os};
@@ -65,7 +66,7 @@ impl<'a> Contents<'a> {
         let (gds, shape, failure) = (&pool.driver, pool.driver.shape(), OnceLock::new());
         let (file, spans) = (gds.open(file, "".as_ref())?, self.spans(shape.span));
         pool.share(spans.chunks(shape.batch).collect(), |lane, spans| {
-            let fill = |number: usize, staging: Staging<'_>| self.gather(&spans[number], staging);
+            let fill = |number: usize, staging: Room<'_>| self.gather(&spans[number], staging);
             if failure.get().is_none() && !stop.load(Relaxed) {
                 let written = pool.on_lane(lane, |lane| gds.write(lane, &file, spans, fill));
                 written.unwrap_or_else(|error| drop(failure.set(error)));
@@ -74,11 +75,11 @@ impl<'a> Contents<'a> {
         Ok(failure.into_inner().map_or(Ok(()), Err)?)
     }
 
-    fn gather(&self, span: &Range<u64>, staging: Staging<'_>) -> mega_drivers::Result<()> {
+    fn gather(&self, span: &Range<u64>, staging: Room<'_>) -> mega_drivers::Result<()> {
         let mut sources = self.sources(span);
         match staging {
-            Staging::Host(bytes) => sources.try_for_each(|(source, part)| Room::Host(&mut bytes[part]).fill(source)),
-            Staging::Device(slice) => sources
+            Room::Host(bytes) => sources.try_for_each(|(source, part)| Room::Host(&mut bytes[part]).fill(source)),
+            Room::Device(slice) => sources
                 .try_for_each(|(source, part)| Room::Device(slice.part(part)).fill(source))
                 .and(slice.gpu().finish_copies()),
         }

@@ -7,7 +7,6 @@ use serde_json::json;
 
 use super::args::CacheCommand;
 use super::commands::{Report, Session, counted};
-use super::{FAILED, console};
 use crate::error::{printable, size};
 use crate::{CacheAudit, CachedModel, PruneOptions, Removal, Result};
 
@@ -58,17 +57,14 @@ fn removal(removal: &Removal, is_dry_run: bool) -> (serde_json::Value, String) {
 }
 
 fn audit(audit: &CacheAudit) -> (Report, u8) {
-    let (mut json, mut text) = (json!(audit), String::new());
+    let (json, mut text) = (json!(audit), String::new());
     for damage in &audit.damaged {
         let (state, blocks) = (if damage.repaired { "repaired" } else { "damaged" }, damage.blocks as u64);
         let line = format!("{state}: {} of {} in {}", counted(blocks, "block"), damage.file, damage.source);
         text += &format!("{} ({})\n", printable(&line), damage.version);
     }
     text += &format!("checked {}{}\n", size(audit.checked), if audit.damaged.is_empty() { ", all good" } else { "" });
-    let Err(error) = audit.check() else { return (Report { json, text }, 0) };
-    console::complain(&error);
-    json["error"] = json!(error);
-    (Report { json, text }, FAILED)
+    Report { json, text }.ending(audit.check().err())
 }
 
 fn table(models: &[CachedModel]) -> String {

@@ -1,24 +1,35 @@
-//! Each command, and what it prints.
+//! What all commands share, and load, prefetch, inspect and convert.
 
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+use super::FAILED;
 use super::args::{Common, Convert, Load, Prefetch};
-use super::console::Console;
+use super::console::{Console, complain};
 use super::list::{self, Wanted};
 use crate::error::{printable, size, some_of};
 use crate::runtime::{Process, all, blocking};
 use crate::{
-    Backend, ConvertOptions, Device, Error, GdsMode, Loader, Model, Pattern, ReadOptions, Result, Route, Stage, Stats,
-    Tensor, TensorInfo, block_on, os,
+    Backend, Chooser, ConvertOptions, Device, Error, GdsMode, Loader, Model, Pattern, ReadOptions, Result, Route,
+    Stage, Stats, Tensor, TensorInfo, block_on, os,
 };
 
 /// A result, for programs and for people.
 pub(super) struct Report {
     pub json: Value,
     pub text: String,
+}
+
+impl Report {
+    /// With the exit status, for a command that has a result to show even if it has failed.
+    pub fn ending(mut self, failure: Option<Error>) -> (Self, u8) {
+        let Some(error) = failure else { return (self, 0) };
+        complain(&error);
+        self.json["error"] = json!(error);
+        (self, FAILED)
+    }
 }
 
 /// What a command runs with.
@@ -39,8 +50,13 @@ impl Session<'_> {
                 .filter(|name| Pattern::choose(&arguments.include, name))
                 .collect()
         };
-        let loaded =
-            self.console.watch(self.loader.load_with(self.common.source(&arguments.source), options, choose, true))?;
+        let chooser = if arguments.include.is_empty() { Chooser::All } else { Chooser::Pure };
+        let loaded = self.console.watch(self.loader.load_with(
+            self.common.source(&arguments.source),
+            options,
+            choose,
+            chooser,
+        ))?;
         if loaded.tensors.is_empty() && !arguments.include.is_empty() {
             return Err(Pattern::unmatched(&arguments.include));
         }

@@ -110,7 +110,7 @@ fn examine_cache(checks: &mut Checks, cache: &Path) -> Option<Sample> {
     let failed = |action| move |error| Error::io(action, folder.display(), &error).with_hint(MOVE);
     let filesystem =
         mega_cache::disk(folder).map(|disk| (os::filesystem_type(folder), disk.free)).map_err(failed("read"));
-    let path = folder.join(format!(".mega-doctor-{}", std::process::id()));
+    let path = folder.join(format!(".mega-doctor-{:016x}", fastrand::u64(..)));
     let sample = File::options().read(true).write(true).create_new(true).open(&path).map(|file| Sample { path, file });
     let sample =
         sample.and_then(|sample| os::write_at(&sample.file, &SAMPLE, 0).map(|()| sample)).map_err(failed("write to"));

@@ -4,12 +4,9 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::FAILED;
 use super::args::Push;
 use super::commands::{Report, Session, counted};
-use super::console::complain;
-use crate::error::printable;
-use crate::error::size;
+use crate::error::{printable, size};
 use crate::{PushAction, PushOptions, Result};
 
 impl Session<'_> {
@@ -47,19 +44,16 @@ impl Session<'_> {
     pub fn verify(mut self, source: &Path) -> Result<(Report, u8)> {
         let audit = self.console.watch(self.loader.verify(self.common.source(source)))?;
         let (failure, mut text) = (audit.check().err(), String::new());
-        let mut json = json!({
+        let json = json!({
             "verified": failure.is_none(), "files": audit.files, "damaged": audit.damaged, "stats": self.loader.stats(),
         });
         for damage in &audit.damaged {
             text += &format!("{} {}\n", printable(&damage.file), damage.problem);
             text.extend(damage.tensors.iter().map(|tensor| format!("  {}\n", printable(tensor))));
         }
-        let Some(error) = failure else {
+        if failure.is_none() {
             text += &format!("verified {}\n", counted(audit.files.len() as u64, "file"));
-            return Ok((Report { json, text }, 0));
-        };
-        complain(&error);
-        json["error"] = json!(error);
-        Ok((Report { json, text }, FAILED))
+        }
+        Ok(Report { json, text }.ending(failure))
     }
 }

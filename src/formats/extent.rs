@@ -90,7 +90,7 @@ impl Extent {
     }
 
     /// Whether it is stored as it lies in memory.
-    pub fn is_plain(&self) -> bool {
+    pub(super) fn is_plain(&self) -> bool {
         self.codec == Codec::None && self.shuffle.is_none()
     }
 

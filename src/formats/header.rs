@@ -9,7 +9,7 @@ use std::ops::Range;
 use serde_json::{Map, Value};
 
 use super::{Checksum, Extent, Parsed, Stop, View};
-use crate::ranges::{clash, overlap};
+use crate::ranges::{clash, touches};
 use crate::{Dtype, TensorInfo};
 
 /// The most that the tensors in a file of `size` bytes may take. Compression and views could ask for any amount.
@@ -47,7 +47,7 @@ pub(crate) struct Header {
     pub warning: Option<String>,
     /// From the start of the first extent to the end of the last.
     pub data: Range<u64>,
-    /// The header's length in the file.
+    /// Roughly the bytes that were parsed: for a ZIP archive, its inflated pickle and its directory.
     pub len: u64,
 }
 
@@ -112,10 +112,7 @@ impl Header {
 
     /// The names of the tensors whose storages have bytes in `ranges`, which are in order and apart.
     pub fn tensors_in(&self, ranges: &[Range<u64>]) -> Vec<String> {
-        let is_hit = |extent: &Extent| {
-            let next = ranges.get(ranges.partition_point(|range| range.end <= extent.range.start));
-            next.is_some_and(|range| overlap(range, &extent.range).is_some())
-        };
+        let is_hit = |extent: &Extent| touches(ranges, &extent.range);
         let hit = self.tensors.iter().filter(|stored| self.extents[stored.extents.clone()].iter().any(is_hit));
         hit.map(|stored| stored.info.name.clone()).collect()
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::ranges::length;
 use crate::{Dtype, TensorInfo};
 
 /// A gap that is no larger than a page is cheaper to read than to pass over.
@@ -46,7 +47,7 @@ pub(crate) struct View {
 
 impl View {
     pub fn bytes(range: Range<u64>) -> Self {
-        Self { offset: range.start, axes: vec![Axis { len: range.end - range.start, stride: 1 }], width: 1, flip: 0 }
+        Self { offset: range.start, axes: vec![Axis { len: length(&range), stride: 1 }], width: 1, flip: 0 }
     }
 
     /// All of a storage. If rows do not end on whole bytes, it has no grid but the bytes.

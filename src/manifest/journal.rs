@@ -29,7 +29,8 @@ pub(crate) struct Journal {
     pub lease_ms: u64,
     /// Makes each renewal a change.
     pub beat: u64,
-    /// The files that may have uploads under way. Each is listed before its upload begins.
+    /// The files that may have uploads under way. Each is listed before its upload begins. In a local folder, the
+    /// files that the push adds, which the next deletes if it lacks them.
     pub files: BTreeMap<String, Staged>,
     /// The files to delete after the commit.
     pub stale: BTreeSet<String>,

@@ -1,7 +1,7 @@
 //! A restart reads the cached version while the store is being asked whether that is still the current one.
 //!
-//! The read is tentative: it fetches, repairs and records nothing, and is no call, hit or progress. Its tensors are used
-//! only if the real open finds the same files. After any failure of its own, the real model is read as usual.
+//! The read has a [tentative](Context::tentative) context. Its tensors are used only if the real open finds the same files.
+//! After any failure of its own, the real model is read as usual.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -17,6 +17,18 @@ use crate::{Backend, Device, Result};
 const LONGEST_STOP: Duration = Duration::from_secs(2);
 const REPORT_EVERY: Duration = Duration::from_millis(50);
 
+/// What is known of the function that names the tensors to load. Not part of the stable interface.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chooser {
+    /// It must be asked only about the version that is loaded.
+    Unknown,
+    /// It may be asked about any.
+    Pure,
+    /// It is pure, and names all.
+    All,
+}
+
 struct Ahead {
     guess: Model,
     /// Of the tensors.
@@ -28,11 +40,18 @@ impl Model {
     /// Opens `source`, and reads the tensors that `choose` names. A read ahead asks it about the cached version first.
     pub(crate) async fn load(
         context: &Arc<Context>,
-        source: Source,
+        mut source: Source,
         options: ReadOptions,
         choose: &mut impl FnMut(&Self) -> Vec<String>,
-        may_read_ahead: bool,
+        chooser: Chooser,
     ) -> Result<Loaded> {
+        let settings = &context.options;
+        let is_copied = matches!(settings.backend, Backend::Auto | Backend::NoGds) && !options.borrow;
+        let is_plain = is_copied && !options.verify && settings.trusted_roots.is_none() && !settings.offline;
+        source.selection.is_wanted_whole = is_plain && chooser == Chooser::All;
+        // A GPU takes longer to start than the store does to answer.
+        let may_read_ahead =
+            is_plain && chooser != Chooser::Unknown && options.device == Device::Cpu && source.addresses.len() == 1;
         let open = context.meters.call("open", Self::open(context.clone(), source.clone(), Need::Weights));
         let opening = context.spawn(open)?;
         let ahead = if may_read_ahead { Ahead::start(context, source, options, choose).await } else { None };
@@ -45,10 +64,6 @@ impl Model {
         model.read(&choose(&model), options).await
     }
 
-    pub(super) fn is_tentative(&self) -> bool {
-        self.0.shards.first().is_some_and(|shard| shard.file.tentative.get().is_some())
-    }
-
     fn weights(&self) -> Vec<Arc<ModelFile>> {
         self.0.pins[0].files.needed(Need::Weights)
     }
@@ -57,19 +72,12 @@ impl Model {
 impl Ahead {
     async fn start(
         context: &Arc<Context>,
-        mut source: Source,
+        source: Source,
         options: ReadOptions,
         choose: &mut impl FnMut(&Model) -> Vec<String>,
     ) -> Option<Self> {
-        let settings = &context.options;
-        // A GPU takes longer to start than the store does to answer.
-        let is_plain = options.device == Device::Cpu && !options.borrow && !options.verify;
-        let is_copied = matches!(settings.backend, Backend::Auto | Backend::NoGds) && settings.trusted_roots.is_none();
-        if !is_plain || !is_copied || settings.offline || source.addresses.len() != 1 {
-            return None;
-        }
-        source.selection.is_tentative = true;
-        let guess = context.spawn(Model::open(context.clone(), source, Need::Weights)).ok()?.await.ok()?;
+        let open = Model::open(Arc::new(context.tentative()), source, Need::Weights);
+        let guess = context.spawn(open).ok()?.await.ok()?;
         let (model, requests) = (guess.clone(), guess.request_all(&choose(&guess)).ok()?);
         let size = requests.iter().map(|request| request.info.size).sum();
         let read = async move {
@@ -93,7 +101,7 @@ impl Ahead {
     /// The tensors, if they are `model`'s.
     async fn finish(mut self, model: Model) -> Result<Option<Loaded>> {
         if self.is_of(&model)
-            && let Some(loaded) = self.adopt().await
+            && let Some(loaded) = self.adopt(&model.0.context).await
         {
             return model.confirm(false).await.map(|()| Some(loaded));
         }
@@ -105,25 +113,18 @@ impl Ahead {
     }
 
     /// Waits for the read, which counts from now on.
-    async fn adopt(&mut self) -> Option<Loaded> {
-        let (context, files, mut read) = (&self.guess.0.context, self.guess.weights(), 0);
+    async fn adopt(&mut self, context: &Context) -> Option<Loaded> {
+        let (tentative, mut counted) = (&self.guess.0.context, 0);
         let _call = context.meters.calls.start_named("read");
         context.total.fetch_add(self.size, Relaxed);
-        let outcome = loop {
+        loop {
             let outcome = tokio::time::timeout(REPORT_EVERY, &mut self.reading).await;
-            let more: u64 =
-                files.iter().filter_map(|file| file.tentative.get()).map(|done| done.swap(0, Relaxed)).sum();
-            context.done.fetch_add(more.min(self.size.saturating_sub(read)), Relaxed);
-            read += more;
+            let done = if outcome.is_ok() { self.size } else { tentative.done.load(Relaxed).min(self.size) };
+            context.done.fetch_add(done - std::mem::replace(&mut counted, done), Relaxed);
             if let Ok(outcome) = outcome {
-                break outcome;
+                return outcome.ok().inspect(|_| context.adopt(tentative));
             }
-        };
-        context.done.fetch_add(self.size.saturating_sub(read), Relaxed);
-        outcome.ok().inspect(|_| {
-            context.from_cache.fetch_add(read, Relaxed);
-            context.meters.calls.add_bytes(self.size);
-        })
+        }
     }
 }
 

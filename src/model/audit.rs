@@ -17,7 +17,7 @@ use crate::context::Context;
 use crate::error::some_of;
 use crate::formats::Header;
 use crate::manifest::{Chunker, Manifest, Sums, placed};
-use crate::ranges::{merge, overlap};
+use crate::ranges::{merge, touches};
 use crate::runtime::all;
 use crate::transfer::{DigestCheck, ModelFile, TRIES, files_at_once, scan};
 use crate::{Error, ErrorKind, Result};
@@ -171,11 +171,7 @@ async fn against_manifest(file: &Arc<ModelFile>, sums: &Sums) -> Result<Option<F
         format!("differs from the manifest in {} of its {} blocks, from byte {}", bad.len(), hashes.len(), first.start);
     // Chunks end with tensors, so they tell which of a block's are hit.
     let differing = placed(&sums.chunks).zip(&chunker.chunks).filter(|((_, hash), (_, found))| hash != found);
-    let is_in_bad = |range: &Range<u64>| {
-        bad[bad.partition_point(|block| block.end <= range.start)..]
-            .first()
-            .is_some_and(|block| overlap(block, range).is_some())
-    };
+    let is_in_bad = |range: &Range<u64>| touches(&bad, range);
     Ok(Some((problem, differing.map(|((range, _), _)| range).filter(is_in_bad).collect())))
 }
 

@@ -7,8 +7,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use mega_cache::{BLOCK_SIZE, Crc, Entry, Fill};
+use mega_cache::{Crc, Entry, Fill, blocks_of};
 use tokio::sync::OnceCell;
 
 use super::pass::{Pass, WINDOW, is_summed};
@@ -32,6 +33,8 @@ pub(super) struct Checks {
     /// Set by a pass, and by one that read the cache's copy whatever was known of it.
     proven: OnceCell<()>,
     audited: OnceCell<()>,
+    /// Whether the proof has been lost since.
+    is_doubted: AtomicBool,
 }
 
 impl Checks {
@@ -43,12 +46,9 @@ impl Checks {
             passed: Mutex::default(),
             proven: OnceCell::new(),
             audited: OnceCell::new(),
+            is_doubted: AtomicBool::new(false),
         }
     }
-}
-
-fn blocks(range: &Range<u64>) -> Range<usize> {
-    (range.start / BLOCK_SIZE) as usize..range.end.div_ceil(BLOCK_SIZE) as usize
 }
 
 impl Shard {
@@ -69,6 +69,7 @@ impl Shard {
     /// Call this when a read has fetched bytes of a file that had a proof: a CRC does not show them to be the same.
     pub fn doubt(&self) {
         self.checks.proof.set(Vec::new(), self.file.entry().as_deref());
+        self.checks.is_doubted.store(true, Relaxed);
     }
 
     pub fn failure(&self, extent: usize) -> Error {
@@ -94,27 +95,34 @@ impl Shard {
         }
     }
 
-    /// Caches the file, which checks the hub's hash of it, and checks its own checksums. Returns whether it fetched.
-    /// With `audit`, the cache's copy is read and checked against its CRCs whatever is known of it.
+    /// [Checks](Self::check) the file, unless that has been done. Returns whether it fetched.
     pub async fn prove(&self, audit: bool) -> Result<bool> {
-        let (context, mut fetched) = (&self.file.context, false);
-        let work = async || {
-            let is_due = audit || !self.has_proof() || self.file.awaits_digest();
-            if if self.file.info().is_some() { is_due } else { audit && self.file.sums().is_some() } {
-                let plan =
-                    if self.file.is_on_disk() { Plan::whole(&self.file).quietly() } else { Plan::whole(&self.file) };
-                match transfer::run(context, vec![plan], Goal::Cache { verify: audit }).await {
-                    Err(error) if transfer::is_cache_failure(&error) => context.warn_uncached(&error),
-                    report => fetched = report?.fetched,
-                }
-            }
-            if self.has_checks() && !self.is_proven() {
-                fetched |= self.pass().await?;
-            }
-            Ok::<_, Error>(())
-        };
+        let mut fetched = false;
+        let work = async || self.check(audit).await.map(|has_fetched| fetched = has_fetched);
         if audit { &self.checks.audited } else { &self.checks.proven }.get_or_try_init(work).await?;
         _ = self.checks.proven.set(());
+        if self.checks.is_doubted.load(Relaxed) {
+            fetched |= self.check(false).await?;
+        }
+        Ok(fetched)
+    }
+
+    /// Caches the file, which checks the hub's hash of it, and checks its own checksums. Returns whether it fetched.
+    /// With `audit`, the file or the cache's copy is read whatever is known of it.
+    async fn check(&self, audit: bool) -> Result<bool> {
+        let (context, is_remote, mut fetched) = (&self.file.context, self.file.info().is_some(), false);
+        let is_due = audit || !self.has_proof() || self.file.awaits_digest();
+        if if is_remote { is_due } else { audit && self.file.sums().is_some() } {
+            let plan = if self.file.is_on_disk() { Plan::whole(&self.file).quietly() } else { Plan::whole(&self.file) };
+            match transfer::run(context, vec![plan], Goal::Cache { verify: audit }).await {
+                Err(error) if transfer::is_cache_failure(&error) => context.warn_uncached(&error),
+                report => fetched = report?.fetched,
+            }
+        }
+        if self.has_checks() && (!self.is_proven() || audit && !is_remote) {
+            fetched |= self.pass().await?;
+        }
+        self.checks.is_doubted.store(false, Relaxed);
         Ok(fetched)
     }
 
@@ -149,8 +157,8 @@ impl Shard {
 /// `None` unless this process has written or checked each of them.
 fn digest_of_blocks(entry: &Entry, fills: &[Fill], range: &Range<u64>) -> Option<u32> {
     let mut digest = Crc::default();
-    blocks(range).for_each(|block| digest.update(&fills[block].crc.to_le_bytes()));
-    blocks(range).all(|block| entry.is_checked(block)).then(|| digest.value())
+    blocks_of(range).for_each(|block| digest.update(&fills[block].crc.to_le_bytes()));
+    blocks_of(range).all(|block| entry.is_checked(block)).then(|| digest.value())
 }
 
 impl Model {
@@ -158,15 +166,23 @@ impl Model {
     /// and the cache's CRCs. What is damaged only in the cache is fetched again.
     pub async fn verify(&self) -> Result<()> {
         let model = self.clone();
-        let work = async move { model.confirm(model.prove((0..model.0.shards.len()).collect(), true).await?).await };
+        let work = async move {
+            let checks = model.0.shards.iter().map(|shard| shard.check(true));
+            let fetched = all(checks.collect(), model.checks_at_once()).await?.contains(&true);
+            model.0.shards.iter().for_each(|shard| _ = (shard.checks.proven.set(()), shard.checks.audited.set(())));
+            model.confirm(fetched).await
+        };
         self.spawn(work)?.await
+    }
+
+    fn checks_at_once(&self) -> usize {
+        os::cores().max(8).min((self.0.context.budget / WINDOW).max(1) as usize)
     }
 
     /// Returns whether anything was fetched.
     pub(super) async fn prove(&self, shards: BTreeSet<usize>, audit: bool) -> Result<bool> {
-        let at_once = os::cores().max(8).min((self.0.context.budget / WINDOW).max(1) as usize);
         let proofs = shards.into_iter().map(|shard| self.0.shards[shard].prove(audit));
-        Ok(all(proofs.collect(), at_once).await?.contains(&true))
+        Ok(all(proofs.collect(), self.checks_at_once()).await?.contains(&true))
     }
 
     /// The shards to prove before `requests` are read. `piecemeal` says that they will be read in several calls.

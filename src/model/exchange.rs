@@ -75,15 +75,19 @@ impl Exchange {
         self.pieces.iter().map(|(_, range)| length(range)).collect()
     }
 
+    /// The files that have pieces.
+    fn relayed(&self) -> Vec<Arc<ModelFile>> {
+        self.files.iter().filter(|file| self.firsts.contains_key(&file.key)).cloned().collect()
+    }
+
     /// For each piece, whether this node has it.
     pub async fn held(&self) -> Result<Vec<bool>> {
-        let files = self.files.clone();
+        let files = self.relayed();
         let of_file = |file: &Arc<ModelFile>| {
             let blocks = file.blocks_at_hand();
             Vec::from_iter(blocks.chunks((PIECE / BLOCK_SIZE) as usize).map(|piece| !piece.contains(&false)))
         };
-        let firsts = self.firsts.clone();
-        let held = move || files.iter().filter(|file| firsts.contains_key(&file.key)).flat_map(of_file).collect();
+        let held = move || files.iter().flat_map(of_file).collect();
         Ok(self.model.0.context.spawn(blocking(held))?.await)
     }
 
@@ -132,7 +136,7 @@ impl Exchange {
 
     /// Makes room in the cache for all pieces.
     pub async fn reserve(&self) -> Result<()> {
-        let files: Vec<_> = self.files.iter().filter(|file| file.can_relay()).cloned().collect();
+        let files = self.relayed();
         self.model.0.context.spawn(async move { reserve_whole(&files).await })?.await
     }
 

@@ -20,8 +20,6 @@ pub(super) struct Files {
     pub folder: Place,
     /// Whether the source names a file in `folder`, rather than `folder` itself.
     pub beside: bool,
-    /// Whether they were found by a listing.
-    pub listed: bool,
     /// Whether the shards lie in the folders of components.
     pub is_pipeline: bool,
     pub publication: Publication,

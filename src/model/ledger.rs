@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind::NotFound, Read, Seek, Write};
+use std::io::{self, ErrorKind::NotFound, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use super::folder::local_names;
 use super::layout::{self, Choice};
 use crate::context::Context;
 use crate::error::some_of;
+use crate::stage::Stage;
 use crate::transfer::ModelFile;
 use crate::{Error, ErrorKind, Result, os};
 
@@ -41,8 +42,7 @@ pub(super) struct Copied {
 
 /// The folder, locked against other writers.
 pub(super) struct Destination {
-    folder: PathBuf,
-    _lock: File,
+    pub stage: Stage,
 }
 
 pub(super) fn read_ledger(folder: &Path) -> Copies {
@@ -97,8 +97,7 @@ fn conflict(message: String) -> Error {
 impl Destination {
     /// Waits for another writer for as long as it makes progress.
     pub async fn lock(context: &Context, folder: PathBuf) -> Result<Self> {
-        let opened = fs::create_dir_all(&folder).and_then(|()| File::open(&folder));
-        let lock = opened.map_err(|error| Error::io("create", folder.display(), &error))?;
+        let lock = Stage::open_folder(&folder)?;
         let staged = || {
             let items = fs::read_dir(folder.join(STAGE)).into_iter().flatten().flatten();
             items.filter_map(|item| item.metadata().ok()).map(|meta| meta.len()).sum::<u64>()
@@ -113,40 +112,12 @@ impl Destination {
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        let destination = Self { folder, _lock: lock };
-        destination.clear_stage();
-        Ok(destination)
-    }
-
-    fn clear_stage(&self) {
-        // What stays is in the way of nothing.
-        let _ = fs::remove_dir_all(self.stage());
-    }
-
-    /// The folder of the staged files.
-    pub fn stage(&self) -> PathBuf {
-        self.folder.join(STAGE)
-    }
-
-    /// Stages a small file.
-    pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let mut file = self.create(name)?;
-        file.write_all(bytes).and_then(|()| file.sync_all()).map_err(|error| self.failure(name, &error))
-    }
-
-    /// Creates the file that will become `name`.
-    pub fn create(&self, name: &str) -> Result<File> {
-        let path = self.stage().join(name);
-        os::create_parent(&path).and_then(|()| File::create(&path)).map_err(|error| self.failure(name, &error))
-    }
-
-    pub fn failure(&self, name: &str, error: &io::Error) -> Error {
-        Error::io("write", self.folder.join(name).display(), error)
+        Ok(Self { stage: Stage::new(&folder, STAGE, lock) })
     }
 
     /// Stages a copy of `file`, which is whole.
     pub fn copy(&self, file: &ModelFile) -> Result<()> {
-        let mut to = self.create(&file.name)?;
+        let mut to = self.stage.create(&file.name)?;
         let copied = file.with_whole(|mut from, _| {
             from.rewind()?;
             if io::copy(&mut from, &mut to)? != file.size {
@@ -155,22 +126,23 @@ impl Destination {
             to.sync_all()
         });
         file.check_unwritten()?;
-        copied.map_err(|error| self.failure(&file.name, &error))
+        copied.map_err(|error| self.stage.failure(&file.name, &error))
     }
 
     /// The ledger's row for a staged file. One that is in its way and is not ours is taken over only if it has the same
     /// bytes.
     pub fn admit(&self, name: &str, key: String, is_ours: bool) -> Result<Copied> {
-        let (path, target) = (self.stage().join(name), self.folder.join(name));
+        let (path, target) = (self.stage.path.join(name), self.stage.folder.join(name));
         if !is_ours && target.symlink_metadata().is_ok() && !have_same_bytes(&path, &target).unwrap_or(false) {
             return Err(conflict(format!("`{}` exists, and differs from the model's", target.display())));
         }
-        Ok(Copied { key, stamp: stamp(&path).map_err(|error| self.failure(name, &error))? })
+        Ok(Copied { key, stamp: stamp(&path).map_err(|error| self.stage.failure(name, &error))? })
     }
 
     /// Moves the `staged` files in, in their order.
     pub fn swap(&self, ledger: Copies, superseded: &[String], staged: &[String]) -> Result<()> {
-        self.try_swap(ledger, superseded, staged).map_err(|error| Error::io("write to", self.folder.display(), &error))
+        self.try_swap(ledger, superseded, staged)
+            .map_err(|error| Error::io("write to", self.stage.folder.display(), &error))
     }
 
     fn try_swap(&self, mut ledger: Copies, superseded: &[String], staged: &[String]) -> io::Result<()> {
@@ -180,32 +152,26 @@ impl Destination {
         // Until the end, the ledger lists both, so that a run after a kill knows what is ours.
         self.write_ledger(ledger.clone())?;
         for name in staged.iter().rev().chain(superseded) {
-            fs::remove_file(self.folder.join(name))
+            fs::remove_file(self.stage.folder.join(name))
                 .or_else(|error| if error.kind() == NotFound { Ok(()) } else { Err(error) })?;
         }
-        File::open(&self.folder)?.sync_all()?;
+        File::open(&self.stage.folder)?.sync_all()?;
         for name in staged {
-            let path = self.folder.join(name);
+            let path = self.stage.folder.join(name);
             os::create_parent(&path)?;
-            fs::rename(self.stage().join(name), path)?;
+            fs::rename(self.stage.path.join(name), path)?;
         }
-        ledger.retain(|name, _| self.folder.join(name).exists());
+        ledger.retain(|name, _| self.stage.folder.join(name).exists());
         self.write_ledger(ledger)
     }
 
     fn write_ledger(&self, files: Copies) -> io::Result<()> {
-        let path = self.stage().join(LEDGER);
+        let path = self.stage.path.join(LEDGER);
         os::create_parent(&path)?;
         fs::write(&path, serde_json::to_vec_pretty(&Ledger { version: 1, files })?)?;
         File::open(&path)?.sync_all()?;
-        fs::rename(path, self.folder.join(LEDGER))?;
-        File::open(&self.folder)?.sync_all()
-    }
-}
-
-impl Drop for Destination {
-    fn drop(&mut self) {
-        self.clear_stage();
+        fs::rename(path, self.stage.folder.join(LEDGER))?;
+        File::open(&self.stage.folder)?.sync_all()
     }
 }
 

@@ -38,6 +38,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use mega_cache::Counts;
 use serde_json::{Map, Value};
 
+pub use self::ahead::Chooser;
 pub(crate) use self::audit::audit;
 pub use self::audit::{Audit, Damage};
 pub(crate) use self::cached::{CacheName, catalog_earlier, recall_files};
@@ -60,12 +61,13 @@ pub(crate) use self::shard::header_of;
 use self::signature::Roots;
 pub use self::signature::{Distrust, Signature};
 pub(crate) use self::source::Place;
+use self::source::Selection;
 pub use self::source::Source;
 pub use self::stream::TensorStream;
 use crate::context::Context;
 use crate::formats::{Header, Stored};
 use crate::runtime::{Task, all};
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, read_header};
+use crate::transfer::{HEADERS_AT_ONCE, ModelFile, fetch_crowd, read_header};
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 /// Which of a model's files matter.
@@ -123,7 +125,7 @@ impl Model {
         let footprint = files.iter().filter(|file| file.info().is_some()).map(|file| file.size).sum();
         files.iter().for_each(|file| file.footprint.store(footprint, Relaxed));
         let to_read = if reads_headers { &pins[..] } else { &[] };
-        let (shards, by_name) = match read_shards(&context, to_read, roots.as_ref(), selection.is_raw).await {
+        let (shards, by_name) = match read_shards(&context, to_read, roots.as_ref(), &selection).await {
             Ok(read) => read,
             Err(error) => return Err(explain(&pins, error).await),
         };
@@ -225,7 +227,7 @@ impl Model {
     async fn confirm(&self, fetched: bool) -> Result<()> {
         self.confirm_version(fetched).await?;
         let Inner { context, pins, has_read, has_fetched, .. } = &*self.0;
-        if !self.is_tentative() && pins.iter().any(|pin| matches!(pin.files.folder, Place::Remote(_))) {
+        if pins.iter().any(|pin| matches!(pin.files.folder, Place::Remote(_))) {
             let is_hit = !has_read.swap(true, Relaxed) && !fetched;
             let is_miss = fetched && !has_fetched.swap(true, Relaxed);
             context.report(Counts { hits: is_hit.into(), misses: is_miss.into(), ..Counts::default() });
@@ -244,9 +246,13 @@ async fn read_shards(
     context: &Context,
     pins: &[Pinned],
     roots: Option<&Roots>,
-    is_raw: bool,
+    selection: &Selection,
 ) -> Result<(Vec<Shard>, HashMap<String, Pick>)> {
     let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.shards.iter().map(|file| (&pin.files, file))).collect();
+    if selection.is_wanted_whole {
+        fetch_crowd(&Vec::from_iter(files.iter().map(|(_, file)| Arc::clone(file)))).await?;
+    }
+    let is_raw = selection.is_raw;
     let header = async |file: Arc<ModelFile>| match is_raw {
         true => Ok(Arc::new(Header::raw(file.size))),
         false => read_header(file).await,
@@ -254,11 +260,10 @@ async fn read_shards(
     let headers = all(files.iter().map(|(_, file)| header(Arc::clone(file))).collect(), HEADERS_AT_ONCE).await?;
     let mut shards = Vec::new();
     for ((files, file), header) in files.into_iter().zip(headers) {
-        let is_wanted = file.tentative.get().is_none();
-        if let Some(what) = header.warning.as_ref().filter(|_| is_wanted) {
+        if let Some(what) = &header.warning {
             context.warn(&file.label, format!("`{}` {what}", file.label));
         }
-        if files.publication.manifest.is_some() && file.sums().is_none() && !is_raw && is_wanted {
+        if files.publication.manifest.is_some() && file.sums().is_none() && !is_raw {
             let message =
                 format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
             context.warn(&format!("unlisted in {}", files.folder), message);

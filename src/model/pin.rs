@@ -74,7 +74,7 @@ impl Pinned {
         let records = records.filter(|_| !selection.ignores_manifest);
         let resolver = Resolver { context: &context, selection: &selection, need };
         let found = match &records {
-            _ if selection.is_tentative => Found::InCache(guess(&place, records.as_ref())?),
+            _ if context.is_tentative => Found::InCache(guess(&place, records.as_ref())?),
             None => Found::InStore(resolver.resolve(&place).await?),
             Some(records) if context.options.offline => Found::InCache(recall(&context, &place, records, need)?),
             Some(records) => resolve_or_recall(&resolver, &place, records).await?,
@@ -85,12 +85,12 @@ impl Pinned {
             }
             Found::InCache(Recalled { files, confirmed }) => {
                 // The real open reads them, and holds the shards to them.
-                let unread = files.indexes.iter().filter(|_| !selection.is_tentative);
+                let unread = files.indexes.iter().filter(|_| !context.is_tentative);
                 let indexes = all(unread.map(|file| read_document(file, parse_index)).collect(), 16).await?;
                 (true, confirmed, (files, indexes))
             }
         };
-        let records = records.filter(|_| !selection.is_tentative);
+        let records = records.filter(|_| !context.is_tentative);
         let id = records.as_ref().map(|records| records.id(&files));
         let records = records.zip(id);
         let hold = match &records {
@@ -235,7 +235,6 @@ async fn resolve_or_recall(resolver: &Resolver<'_>, place: &Place, records: &Rec
 fn guess(place: &Place, records: Option<&Records>) -> Result<Recalled> {
     let is_fit = |Recalled { files, confirmed }: &Recalled| {
         let weights = files.needed(Need::Weights);
-        weights.iter().for_each(|file| _ = file.tentative.set(0.into()));
         // Its files will be open twice.
         *confirmed
             && weights.iter().all(|file| !file.is_unpinned())

@@ -189,9 +189,7 @@ impl Model {
         let verified = self.conclude(&requests, options, &outcome)?;
         self.confirm(fetched_early || outcome.fetched).await?;
         let tensor = |(request, data): (Request, Option<_>)| Some(Tensor { info: request.info, data: data? });
-        if !self.is_tentative() {
-            self.0.context.meters.calls.add_bytes(requests.iter().map(|request| request.info.size).sum());
-        }
+        self.0.context.meters.calls.add_bytes(requests.iter().map(|request| request.info.size).sum());
         let routes: Vec<_> = outcome.routes.into_values().collect();
         let tensors = requests.into_iter().zip(memories).filter_map(tensor).collect();
         Ok(Loaded { tensors, backend: commonest(&routes), routes, verified })

@@ -131,7 +131,7 @@ impl Records {
         let record = Record {
             source: self.source.to_string(),
             beside: files.beside,
-            listed: files.listed,
+            listed: files.looks.first().is_some_and(|look| look.listed),
             index: files.indexes.first().filter(|_| !files.is_pipeline).and_then(|file| file.info().cloned()),
             pipeline: files.is_pipeline.then(|| infos(&files.indexes)),
             shards: infos(&files.shards),
@@ -168,7 +168,6 @@ impl Records {
         let has_companions = record.companions.as_ref().is_some_and(|companions| !companions.is_empty());
         let files = Files {
             beside: record.beside,
-            listed: record.listed,
             is_pipeline: record.pipeline.is_some(),
             indexes: each(record.pipeline.unwrap_or_else(|| record.index.into_iter().collect()))?,
             looks: Vec::new(),

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::{Model, Pick};
 use crate::formats::{Codec, View};
+use crate::ranges::length;
 use crate::{Cut, Dtype, Error, ErrorKind, Result, TensorInfo};
 
 #[derive(Clone, Debug)]
@@ -34,7 +35,7 @@ impl Request {
             return vec![self];
         };
         let piece = |range: Range<u64>| {
-            let size = range.end - range.start;
+            let size = length(&range);
             let info = TensorInfo { name: self.info.name.clone(), dtype: Dtype::U8, shape: vec![size], size };
             Self { pick: self.pick, info, view: View::bytes(range) }
         };

@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::error::some_of;
 use crate::formats::{Index, parse_components, parse_index};
 use crate::runtime::all;
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, read_document, read_header};
+use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, read_document, read_header};
 use crate::{Error, ErrorKind, Result};
 
 /// A larger file is not a config or a tokenizer, whatever its name.
@@ -192,6 +192,7 @@ impl Resolver<'_> {
                 let early: Vec<_> = folder.files(&likely).await?.into_iter().flatten().collect();
                 let footprint = early.iter().map(|file| file.size).sum();
                 early.iter().for_each(|file| file.footprint.store(footprint, Relaxed));
+                let is_far = is_far && (!self.selection.is_wanted_whole || crowd(&early).is_empty());
                 let headers = all(early.iter().cloned().map(read_header).collect(), HEADERS_AT_ONCE);
                 // Each file keeps its header or its error.
                 let reading = is_far.then(|| self.context.process.spawn(async { _ = headers.await }));
@@ -331,7 +332,6 @@ fn nothing(folder: &Folder) -> Files {
     Files {
         folder: folder.root.clone(),
         beside: false,
-        listed,
         is_pipeline: false,
         publication: folder.publication.clone(),
         indexes: Vec::new(),

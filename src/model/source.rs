@@ -7,7 +7,7 @@ use super::publication::Shared;
 use crate::context::Context;
 use crate::{Error, Result, os};
 
-const SCHEMES: [&str; 7] = ["s3:", "gs:", "az:", "hf:", "http:", "https:", "webhdfs:"];
+const SCHEMES: [&str; 9] = ["s3:", "gs:", "gcs:", "az:", "hf:", "http:", "https:", "webhdfs:", "swebhdfs:"];
 
 /// A folder, an index or a weight file: a path, or a `file://`, `s3://`, `gs://`, `az://`, `http(s)://`, `hf://` or
 /// `webhdfs://` URL.
@@ -34,8 +34,8 @@ pub(crate) struct Selection {
     pub is_raw: bool,
     /// Whether a local path is read through the cache.
     pub is_staged: bool,
-    /// Whether it means the version that was cached last, for a read [ahead](super::ahead) of the store's word.
-    pub is_tentative: bool,
+    /// Whether all its tensors are about to be read through the cache.
+    pub is_wanted_whole: bool,
     pub(super) publications: Shared,
 }
 

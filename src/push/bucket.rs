@@ -6,10 +6,11 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryFutureExt};
 use mega_remote::{ObjectInfo, Uploader};
 
-use super::lease::{Lease, Swapper};
+use super::lease::Lease;
 use super::outgoing::Outgoing;
 use super::plan::{Stock, parts};
 use super::survey::{AT_ONCE, Survey, etag_of, survey, survey_base};
+use super::swap::Swapper;
 use super::upload::{Filled, Job, fill, mend};
 use super::{PushedFile, conflict};
 use crate::context::Context;

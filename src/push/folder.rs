@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind::NotFound, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -15,21 +15,18 @@ use crate::context::Context;
 use crate::manifest::{JOURNAL, Journal, MANIFEST, Manifest, State};
 use crate::model::local_names;
 use crate::runtime::{all, blocking};
+use crate::stage::Stage;
 use crate::transfer::{ModelFile, files_at_once, scan};
 use crate::{Error, ErrorKind, Result, os};
 
 const STAGE: &str = ".mega-push";
 
 /// A folder, locked against other writers.
-pub(super) struct Locked {
-    folder: PathBuf,
-    _lock: File,
-}
+pub(super) struct Locked(Stage);
 
 impl Locked {
     pub fn new(context: &Context, folder: &Path) -> Result<Self> {
-        let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder));
-        let lock = lock.map_err(|error| Error::io("create", folder.display(), &error))?;
+        let lock = Stage::open_folder(folder)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => return Err(conflict(folder.display())),
             Err(TryLockError::Error(error)) => {
@@ -41,48 +38,32 @@ impl Locked {
             }
             Ok(()) => {}
         }
-        Ok(Self { folder: folder.into(), _lock: lock })
-    }
-
-    fn failure(&self, name: &str) -> impl Fn(io::Error) -> Error {
-        let path = self.folder.join(name);
-        move |error| Error::io("write", path.display(), &error)
-    }
-
-    fn create(&self, name: &str) -> Result<File> {
-        let path = self.folder.join(STAGE).join(name);
-        os::create_parent(&path).and_then(|()| File::create(path)).map_err(self.failure(name))
+        Ok(Self(Stage::new(folder, STAGE, lock)))
     }
 
     fn place(&self, name: &str) -> Result<()> {
-        let path = self.folder.join(name);
-        let moved = os::create_parent(&path).and_then(|()| fs::rename(self.folder.join(STAGE).join(name), &path));
-        moved.and_then(|()| File::open(path.parent().unwrap_or(&path))?.sync_all()).map_err(self.failure(name))
+        let path = self.0.folder.join(name);
+        let moved = os::create_parent(&path).and_then(|()| fs::rename(self.0.path.join(name), &path));
+        moved
+            .and_then(|()| File::open(path.parent().unwrap_or(&path))?.sync_all())
+            .map_err(|error| self.0.failure(name, &error))
     }
 
     /// Replaces a small file, and waits for the disk.
     pub fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let mut file = self.create(name)?;
-        file.write_all(bytes).and_then(|()| file.sync_all()).map_err(self.failure(name))?;
+        self.0.write(name, bytes)?;
         self.place(name)
     }
 
     /// A name that leads through a link is left alone: that file is not in this folder.
     fn remove(&self, name: &str) -> Result<()> {
-        let path = self.folder.join(name);
+        let path = self.0.folder.join(name);
         let is_inside =
-            path.ancestors().skip(1).take_while(|above| *above != self.folder).all(|above| !above.is_symlink());
+            path.ancestors().skip(1).take_while(|above| *above != self.0.folder).all(|above| !above.is_symlink());
         match if is_inside { fs::remove_file(path) } else { Ok(()) } {
-            Err(error) if error.kind() != NotFound => Err(self.failure(name)(error)),
+            Err(error) if error.kind() != NotFound => Err(self.0.failure(name, &error)),
             _ => Ok(()),
         }
-    }
-}
-
-impl Drop for Locked {
-    fn drop(&mut self) {
-        // What stays is in the way of nothing.
-        let _ = fs::remove_dir_all(self.folder.join(STAGE));
     }
 }
 
@@ -107,7 +88,7 @@ async fn is_there(context: &Arc<Context>, folder: &Path, own: &Outgoing) -> Resu
 }
 
 async fn stage(locked: &Locked, own: &Outgoing) -> Result<()> {
-    let state = (locked.create(own.name())?, Ok(()), Vec::new());
+    let state = (locked.0.create(own.name())?, Ok(()), Vec::new());
     let (file, written, crcs) =
         scan(&own.file, true, state, |(file, written, crcs): &mut (File, io::Result<()>, _), block| {
             if written.is_ok() {
@@ -117,7 +98,9 @@ async fn stage(locked: &Locked, own: &Outgoing) -> Result<()> {
             }
         })
         .await?;
-    blocking(move || written.and_then(|()| file.sync_all())).await.map_err(locked.failure(own.name()))?;
+    blocking(move || written.and_then(|()| file.sync_all()))
+        .await
+        .map_err(|error| locked.0.failure(own.name(), &error))?;
     if crcs == own.described().crcs { Ok(()) } else { Err(Error::changed(&own.file.label)) }
 }
 
@@ -158,12 +141,12 @@ pub(super) async fn push(
     context.total.fetch_add(changed.iter().map(|own| own.file.size).sum(), Relaxed);
     all(changed.iter().map(|own| stage(&locked, own)).collect(), files_at_once(context)).await?;
     files.iter().try_for_each(|own| own.file.check_unmoved())?;
-    let manifest = Outgoing::local_manifest(&files);
+    let manifest = Outgoing::manifest(&files, None);
     let names: Vec<String> = changed.iter().map(|own| own.name().into()).collect();
     let commit = move || {
         let (mut journal, bytes) = (Journal::new(0), manifest.to_checked_bytes()?);
         // A later push deletes what the journal names and it lacks, so that is only what was not there before.
-        let added = names.iter().filter(|name| !locked.folder.join(name).exists()).cloned();
+        let added = names.iter().filter(|name| !locked.0.folder.join(name).exists()).cloned();
         journal.files =
             left.into_iter().flat_map(|left| left.files).chain(added.map(|name| (name, Default::default()))).collect();
         (journal.state, journal.stale) = (State::Committing, stale);

@@ -1,96 +1,17 @@
 //! One writer at a time in a bucket's folder, by conditional writes of its journal.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use mega_remote::{Condition, Document, Put, Uploader};
+use mega_remote::{Document, Uploader};
 
 use super::conflict;
+use super::swap::Swapper;
 use crate::context::Context;
-use crate::manifest::{self, JOURNAL, Journal, MANIFEST, State};
-use crate::runtime::locked;
-use crate::{Error, ErrorKind, Result};
+use crate::manifest::{JOURNAL, Journal, MANIFEST, State};
+use crate::{Error, Result};
 
 /// Whatever a journal claims, nobody waits longer for its writer.
 const LONGEST_LEASE: Duration = Duration::from_secs(600);
-
-/// How the store takes conditions.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Dialect {
-    Quoted,
-    /// Some compare `If-Match` with an ETag that has no quotes.
-    Bare,
-    /// It does not, so the file is looked at before each write.
-    Off,
-}
-
-/// Replaces small files, unless someone else has.
-pub(super) struct Swapper<'a> {
-    context: &'a Context,
-    pub to: &'a Uploader,
-    dialect: Mutex<Dialect>,
-}
-
-impl<'a> Swapper<'a> {
-    pub fn new(context: &'a Context, to: &'a Uploader) -> Self {
-        Self { context, to, dialect: Mutex::new(Dialect::Quoted) }
-    }
-
-    pub async fn read(&self, name: &str) -> Result<Option<Document>> {
-        Ok(self.to.place().read_current(name, manifest::LARGEST as usize).await?)
-    }
-
-    fn give_up_conditions(&self, what: &str) {
-        *locked(&self.dialect) = Dialect::Off;
-        let message =
-            format!("the store {what}, so two pushes to `{}` at once may not notice each other", self.to.place());
-        self.context.warn("conditions", message);
-    }
-
-    /// Writes `bytes` over the version `expected`, or over one that `is_ours`. Returns the new ETag, or `None` if the
-    /// file is another's.
-    pub async fn swap(
-        &self,
-        name: &str,
-        bytes: &[u8],
-        mut expected: Option<String>,
-        is_ours: impl Fn(&[u8]) -> bool,
-    ) -> Result<Option<String>> {
-        let mut refusals = 0;
-        for _ in 0..12 {
-            let (dialect, quoted) = (*locked(&self.dialect), expected.as_ref().map(|etag| format!("\"{etag}\"")));
-            let condition = match if dialect == Dialect::Quoted { &quoted } else { &expected } {
-                Some(etag) => Condition::Matches(etag),
-                None => Condition::Absent,
-            };
-            if dialect != Dialect::Off {
-                match self.to.put(name, bytes.into(), condition).await? {
-                    Put::Stored(etag) => return Ok(Some(etag)),
-                    Put::Unsupported => *locked(&self.dialect) = Dialect::Off,
-                    Put::Unmet => {}
-                }
-            }
-            // An earlier attempt may have been carried out, and its reply lost.
-            match self.read(name).await? {
-                Some(now) if now.bytes == bytes => return Ok(Some(now.etag)),
-                Some(now) if Some(&now.etag) != expected.as_ref() && is_ours(&now.bytes) => expected = Some(now.etag),
-                now if now.as_ref().map(|now| &now.etag) != expected.as_ref() => return Ok(None),
-                _ if *locked(&self.dialect) == Dialect::Off => {
-                    let Put::Stored(etag) = self.to.put(name, bytes.into(), Condition::None).await? else { break };
-                    // Only now is it clear that the condition was what the store objected to.
-                    self.give_up_conditions("has no conditional writes");
-                    return Ok(Some(etag));
-                }
-                _ if dialect == Dialect::Quoted && expected.is_some() => *locked(&self.dialect) = Dialect::Bare,
-                // Once, the file may have come and gone between the two requests.
-                _ if refusals == 0 => refusals += 1,
-                _ => self.give_up_conditions("refuses conditional writes whose condition holds"),
-            }
-        }
-        let message = format!("the store keeps refusing to write `{}`", self.to.place().join(name));
-        Err(Error::new(ErrorKind::Unsupported, message, "check that the endpoint is an S3 store"))
-    }
-}
 
 /// The right to write, and the journal that holds it.
 pub(super) struct Lease<'a> {
@@ -141,14 +62,11 @@ impl<'a> Lease<'a> {
         Ok(Self { swapper, span, held: held.into(), inherited })
     }
 
-    /// Finds out whether the store heeds conditions, by one that does not hold.
+    /// Finds out whether the store heeds conditions.
     pub async fn test_conditions(&self) -> Result<()> {
         let mut held = self.held.lock().await;
-        if *locked(&self.swapper.dialect) != Dialect::Off
-            && let Put::Stored(etag) = self.swapper.to.put(JOURNAL, held.journal.to_bytes(), Condition::Absent).await?
-        {
+        if let Some(etag) = self.swapper.test_conditions(JOURNAL, held.journal.to_bytes()).await? {
             held.etag = etag;
-            self.swapper.give_up_conditions("ignores the conditions of writes");
         }
         Ok(())
     }

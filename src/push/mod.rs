@@ -11,6 +11,7 @@ mod outgoing;
 mod plan;
 mod remanifest;
 mod survey;
+mod swap;
 mod upload;
 
 use std::collections::BTreeSet;

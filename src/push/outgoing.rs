@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::OnceCell;
 
+use super::survey::etag_of;
 use crate::context::Context;
 use crate::formats::Header;
 use crate::manifest::{Described, JOURNAL, MANIFEST, Manifest, Sums, describe};
@@ -81,9 +82,10 @@ impl Outgoing {
         Arc::new(Sums { etag, ..self.described().sums.clone() })
     }
 
-    /// The manifest of a local folder that holds `files`.
-    pub fn local_manifest(files: &[Self]) -> Manifest {
-        Manifest::new(None, files.iter().map(|own| (own.name().into(), own.sums(None))).collect())
+    /// The manifest of `files`. Those that are in a bucket already keep their ETags, which hold at `location`.
+    pub fn manifest(files: &[Self], location: Option<String>) -> Manifest {
+        let entry = |own: &Self| (own.name().into(), own.sums(own.file.info().and_then(etag_of)));
+        Manifest::new(location, files.iter().map(entry).collect())
     }
 
     /// With `is_counted`, this counts towards progress.
@@ -100,7 +102,7 @@ impl Outgoing {
     }
 }
 
-/// Links are followed, as a hub's cache is made of them. `barred` has the folders above this one.
+/// Links are followed, as a hub's cache is made of them. `barred` has the folders above this one, and the destination.
 fn walk(folder: &Path, prefix: &str, barred: &mut Vec<PathBuf>, names: &mut Vec<String>) -> Result<()> {
     let failed = |error| Error::io("list", folder.display(), &error);
     let real = folder.canonicalize().map_err(failed)?;

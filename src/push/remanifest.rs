@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::folder::{self, Locked};
-use super::lease::Swapper;
 use super::outgoing::Outgoing;
-use super::survey::{self, etag_of};
+use super::survey;
+use super::swap::Swapper;
 use super::{Target, check_online, conflict};
 use crate::context::Context;
 use crate::manifest::{JOURNAL, MANIFEST, Manifest};
@@ -54,6 +54,5 @@ async fn describe(
     let files = all(model.files_at_source(others).await?.into_iter().map(Outgoing::new).collect(), 16).await?;
     Outgoing::hash_all(context, &files, true).await?;
     model.check_unchanged().await?;
-    let entry = |own: &Outgoing| (own.name().into(), own.sums(own.file.info().and_then(etag_of)));
-    Ok(Manifest::new(location, files.iter().map(entry).collect()))
+    Ok(Outgoing::manifest(&files, location))
 }

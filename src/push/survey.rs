@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::TryFutureExt;
 use mega_remote::{ObjectInfo, Uploader};
 
-use super::lease::Swapper;
+use super::swap::Swapper;
 use crate::context::Context;
 use crate::error::some_of;
 use crate::manifest::{MANIFEST, Manifest, Sums};

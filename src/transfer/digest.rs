@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use mega_cache::{BLOCK_SIZE, Crc, block_count};
+use mega_drivers::Room;
 use mega_remote::{Digest, Version};
 use sha2::Digest as _;
 use tokio::sync::Semaphore;
@@ -12,7 +13,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::ModelFile;
 use super::plan::Job;
 use crate::backends::host::Buffer;
-use crate::backends::memory::Room;
+use crate::ranges::length;
 use crate::runtime::{blocking, locked};
 use crate::{Error, Result};
 
@@ -134,7 +135,7 @@ pub(super) async fn verify(
 
 impl Hasher {
     fn take(mut self, mut job: Job, buffer: &mut [u8]) -> Result<Option<Self>> {
-        let bytes = &mut buffer[..(job.range().end - job.range().start) as usize];
+        let bytes = &mut buffer[..length(&job.range()) as usize];
         if !assemble(&mut job, bytes)? {
             return Ok(None);
         }

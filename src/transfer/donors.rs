@@ -14,7 +14,7 @@ use super::ModelFile;
 use crate::Result;
 use crate::backends::nogds::read_exact;
 use crate::manifest::{ChunkHash, Hash, Sha, Sums, placed};
-use crate::ranges::overlap;
+use crate::ranges::{length, overlap};
 use crate::runtime::locked;
 
 const NOTE: &str = "chunks";
@@ -95,7 +95,7 @@ impl ModelFile {
             ..all.partition_point(|part| part.0.start < wanted.end)];
         let covered: usize =
             parts.iter().filter_map(|part| overlap(&part.0, &wanted)).map(|(ours, _)| ours.len()).sum();
-        (covered as u64 == wanted.end - wanted.start).then(|| parts.to_vec())
+        (covered as u64 == length(&wanted)).then(|| parts.to_vec())
     }
 
     /// Closes the donors, which cannot be evicted while they are open.
@@ -117,7 +117,7 @@ impl ModelFile {
             other => return Ok(matches!(other, Claim::Present)),
         };
         let wanted = block_range(self.size, block);
-        let bytes = &mut scratch[..(wanted.end - wanted.start) as usize];
+        let bytes = &mut scratch[..length(&wanted) as usize];
         let read = |(range, entry, at): &Gift| {
             overlap(range, &wanted).is_some_and(|(from, to)| {
                 read_exact(entry.file(), &mut bytes[to], at.saturating_add(from.start as u64)).is_ok()

@@ -11,7 +11,7 @@ use crate::backends::host::Buffer;
 use crate::backends::memory::{Filling, Memory};
 use crate::formats::{Edges, Header, Parsed, Refusal, Stop, parse_header};
 use crate::manifest::Sha;
-use crate::ranges::merge;
+use crate::ranges::{length, merge};
 use crate::runtime::{all, blocking};
 use crate::{Error, ErrorKind, Result};
 
@@ -84,6 +84,12 @@ async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
     Ok(header)
 }
 
+/// Spares the request for a file's first bytes. Without the note, they are read from the cached block.
+pub(super) fn note_head(file: &ModelFile, head: &[u8]) {
+    let [note, _] = encode(&Edges { head: head.into(), ..Edges::new(file.size) });
+    file.entry().map(|entry| entry.set_note(NOTES[0], &note));
+}
+
 /// Makes the next run read the header again.
 pub(super) fn forget_header(file: &ModelFile) {
     if let Some(entry) = file.entry() {
@@ -94,7 +100,7 @@ pub(super) fn forget_header(file: &ModelFile) {
 
 /// Reads `range` through the cache, with the checks of any transfer.
 pub(crate) async fn read_range(file: &Arc<ModelFile>, range: Range<u64>) -> Result<(Buffer, Report)> {
-    let mut filling = Filling::new(Memory::Host(Buffer::with_len(range.end - range.start)?));
+    let mut filling = Filling::new(Memory::Host(Buffer::with_len(length(&range))?));
     let plan = Plan::into_memory(file, vec![Target { offset: range.start, window: filling.window() }], None);
     let report = run(&file.context, vec![plan.quietly()], Goal::Memory).await?;
     Ok((filling.finish().into_host(), report))
@@ -167,7 +173,7 @@ fn read_from_blocks(entry: &Entry, mut range: Range<u64>) -> Option<Vec<u8>> {
     let (mut bytes, mut block) = (Vec::new(), Vec::new());
     while !range.is_empty() {
         let skip = range.start % BLOCK_SIZE;
-        let len = (range.end - range.start).min(BLOCK_SIZE - skip);
+        let len = (length(&range)).min(BLOCK_SIZE - skip);
         let number = (range.start / BLOCK_SIZE) as usize;
         // A block that has only been begun may yet fail its manifest, and would fail each try here in the same way.
         entry.read(number, &mut block).then_some(()).filter(|()| entry.is_checked(number))?;

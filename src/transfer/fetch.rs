@@ -126,7 +126,7 @@ impl Request {
             block.deliver(part, false)?;
             if let Some(Block { job, writer, .. }) = self.blocks.pop_front_if(|block| block.at == block.job.range().end)
             {
-                if let Some(writer) = writer.filter(|_| self.goal != Goal::Memory) {
+                if let Some(writer) = writer.filter(|_| matches!(self.goal, Goal::Cache { .. })) {
                     meters.disk_writes.time(0, || writer.start_writeback());
                 }
                 job.finish(false);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use mega_cache::{Entry, Key};
+use mega_cache::{Entry, Key, block_range};
 use mega_remote::{Object, ObjectInfo, Place, Version};
 use tokio::sync::OnceCell;
 
@@ -37,8 +37,8 @@ pub(crate) struct ModelFile {
     pub fetches: AtomicU64,
     /// The size of the model that it is part of. Nothing is evicted for a model that cannot fit.
     pub footprint: AtomicU64,
-    /// Set if it is read from the cache alone, and may not be wanted. It then holds back the count of bytes read.
-    pub tentative: OnceLock<AtomicU64>,
+    /// Whether the load that reads it has fetched it beforehand, with a [crowd](super::crowd), and counted it then.
+    pub(super) came_early: AtomicBool,
     /// What the header was parsed from. Every later read of these bytes must agree with it.
     pub(super) edges: OnceLock<Edges>,
     /// Read once.
@@ -151,7 +151,7 @@ impl ModelFile {
             origin,
             fetches: AtomicU64::new(0),
             footprint: AtomicU64::new(0),
-            tentative: OnceLock::new(),
+            came_early: AtomicBool::new(false),
             edges: OnceLock::new(),
             header: OnceCell::new(),
             rejected: OnceLock::new(),
@@ -165,11 +165,6 @@ impl ModelFile {
             Origin::Local(_) => None,
             Origin::Remote(remote) => Some(remote),
         }
-    }
-
-    /// Whether what the cache lacks of it is an error.
-    pub(super) fn is_offline(&self) -> bool {
-        self.context.options.offline || self.tentative.get().is_some()
     }
 
     /// The pin of a remote file.
@@ -235,6 +230,12 @@ impl ModelFile {
 
     pub fn entry(&self) -> Option<Arc<Entry>> {
         self.cached().map(|cached| cached.entry.clone())
+    }
+
+    /// Tells of each block whether the cache has it now.
+    pub(super) fn cached_blocks(&self) -> impl Fn(usize) -> bool + use<> {
+        let (fills, size) = (self.entry().map(|entry| entry.fills()).unwrap_or_default(), self.size);
+        move |block| fills.get(block).is_some_and(|fill| fill.covers(&block_range(size, block)))
     }
 
     /// Whether every byte is on local disk.

@@ -3,6 +3,7 @@
 //! A [`Plan`] cuts what is wanted of a file into one job per block. [`run`] takes each job to a disk reader or into a
 //! request, and returns when all are done. Dropping it cancels the work and keeps what has reached the cache.
 
+mod crowd;
 mod digest;
 mod donors;
 mod edges;
@@ -19,6 +20,7 @@ mod scan;
 mod schedule;
 mod seal;
 
+pub(crate) use self::crowd::{crowd, fetch_crowd};
 pub(crate) use self::digest::DigestCheck;
 pub(crate) use self::edges::{HEADERS_AT_ONCE, read_document, read_header, read_range};
 pub(crate) use self::file::{ModelFile, is_within_limit};
@@ -39,6 +41,8 @@ pub(crate) enum Goal {
     Memory,
     /// Fill the cache, or fail. With `verify`, sealed files are read and checked too.
     Cache { verify: bool },
+    /// Fill the targets and the cache, or fail, for a load that follows. Nothing waits for the disk.
+    Early,
 }
 
 impl Goal {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use mega_cache::{BLOCK_SIZE, block_range};
+use mega_cache::{BLOCK_SIZE, block_range, blocks_of};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::ModelFile;
@@ -75,8 +75,7 @@ impl Plan {
 
     /// The same, without counting towards progress.
     pub fn keep(&mut self, range: Range<u64>) {
-        let first = if range.is_empty() { u64::MAX } else { range.start / BLOCK_SIZE };
-        for block in (first..range.end.div_ceil(BLOCK_SIZE)).map(|block| block as usize) {
+        for block in blocks_of(&range) {
             self.jobs.entry(block).or_insert_with(|| Job::new(&self.file, block));
         }
     }
@@ -126,8 +125,8 @@ impl Job {
     pub fn count(&mut self, bytes: u64, from_cache: bool) {
         let (bytes, context) = (bytes.min(self.uncounted), &self.file.context);
         self.uncounted -= bytes;
-        self.file.tentative.get().unwrap_or(&context.done).fetch_add(bytes, Relaxed);
-        if from_cache && self.file.tentative.get().is_none() {
+        context.done.fetch_add(bytes, Relaxed);
+        if from_cache {
             context.from_cache.fetch_add(bytes, Relaxed);
         }
     }

@@ -17,6 +17,7 @@ use super::{Goal, TRIES};
 use crate::backends::host::Buffer;
 use crate::backends::nogds::{Direct, Failure, Reader, Route, SCRATCH, SECTOR};
 use crate::manifest::Hash;
+use crate::ranges::length;
 use crate::runtime::locked;
 use crate::{Error, ErrorKind, Result};
 
@@ -68,7 +69,7 @@ fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Ro
         (Origin::Remote(_), None) => return Ok(Err(Job { in_scratch: None, ..job })),
         (Origin::Remote(_), Some(cached)) => match read_cached(&mut job, &cached, scratch)? {
             Some(route) => route,
-            None if file.tentative.get().is_some() => return Ok(Err(job)),
+            None if file.context.is_tentative => return Ok(Err(job)),
             None => return give_up_block(job, &cached, goal).map(Err),
         },
     };
@@ -104,7 +105,7 @@ fn read(
     }
     let Some(uplink) = &job.uplink else { return Ok(reader.read(file, range, &mut job.targets, scratch, see)) };
     // A bad block is sent too. The good one follows it in the same stream, or the read fails.
-    let (offset, len) = (range.start, (range.end - range.start) as usize);
+    let (offset, len) = (range.start, length(&range) as usize);
     // What a copy costs is the wait for a buffer that the GPU has finished with.
     let waiting = job.file.context.meters.copies.start(len as u64);
     uplink.send_block(&mut job.targets, offset, len, |pinned| {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use mega_cache::{BLOCK_SIZE, Claim, Crc, Key, block_count, block_range};
+use mega_cache::{BLOCK_SIZE, Claim, Crc, Key, block_count};
 use mega_remote::Version;
 
 use super::{Goal, ModelFile, Plan, read_range, room};
@@ -35,8 +35,7 @@ impl ModelFile {
 
     /// For each block, whether it can be had with no network.
     pub fn blocks_at_hand(&self) -> Vec<bool> {
-        let fills = self.entry().map(|entry| entry.fills()).unwrap_or_default();
-        let is_cached = |block: usize| fills.get(block).is_some_and(|fill| fill.covers(&block_range(self.size, block)));
+        let is_cached = self.cached_blocks();
         let at_hand = (0..block_count(self.size)).map(|block| is_cached(block) || self.has_donors(block)).collect();
         self.release_donors();
         at_hand

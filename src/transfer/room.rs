@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use mega_cache::{Shortfall, Want, block_count, block_range};
+use mega_cache::{Shortfall, Want, block_count};
 
 use super::{Goal, ModelFile, Plan};
 use crate::context::Context;
@@ -50,12 +50,11 @@ pub(super) async fn reserve(context: &Arc<Context>, plans: &[Plan], goal: Goal) 
 }
 
 fn missing_blocks(Plan { file, jobs }: &Plan) -> Vec<usize> {
-    if file.as_remote().is_none() || file.is_at_source || file.is_offline() {
+    if file.as_remote().is_none() || file.is_at_source || file.context.options.offline {
         return Vec::new();
     }
-    let fills = file.entry().map(|entry| entry.fills()).unwrap_or_default();
-    let is_missing =
-        |block: &usize| !fills.get(*block).is_some_and(|fill| fill.covers(&block_range(file.size, *block)));
+    let is_cached = file.cached_blocks();
+    let is_missing = |block: &usize| !is_cached(*block);
     let missing: Vec<_> = jobs.keys().copied().filter(is_missing).collect();
     // Such a file is cached whole by its first request.
     match file.needs_one_stream() && !missing.is_empty() {

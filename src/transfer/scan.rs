@@ -11,6 +11,7 @@ use super::file::Origin;
 use super::{ModelFile, offline};
 use crate::backends::nogds::read_exact;
 use crate::manifest::Sha;
+use crate::ranges::length;
 use crate::runtime::blocking;
 use crate::{Error, Result};
 
@@ -45,14 +46,14 @@ impl ModelFile {
     /// Reads `range` with no check but the pin.
     pub async fn read_at_source(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<u8>> {
         match self.as_remote() {
-            Some(_) if self.is_offline() => Err(offline([&self.label])),
+            Some(_) if self.context.options.offline => Err(offline([&self.label])),
             Some(remote) => {
-                let slot = self.context.client.link().slot_for(range.end - range.start).await;
-                slot.charge(if self.needs_one_stream() { 0 } else { range.end - range.start });
+                let slot = self.context.client.link().slot_for(length(&range)).await;
+                slot.charge(if self.needs_one_stream() { 0 } else { length(&range) });
                 Ok(remote.object.read(range).await?)
             }
             None => {
-                let (file, mut bytes) = (self.clone(), vec![0; (range.end - range.start) as usize]);
+                let (file, mut bytes) = (self.clone(), vec![0; length(&range) as usize]);
                 blocking(move || file.read_local(range.start, &mut bytes).map(|()| bytes)).await
             }
         }

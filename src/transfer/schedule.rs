@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use mega_cache::{BLOCK_SIZE, Claim, block_count, block_range};
+use mega_cache::{BLOCK_SIZE, Claim, block_count};
 use mega_remote::Slot;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -98,11 +98,11 @@ async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Resul
     let mut transfer = Transfer::new(context, goal);
     let may_cache = room::reserve(context, &plans, goal).await?;
     plans.into_iter().zip(may_cache).for_each(|(plan, may_cache)| transfer.add(plan, may_cache));
-    let total = transfer.missing as u64 * BLOCK_SIZE;
+    let footprint = transfer.lanes.first().map_or(0, |lane| lane.file.footprint.load(Relaxed));
     let mut look = tokio::time::interval(LOOK_EVERY);
     look.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        if transfer.missing > 0 && transfer.lanes[0].file.is_offline() {
+        if transfer.missing > 0 && context.options.offline {
             return Err(offline(
                 transfer.lanes.iter().filter(|lane| !lane.missing.is_empty()).map(|lane| &lane.file.label),
             ));
@@ -113,7 +113,7 @@ async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Resul
             biased;
             Some(event) = transfer.tasks.join_next() => transfer.handle(joined(event)?),
             _ = look.tick(), if transfer.busy > 0 => transfer.look_at_busy(),
-            slot = context.client.link().slot(total), if next.is_some() => transfer.request(next.unwrap_or_default(), slot)?,
+            slot = context.client.link().slot(footprint), if next.is_some() => transfer.request(next.unwrap_or_default(), slot)?,
             else => return transfer.finish().await,
         }
     }
@@ -145,9 +145,10 @@ impl Transfer {
 
     fn add(&mut self, mut plan: Plan, may_cache: bool) {
         let (file, lane) = (plan.file.clone(), self.lanes.len());
-        let entry = file.entry();
-        let fills = entry.as_ref().map(|entry| entry.fills()).unwrap_or_default();
-        let is_cached = |block: usize| fills.get(block).is_some_and(|fill| fill.covers(&block_range(file.size, block)));
+        let (entry, is_cached) = (file.entry(), file.cached_blocks());
+        if file.came_early.load(Relaxed) {
+            (plan, self.report.fetched) = (plan.quietly(), true);
+        }
 
         let (unproven, mut hasher) = (file.awaits_digest(), None);
         if unproven && (0..block_count(file.size)).all(|block| plan.jobs.contains_key(&block) || is_cached(block)) {
@@ -172,9 +173,7 @@ impl Transfer {
 
         let sealed = LazyCell::new(|| !unproven && entry.as_ref().is_some_and(|entry| entry.is_sealed()));
         let is_trusted = |block| *sealed || entry.as_ref().is_some_and(|entry| entry.is_checked(block));
-        if file.tentative.get().is_none() {
-            self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
-        }
+        self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
         for (block, job) in plan.jobs {
             self.to_gpu |= job.uplink.is_some();
             let job = Job { lane, hasher: hasher.clone(), ..job };
@@ -245,8 +244,8 @@ impl Transfer {
             .filter(|_| !file.is_at_source && self.lanes[index].may_cache)
             .map(|remote| self.goal.tolerate(&self.context, file.create(remote)));
         let (cached, one_stream) = (cached.transpose()?.flatten(), file.needs_one_stream());
-        if let Some(cached) = cached.as_ref().filter(|_| one_stream && !self.lanes[index].fetched) {
-            self.add_rest_of_file(index, cached);
+        if cached.is_some() && one_stream && !self.lanes[index].fetched {
+            self.add_rest_of_file(index);
         }
         let size = self.context.client.link().request_size(self.missing as u64 * BLOCK_SIZE);
         let most = if one_stream { usize::MAX } else { (size / BLOCK_SIZE).max(1) as usize };
@@ -285,11 +284,12 @@ impl Transfer {
     }
 
     /// Where each request starts from the file's first byte, the first caches it all.
-    fn add_rest_of_file(&mut self, lane: usize, cached: &Cached) {
+    fn add_rest_of_file(&mut self, lane: usize) {
         let file = self.lanes[lane].file.clone();
         if self.lanes[lane].busy.is_empty() {
-            for (block, fill) in cached.entry.fills().into_iter().enumerate() {
-                if !fill.covers(&block_range(file.size, block)) && !self.lanes[lane].missing.contains_key(&block) {
+            let is_cached = file.cached_blocks();
+            for block in 0..block_count(file.size) {
+                if !is_cached(block) && !self.lanes[lane].missing.contains_key(&block) {
                     self.add_missing(Job { lane, ..Job::new(&file, block) });
                 }
             }

@@ -43,11 +43,20 @@ impl CacheMetrics {
 
 impl fmt::Display for CacheMetrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|(name, help, value)| {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}")
-        })
+        self.0.iter().try_for_each(|(name, help, value)| write_family(f, name, help, [("", value)]))
     }
+}
+
+/// Writes one metric as Prometheus reads it, with a line for each set of labels.
+pub(crate) fn write_family(
+    to: &mut impl fmt::Write,
+    name: &str,
+    help: &str,
+    series: impl IntoIterator<Item = (impl fmt::Display, impl fmt::Display)>,
+) -> fmt::Result {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    writeln!(to, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
+    series.into_iter().try_for_each(|(labels, value)| writeln!(to, "{name}{labels} {value}"))
 }
 
 impl Serialize for CacheMetrics {

@@ -12,6 +12,8 @@ use mega_cache::{Key, Model, Pruning, Survey};
 use serde::Serialize;
 
 pub use self::metrics::CacheMetrics;
+#[cfg(feature = "cli")]
+pub(crate) use self::metrics::write_family;
 pub use self::verify::{CacheAudit, CacheDamage};
 use crate::context::Context;
 use crate::model::{CacheName, catalog_earlier};
@@ -243,19 +245,20 @@ impl Cache {
     /// Takes the pins off all sources but `kept`. One that cannot be understood has none.
     #[cfg(feature = "cli")]
     pub(crate) async fn unpin_others(&self, kept: Vec<Source>) -> Result<()> {
-        let unpin = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
+        let context = self.context.clone();
+        let understood = self.context.spawn(async move {
+            let mut names = Vec::new();
+            for source in kept {
+                names.extend(CacheName::of(&context, source).await);
+            }
+            names
+        });
+        let names = understood?.await;
+        let unpin = move |cache: &mega_cache::Cache, _| {
             let is_other = |model: &&Model| model.is_pinned && !names.iter().any(|name| is_of(model, name));
             Ok(cache.survey()?.models.iter().filter(is_other).try_for_each(|model| cache.unpin(&model.id.source))?)
         };
-        let context = self.context.clone();
-        let understood = self.context.spawn(async move {
-            let mut understood = Vec::new();
-            for source in kept {
-                understood.extend(CacheName::of(&context, source.clone()).await.map(|_| source));
-            }
-            understood
-        });
-        self.with(understood?.await, unpin).await
+        self.with(Vec::new(), unpin).await
     }
 
     async fn set_pins(&self, models: Vec<Source>, pinned: bool) -> Result<Vec<CachedModel>> {

@@ -11,6 +11,7 @@ use super::{Cache, choose, version};
 use crate::context::Context;
 use crate::error::some_of;
 use crate::model::{CacheName, recall_files};
+use crate::ranges::length;
 use crate::runtime::{all, blocking, stoppable};
 use crate::transfer::{self, Goal, Plan};
 use crate::{Error, ErrorKind, Result, Source, os};
@@ -116,7 +117,7 @@ fn check(context: &Context, file: &CardFile, stop: &AtomicBool) -> Result<(u64, 
         let mut is_good = || entry.read(block, &mut buffer) && (entry.is_checked(block) || !entry.is_frozen());
         bad.extend(Some(block).filter(|_| !is_good() && !is_good()));
         let range = block_range(file.size, block);
-        context.done.fetch_add(range.end - range.start, Relaxed);
+        context.done.fetch_add(length(&range), Relaxed);
         bytes += buffer.len() as u64;
     }
     if bad.is_empty() && is_too_long(&entry, file.size) {

@@ -16,9 +16,8 @@ use self::batch::Batch;
 use self::ffi::{Descriptor, DescriptorHandle, Functions, Handle, coded, failure};
 pub use self::probe::{check_direct_path, check_hazards, describe};
 use self::slot::Slot;
-pub use self::slot::Staging;
 use crate::cuda::Gpu;
-use crate::{Driver, Error, Place, Result, Shape, length};
+use crate::{Driver, Error, Place, Result, Room, Shape, length};
 
 /// Offsets, sizes and addresses must be multiples of this to go direct.
 const ALIGNMENT: u64 = 4096;
@@ -192,7 +191,7 @@ impl Gds {
         lane: &mut Lane,
         file: &GdsFile,
         spans: &[Range<u64>],
-        mut fill: impl FnMut(usize, Staging<'_>) -> Result<()>,
+        mut fill: impl FnMut(usize, Room<'_>) -> Result<()>,
     ) -> Result<()> {
         self.prepare(lane, spans)?;
         (0..spans.len()).try_for_each(|number| fill(number, lane.slots[number].staging(length(&spans[number]))))?;

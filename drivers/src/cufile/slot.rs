@@ -8,24 +8,7 @@ use memmap2::MmapMut;
 use super::ALIGNMENT;
 use super::ffi::{Functions, failure};
 use crate::cuda::{DeviceMemory, DeviceSlice, Gpu};
-use crate::{Result, Staged};
-
-/// Staging memory, for the caller to fill.
-pub enum Staging<'a> {
-    /// On the host.
-    Host(&'a mut [u8]),
-    /// On a GPU.
-    Device(DeviceSlice<'a>),
-}
-
-impl<'a> From<Staging<'a>> for Staged<'a> {
-    fn from(staging: Staging<'a>) -> Self {
-        match staging {
-            Staging::Host(bytes) => Self::Host(bytes),
-            Staging::Device(slice) => Self::Device(slice),
-        }
-    }
-}
+use crate::{Result, Room};
 
 pub(super) enum Slot {
     /// cuFile needs no registration for host memory.
@@ -64,10 +47,10 @@ impl Slot {
         }
     }
 
-    pub fn staging(&mut self, len: usize) -> Staging<'_> {
+    pub fn staging(&mut self, len: usize) -> Room<'_> {
         match self {
-            Self::Host(map) => Staging::Host(&mut map[..len]),
-            Self::Device { memory, .. } => Staging::Device(aligned(memory, len)),
+            Self::Host(map) => Room::Host(&mut map[..len]),
+            Self::Device { memory, .. } => Room::Device(aligned(memory, len)),
         }
     }
 }

@@ -69,8 +69,10 @@ fn is_hex(text: &str, digits: usize) -> bool {
 
 /// The token and its source, looked for as the hub's own client does.
 pub(crate) fn token() -> Option<(String, &'static str)> {
-    if let Some(token) = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")) {
-        return Some((token, "the token in HF_TOKEN"));
+    let named =
+        [("HF_TOKEN", "the token in HF_TOKEN"), ("HUGGING_FACE_HUB_TOKEN", "the token in HUGGING_FACE_HUB_TOKEN")];
+    if let Some(found) = named.into_iter().find_map(|(name, source)| Some((variable(name)?, source))) {
+        return Some(found);
     }
     let path = |name| variable(name).map(PathBuf::from);
     let caches = || path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
@@ -138,7 +140,7 @@ impl Store for Repository {
         &self.revision
     }
 
-    fn pins_by_listing(&self) -> bool {
+    fn has_commits(&self) -> bool {
         true
     }
 

@@ -61,8 +61,8 @@ pub(crate) trait Store: Send + Sync {
         ""
     }
 
-    /// Whether only a listing tells a file's version.
-    fn pins_by_listing(&self) -> bool {
+    /// Whether its files are those of a commit, whose hashes only a listing tells.
+    fn has_commits(&self) -> bool {
         false
     }
 

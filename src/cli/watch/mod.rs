@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::args::Prefetch;
 use super::commands::Session;
-use super::console::{complain, say};
+use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
 use crate::options::{expected, parse_duration};
 use crate::runtime::locked;
@@ -88,6 +88,8 @@ impl Session<'_> {
         };
         let options = arguments.options();
         let options = PrefetchOptions { verify: options.verify && before.is_none(), ..options };
+        // Progress shows only once this round has taken a while.
+        self.console = Console::new(self.loader);
         let outcome = self.console.watch(self.loader.hold(wanted.source(), options));
         self.loader.context.start_afresh();
         let path = outcome.as_ref().map(|folder| folder.path().to_owned()).map_err(Clone::clone);

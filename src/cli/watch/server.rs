@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::fmt::Write;
 use std::time::{Duration, UNIX_EPOCH};
 
 use hyper::server::conn::http1;
@@ -17,6 +16,7 @@ use crate::cli::console::say;
 use crate::error::printable;
 use crate::options::expected;
 use crate::runtime::{Task, locked};
+use crate::upkeep::write_family;
 use crate::{Error, ErrorKind, Loader, Progress, Result};
 
 /// Past this, the next connection waits; so idle clients cannot take the descriptors that the work needs.
@@ -111,9 +111,7 @@ fn metrics(models: &[Watched], progress: Progress) -> String {
     ];
     let mut text = String::new();
     for (name, help, series) in families {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        _ = writeln!(text, "# HELP mega_watch_{name} {help}\n# TYPE mega_watch_{name} {kind}");
-        series.iter().for_each(|(labels, value)| _ = writeln!(text, "mega_watch_{name}{labels} {value}"));
+        _ = write_family(&mut text, &format!("mega_watch_{name}"), help, series);
     }
     text
 }

@@ -13,6 +13,7 @@ use super::cursor::Kind::{self, *};
 use super::cursor::{Cursor, Metadata, number};
 use super::{Checksum, Codec, Edges, Extent, Header, Parsed, Stop, describe, dtype_named};
 use crate::TensorInfo;
+use crate::ranges::length;
 
 const KINDS: [Kind; 13] = [U8, I8, U16, I16, U32, I32, U64, I64, F32, F64, Bool, Text, Array];
 pub(crate) const DIRECTORY_FORMAT: (&str, &str) = ("mega.tensor_info.format", "self_describing");
@@ -38,7 +39,7 @@ struct Fields {
 impl Fields {
     /// The extent that yields `decoded` of `tensor`.
     fn extent(&self, tensor: &str, decoded: Range<u64>) -> Parsed<Extent> {
-        let (size, width) = (decoded.end - decoded.start, self.shuffle_width);
+        let (size, width) = (length(&decoded), self.shuffle_width);
         let codec = match (self.flags & !2, self.codec) {
             (0, 0) => Codec::None,
             (1, 1) => Codec::Zstd,

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use crate::formats::cursor::{Cursor, little_endian};
 use crate::formats::{Checksum, Codec, Edges, Extent, MAX_HEADER, Parsed, Stop};
+use crate::ranges::length;
 
 const END_RECORD: u64 = 22;
 const LOCATOR: u64 = 20;
@@ -47,7 +48,7 @@ fn record(edges: &Edges, range: Range<u64>) -> Parsed<Edges> {
     if edges.size - range.start > MAX_HEADER {
         return Err(Stop::too_large("a ZIP directory", format_args!("{MAX_HEADER} bytes")));
     }
-    Ok(Edges::whole(edges.last(edges.size - range.start)?[..(range.end - range.start) as usize].into()))
+    Ok(Edges::whole(edges.last(edges.size - range.start)?[..length(&range) as usize].into()))
 }
 
 /// The offset of the record that ends the archive. A comment may follow it.

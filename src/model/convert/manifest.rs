@@ -12,8 +12,9 @@ use crate::transfer::ModelFile;
 
 /// Stages a manifest of the staged files `names`. Companions are left out, since people edit them.
 pub(super) async fn stage(context: &Arc<Context>, destination: &Destination, names: &[String]) -> Result<()> {
-    let open = async |name: &String| Outgoing::new(ModelFile::local(context, &destination.stage(), name, None)?).await;
+    let open =
+        async |name: &String| Outgoing::new(ModelFile::local(context, &destination.stage.path, name, None)?).await;
     let files = all(names.iter().map(open).collect(), 16).await?;
     Outgoing::hash_all(context, &files, true).await?;
-    destination.write(MANIFEST, &Outgoing::local_manifest(&files).to_checked_bytes()?)
+    destination.stage.write(MANIFEST, &Outgoing::manifest(&files, None).to_checked_bytes()?)
 }

@@ -297,7 +297,7 @@ impl Model {
             }
             if let Some(name) = index {
                 let destination = destination.clone();
-                blocking(move || destination.write(&name, format!("{entries:#}\n").as_bytes())).await?;
+                blocking(move || destination.stage.write(&name, format!("{entries:#}\n").as_bytes())).await?;
             }
         }
         Ok(stored_bytes)

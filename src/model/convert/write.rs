@@ -57,7 +57,7 @@ impl Writer {
     ) -> Result<Self> {
         // Compressed pieces cannot be joined, so each is a chunk.
         let extents = |count: &usize| vec![Extent::default(); if options.compression.is_some() { *count } else { 1 }];
-        let (file, extents) = (destination.create(&shard.name)?, counts.iter().map(extents).collect());
+        let (file, extents) = (destination.stage.create(&shard.name)?, counts.iter().map(extents).collect());
         let (start, end, next, crc, decoded) = (0, 0, (0, 0), crc32(), 0);
         let writer = Self { destination, options, shard, file, counts, extents, start, end, next, crc, decoded };
         Ok(Self { start: writer.header()?.len() as u64, ..writer })
@@ -91,7 +91,7 @@ impl Writer {
             (extents[number], self.crc) = (Extent { at, codec, ..Extent::plain(self.end, 0) }, crc32());
         }
         os::write_at(&self.file, bytes, self.start + self.end)
-            .map_err(|error| self.destination.failure(&self.shard.name, &error))?;
+            .map_err(|error| self.destination.stage.failure(&self.shard.name, &error))?;
         os::start_writeback(&self.file, self.start + self.end, bytes.len() as u64);
         self.end += bytes.len() as u64;
 
@@ -115,7 +115,7 @@ impl Writer {
         let written = os::write_at(&self.file, &self.header()?, 0).and_then(|()| self.file.set_len(self.start + len));
         written
             .and_then(|()| self.file.sync_all())
-            .map_err(|error| self.destination.failure(&self.shard.name, &error))?;
+            .map_err(|error| self.destination.stage.failure(&self.shard.name, &error))?;
         Ok(self.extents.iter().flatten().map(|extent| length(&extent.range)).sum())
     }
 }
