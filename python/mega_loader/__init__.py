@@ -3,6 +3,7 @@
 from . import cache
 from ._artifact import MegaTensorsMetadata, resolve_artifacts
 from ._convert import ConvertResult, convert_model
+from ._dtypes import DType
 from ._errors import (
     AccessDeniedError,
     ChangedError,
@@ -23,7 +24,6 @@ from ._errors import (
 )
 from ._file import File, open_file
 from ._footer import append_footer_overlay
-from ._frameworks import DType
 from ._functions import BorrowedStateDict, iter_tensors, load_state_dict, load_tensor, prefetch
 from ._kv_cache import load_kv_tensor, open_kv_cache, write_kv_cache
 from ._model import Model, mega_open

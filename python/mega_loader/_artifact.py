@@ -10,9 +10,9 @@ import zlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from ._dtypes import DType
 from ._errors import CorruptError, HashMismatchError, InvalidArgumentError, MegaWarning, UntrustedError
 from ._footer import open_mega
-from ._frameworks import DType
 from ._session import Session, Settings, Source, Sources, flatten, one_source, read_roots
 
 if TYPE_CHECKING:

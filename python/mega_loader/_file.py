@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
-import math
 import operator
 import os
-import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
 from ._errors import InvalidArgumentError
-from ._placing import _is_a, _memory
+from ._memory import locate_buffer
 from ._session import Session, Settings, Source, one_source
 
 if TYPE_CHECKING:
@@ -99,7 +96,7 @@ class File:
         return file
 
     def _plan(self, buffer: Any, offset: int, size: int | None) -> tuple[_native._Memory, int]:
-        device, address, room, owner = _locate(buffer)
+        device, address, room, owner = locate_buffer(buffer)
         offset, size = _count("offset", offset), room if size is None else _count("size", size)
         if size > room:
             message = f"{size} bytes do not fit in a buffer of {room}"
@@ -117,39 +114,6 @@ def _count(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or operator.index(value) < 0:
         raise InvalidArgumentError(f"`{name}` cannot be {value!r}", "give a number of bytes, 0 or more")
     return operator.index(value)
-
-
-def _refuse(what: str) -> InvalidArgumentError:
-    hint = "give contiguous, writable memory: a bytearray, or an array of NumPy, PyTorch or CuPy"
-    return InvalidArgumentError(f"the buffer is {what}", hint)
-
-
-def _locate(buffer: Any) -> tuple[str, int, int, object]:
-    """A buffer's device, address and size in bytes, and an object that keeps its memory there."""
-    is_torch = _is_a(buffer, "torch", "Tensor")
-    if is_torch or hasattr(buffer, "__cuda_array_interface__"):
-        if not hasattr(buffer, "__dlpack_device__"):
-            raise _refuse("a CUDA array that has no `__dlpack_device__` to name its GPU")
-        if (memory := _memory("buffer", buffer, writing=True)) is None:
-            raise _refuse("not contiguous")
-        width = buffer.element_size() if is_torch else int(buffer.__cuda_array_interface__["typestr"][2:])
-        return memory[3], memory[4], width * math.prod(buffer.shape if is_torch else memory[2]), buffer
-    if _is_a(buffer, "numpy", "ndarray") and buffer.flags.c_contiguous and not buffer.dtype.hasobject:
-        # The buffer protocol has no format for bfloat16 or dates.
-        buffer = sys.modules["numpy"].asarray(buffer).reshape(-1).view("u1")
-    try:
-        view = memoryview(buffer)
-    except (TypeError, ValueError):
-        raise _refuse(f"of type `{type(buffer).__name__}`") from None
-    if view.readonly or not view.c_contiguous:
-        raise _refuse("read-only" if view.readonly else "not contiguous")
-    if view.format.lstrip("<>@=") == "O" or (_is_a(buffer, "numpy", "ndarray") and buffer.dtype.hasobject):
-        raise _refuse("an array of Python objects")
-    if not view.nbytes:
-        return "cpu", 0, 0, view
-    # While this lives, a bytearray cannot be resized nor a mapping closed.
-    first = ctypes.c_char.from_buffer(view)
-    return "cpu", ctypes.addressof(first), view.nbytes, first
 
 
 def open_file(source: Source, *, nogds: bool = False, verify: bool = False, **settings: Unpack[Settings]) -> File:

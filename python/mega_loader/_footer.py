@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 from ._encoding import Reader, encode_entries, whole_number
 from ._errors import ConflictError, InvalidArgumentError, InvalidFormatError
 from ._local import local_path, os_errors
-from ._session import Session, Source
+from ._session import Source, check_header
 
 _MAGIC = b"MGTF"
 _TRAILER = struct.Struct("<4sQQQQ32s")
@@ -66,7 +66,7 @@ class MegaFile:
             self._write(self._size, overlay)
             self._write(spare + len(_NO_ENTRIES), self._describe(overlay, self._size, generation))
             # The parser has limits on metadata, which only it knows.
-            _parse(self._path)
+            check_header(self._path)
         except BaseException:
             os.ftruncate(self._file.fileno(), self._size)
             raise
@@ -99,11 +99,6 @@ class MegaFile:
         return int(end + -end % header.get("general.alignment", 32))
 
 
-def _parse(path: Path) -> None:
-    with Session({}) as loader:
-        loader.open([str(path)])
-
-
 @contextlib.contextmanager
 def open_mega(filename: Source, writing: bool) -> Iterator[MegaFile]:
     path = local_path(filename, "copy the model with `prefetch(source, to=...)`, and work on the copy")
@@ -119,7 +114,7 @@ def open_mega(filename: Source, writing: bool) -> Iterator[MegaFile]:
             raise InvalidFormatError(
                 f"`{path}` is not a MEGA weight file", "name a `.mega` file; `convert_model` makes them"
             )
-        _parse(path)
+        check_header(path)
         yield MegaFile(file, path)
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from ._dtypes import DType
 from ._errors import InvalidArgumentError
-from ._frameworks import DType, Framework
+from ._frameworks import Framework
 from ._model import unknown_tensor
 from ._session import Session, Settings, Source, Sources, flatten, one_source
 

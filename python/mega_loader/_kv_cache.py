@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._artifact import Header
+from ._dtypes import OURS, DType
 from ._encoding import encode_entries, string, whole_number
 from ._errors import InvalidArgumentError, InvalidFormatError
-from ._frameworks import OURS, DType
 from ._functions import load_tensor
 from ._local import local_path, os_errors
-from ._session import Session, Settings, Source
+from ._session import Session, Settings, Source, check_header
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -196,8 +196,7 @@ def _publish(path: Path, parts: list[bytes]) -> None:
                 os.fsync(file.fileno())
             # The parser knows the rules for flags and codecs, and its own limits.
             try:
-                with Session({}) as loader:
-                    loader.open([str(temporary)])
+                check_header(temporary)
             except InvalidFormatError as error:
                 message = error.message.replace(temporary.name, path.name)
                 raise InvalidArgumentError(message, "correct the entries or the metadata") from None

@@ -8,8 +8,9 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ._dtypes import DType
 from ._errors import InvalidArgumentError, UnknownTensorError
-from ._frameworks import DType, Framework
+from ._frameworks import Framework
 from ._group import Group, size_of
 from ._session import Session, Settings, Sources, flatten, spell_device
 from ._slices import TensorSlice

@@ -11,8 +11,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ._artifact import merged_metadata
+from ._dtypes import DType
 from ._errors import ChangedError, InvalidArgumentError, StateMismatchError
-from ._frameworks import DType, require
+from ._frameworks import require
 from ._functions import load_state_dict, select
 from ._session import Session, Settings, Sources, flatten
 

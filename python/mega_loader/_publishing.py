@@ -19,7 +19,7 @@ def push(
     dry_run: bool = False,
     **settings: Unpack[Settings],
 ) -> dict[str, Any]:
-    """Publishes a local folder to `s3://` or to another folder, with a manifest, moving only what has changed.
+    """Publishes a local folder to a bucket or to another folder, with a manifest, moving only what has changed.
 
     `base` is an earlier version in the store to copy unchanged data from. Returns the JSON of `mega push`.
     """

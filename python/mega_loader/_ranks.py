@@ -16,8 +16,9 @@ from collections.abc import Callable
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
+from ._dtypes import is_packed
 from ._errors import ChangedError, MegaError, MegaWarning
-from ._frameworks import Framework, is_quantised
+from ._frameworks import Framework
 from ._model import Model, Order
 from ._pieces import Pieces, Tally
 from ._session import Session
@@ -135,7 +136,7 @@ class GroupModel(Model):
 
     def _cuts_blocks(self, name: str, dim: int) -> bool:
         _, dtype, shape, _ = self._describe(name)
-        return 0 <= dim == len(shape) - 1 and (dtype == "F4" or is_quantised(dtype))
+        return 0 <= dim == len(shape) - 1 and is_packed(dtype)
 
     def _choose_ahead(self, order: Order) -> list[str]:
         names = {name for name, _ in order.wanted}

@@ -153,6 +153,12 @@ class Session:
             print(f"mega: {self.loader.stats_json()}", file=sys.stderr)
 
 
+def check_header(path: Path) -> None:
+    """Raises unless the native parser accepts a local file."""
+    with Session({}) as loader:
+        loader.open([str(path)])
+
+
 def _write_trace(loader: _native.Loader, path: str | os.PathLike[str], owner: int) -> None:
     if os.getpid() == owner:
         loader.write_trace(path)

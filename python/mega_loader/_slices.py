@@ -7,8 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ._dtypes import is_packed
 from ._errors import BadIndexError
-from ._frameworks import Framework, is_quantised
+from ._frameworks import Framework
 
 if TYPE_CHECKING:
     from ._native import Tensor, _Description
@@ -42,7 +43,7 @@ class TensorSlice:
             return self._framework.tensor(self._read([(0, 0, 1)] * len(stored)), shape=shape)
         cuts = [_forwards(span) for span in spans]
         pick = [slice(None, None, -1) if span.step < 0 and len(span) > 1 else slice(None) for span in spans]
-        if dtype == "F4" or is_quantised(dtype):
+        if is_packed(dtype):
             values = 2 if dtype == "F4" else math.gcd(stored[-1], _LARGEST_BLOCK)
             cuts[-1], pick[-1] = _widen(spans[-1], values, whole[-1] * values // stored[-1])
         needs_pick = any(cut != slice(None) for cut in pick)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._errors import ChangedError, CorruptError, InvalidArgumentError, InvalidFormatError, MegaError, MegaWarning
 from ._frameworks import require
+from ._pieces import Tally
 from ._session import Session, Settings, Source, check_keywords, one_source, read_roots
 
 if TYPE_CHECKING:
@@ -75,7 +76,25 @@ class _Fleet:
                 member.error = ChangedError("the node has only another version of the model than the rest", hint)
         return {member: held for member, (_, _, held) in found.items() if not member.error}
 
+    def accounts(self) -> dict[_Member, tuple[dict[str, int], list[str]]]:
+        """The counts and warnings of each member that still answers, even if it has failed."""
+        from ._node import outcomes
+
+        members = [member for member in self.members if not member.is_lost]
+        answers = outcomes([(member.actor, member.actor.account.remote()) for member in members], self.timeout)
+        return {member: answer.value for member, answer in zip(members, answers, strict=True) if not answer.error}
+
     def fill(self, pin: bool, began: float) -> None:
+        """Starts over once if a member has met another version, or damage."""
+        self._fill_once(pin, began)
+        if passing := [member for member in self.members if isinstance(member.error, ChangedError | CorruptError)]:
+            for member in passing:
+                member.error = None
+            for member in self.members:
+                member.result = {}
+            self._fill_once(pin, began)
+
+    def _fill_once(self, pin: bool, began: float) -> None:
         ray, held = require("ray", _PURPOSE), self.agree()
         # What is wrong with a header is found before weights move, by the node for which that costs least.
         warmest = sorted(held, key=lambda member: -sum(held[member]))[:1]
@@ -158,25 +177,16 @@ def prefetch(
     with _start(source, _choose(labels, resources), timeout, settings) as fleet:
         members = fleet.members
         fleet.fill(bool(pin), began)
-        if passing := [member for member in members if isinstance(member.error, ChangedError | CorruptError)]:
-            for member in members:
-                member.error, member.result = None if member in passing else member.error, {}
-            fleet.fill(bool(pin), began)
         failures = {member: member.error for member in members if member.error}
         if len(failures) == len(members):
             raise failures[min(members, key=lambda member: member.is_lost)]
-        # Nodes that have failed have counts too.
-        for member in members:
-            member.error = member.error if member.is_lost else None
-        accounts = fleet.ask(lambda member: member.actor.account.remote())
+        accounts = fleet.accounts()
 
-    reports = []
+    reports, zeros = [], {"bytes_fetched": 0, **Tally().counts()}
     said: dict[str, _Member] = {}
     for member in members:
         counts, messages = accounts.get(member, ({}, []))
         said |= {message: member for message in messages if message not in said}
-        member.error = failures.get(member)
-        zeros = dict.fromkeys(["bytes_fetched", "bytes_received", "bytes_sent", "refused"], 0)
         reports.append(member.row(path=None, version=None, **(zeros | counts), seconds=None))
     for message, member in said.items():
         warnings.warn(f"on {member}: {message}", MegaWarning, stacklevel=2)
