@@ -52,6 +52,14 @@ async fn a_stream_runs_on_the_callers_executor_in_the_callers_order() {
 }
 
 #[test]
+fn each_verify_reads_the_files() {
+    let loader = loader();
+    let model = block_on(loader.open(fixture(SHARDED))).unwrap();
+    let read = [(); 3].map(|()| block_on(model.verify()).map(|()| loader.stats().disk_reads.bytes).unwrap());
+    assert!(read[1] > read[0] && read[2] - read[1] == read[1] - read[0], "{read:?}");
+}
+
+#[test]
 fn unknown_and_repeated_names_are_refused() {
     let model = block_on(loader().open(fixture("single"))).unwrap();
     let name = &*model.tensors().next().unwrap().name;

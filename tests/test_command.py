@@ -44,6 +44,11 @@ def test_a_partial_prefetch_links_no_partial_file(model):
     assert "the folder lacks" in report["stderr"]
 
 
+def test_a_partial_prefetch_counts_each_byte_once(model):
+    cached = [mega("prefetch", model.url, "--include", "layers.1.*")["stats"]["bytes_from_cache"] for _ in range(2)]
+    assert cached[0] < 10_000 and 10_000_000 <= cached[1] < 10_010_000
+
+
 def test_edits_to_a_copy_cannot_reach_the_cache(store, model, tmp_path):
     to = prefetch(model.url, "--to", "new/folder")
     assert to == tmp_path / "new/folder" and contents(to) == contents(model.folder)

@@ -244,6 +244,11 @@ def test_a_model_converts_into_its_own_folder(folder, form, target):
     assert "both read and written" in fails("conflict", "convert", folder, folder, "--format", target)
 
 
+def test_a_conversion_that_its_own_source_hides_says_so(folder):
+    write_as("mega", folder, layers())
+    assert "still takes the source" in mega("convert", folder, folder, "--format", "safetensors")["stderr"]
+
+
 @pytest.mark.parametrize("index", ["model.safetensors.index.json", "model.mega.index.json"])
 def test_a_converted_model_is_not_hidden_by_one_that_was_there(folder, out, index):
     expected = save(folder / "model.pt", layers())

@@ -14,6 +14,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
+from mega_loader import CorruptError, MegaWarning, mega_open
 from support.command import fails, load, mega, prefetch
 from support.crafted import Stored, write_mega
 from support.models import FIXTURES, MEGA_FIXTURES, cached_files, flip_byte, flip_inside
@@ -329,6 +330,18 @@ def test_a_block_that_is_fetched_again_is_not_taken_for_the_signed_one(store, ca
         flip_byte(path, 600_000 + at, byte)
     for _ in range(2):
         fails("corrupt", "load", "s3://models", "--trusted-roots", "roots.pem")
+
+
+def test_an_open_signed_model_recovers_from_damage_in_the_cache(store, cache):
+    path, tensor = store.root / "models/model.mega", noise(1 << 18)
+    write_mega(path, [stored("w", tensor)])
+    LEAF.sign(path)
+    with mega_open("s3://models", trusted_roots=ROOT.pem) as model:
+        assert raw(model.get_tensor("w")) == raw(tensor)
+        flip_byte(cached_files(cache, 1 << 19)[0], 500_000)
+        with pytest.warns(MegaWarning, match="damaged in the cache"), pytest.raises(CorruptError):
+            model.get_tensor("w")
+        assert raw(model.get_tensor("w")) == raw(tensor)
 
 
 def test_a_crc_does_not_stand_for_a_hash_of_the_payload(tmp_path):

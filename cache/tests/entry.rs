@@ -58,6 +58,23 @@ fn a_block_has_one_writer_at_a_time_and_each_goes_on_from_the_last() {
 }
 
 #[test]
+fn pieces_of_any_size_through_any_number_of_writers_make_the_block() {
+    for seed in 0..8 {
+        let (fixture, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(seed));
+        let (entry, mut rest, mut read) = (fixture.open(), fixture.block(1), Vec::new());
+        while !rest.is_empty() {
+            let mut writer = win(&entry, 1);
+            assert_eq!(writer.resume().unwrap().len() + rest.len(), BLOCK_SIZE as usize);
+            for _ in 0..rng.usize(1..30) {
+                let most = 1 << rng.usize(..20);
+                writer.append(rest.split_off(..rng.usize(..=most).min(rest.len())).unwrap()).unwrap();
+            }
+        }
+        assert!(entry.read(1, &mut read) && read == fixture.block(1), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_damaged_start_is_not_resumed() {
     let fixture = Fixture::new();
     let entry = fixture.open();

@@ -167,7 +167,7 @@ impl Loader {
     }
 
     /// `keep` is called with each tensor's description. If it raises, nothing is read.
-    fn load(&self, py: Python<'_>, sources: Vec<PathBuf>, keep: Py<PyAny>, is_pure: bool) -> PyResult<Vec<Tensor>> {
+    fn load(&self, py: Python<'_>, sources: Vec<PathBuf>, keep: Py<PyAny>, is_all: bool) -> PyResult<Vec<Tensor>> {
         let mut raised: Option<PyErr> = None;
         let choose = |model: &mega_loader::Model| {
             Python::attach(|py| {
@@ -180,7 +180,7 @@ impl Loader {
                 })
             })
         };
-        let chooser = if is_pure { Chooser::All } else { Chooser::Unknown };
+        let chooser = if is_all { Chooser::All } else { Chooser::Unknown };
         let loaded = wait(py, self.loader.load_with(self.source(sources), self.reading, choose, chooser));
         match raised.filter(|error| loaded.is_ok() || !error.is_instance_of::<PyException>(py)) {
             Some(error) => Err(error),

@@ -282,6 +282,21 @@ mod tests {
         (0..32).for_each(|_| link.note_rate(megabytes << 20, SECOND));
     }
 
+    #[tokio::test]
+    async fn only_a_large_model_on_a_willing_store_starts_with_more_requests() {
+        for (total, most, is_refused, expected) in
+            [(800 << 20, 256, false, 33), (2 << 30, 256, false, 48), (2 << 30, 40, false, 40), (2 << 30, 256, true, 32)]
+        {
+            let link = Link::new(most, None, Meter::new(Instant::now(), false));
+            is_refused.then(|| link.note_throttled());
+            let mut slots = Vec::new();
+            while let Ok(slot) = tokio::time::timeout(Duration::ZERO, link.slot(total)).await {
+                slots.push(slot);
+            }
+            assert_eq!(slots.len(), expected);
+        }
+    }
+
     #[test]
     fn a_pause_of_the_whole_link_makes_no_stragglers() {
         let link = Link::new(32, None, Meter::new(Instant::now(), false));

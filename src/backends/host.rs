@@ -177,3 +177,20 @@ impl Drop for Buffer {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_past_the_caches_writes_its_bytes_and_no_others() {
+        let mut from = vec![0; SMALL + 64];
+        fastrand::Rng::with_seed(0).fill(&mut from);
+        for (start, len) in (0..17).flat_map(|start| (SMALL - 1..SMALL + 17).map(move |len| (start, len))) {
+            let (mut to, mut expected) = (vec![0; from.len()], vec![0; from.len()]);
+            copy_past_caches(&mut to[start..start + len], &from[3..3 + len]);
+            expected[start..start + len].copy_from_slice(&from[3..3 + len]);
+            assert!(to == expected, "{len} bytes at {start}");
+        }
+    }
+}

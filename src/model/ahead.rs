@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use super::pin::Pinned;
 use super::{Loaded, Model, Need, ReadOptions, Source};
 use crate::context::Context;
 use crate::runtime::Task;
@@ -61,7 +62,16 @@ impl Model {
         {
             return Ok(loaded);
         }
-        model.read(&choose(&model), options).await
+        // Once a crowd of small shards has brought every byte, the second look need not wait for the read.
+        let (early, has_crowd) =
+            (model.clone(), model.0.shards.iter().any(|shard| shard.file.came_early.load(Relaxed)));
+        let look = model.spawn(async move {
+            let is_fetched =
+                |pin: &Pinned| pin.files.shards[0].info().is_some() && pin.files.are_on_disk(Need::Weights);
+            if has_crowd && early.0.pins.iter().all(is_fetched) { early.confirm_version(true).await } else { Ok(()) }
+        })?;
+        let names = choose(&model);
+        tokio::try_join!(model.read(&names, options), look).map(|(loaded, ())| loaded)
     }
 
     fn weights(&self) -> Vec<Arc<ModelFile>> {

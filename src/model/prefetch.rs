@@ -66,13 +66,13 @@ impl Model {
             return Err(Error::argument("a prefetch makes one folder, from one source", "prefetch them one by one"));
         };
         let mut files = pin.files.needed(Need::Everything);
+        let is_shard = |file: &Arc<ModelFile>| self.0.shards.iter().any(|shard| Arc::ptr_eq(&shard.file, file));
         let mut fetched = false;
         if !options.include.is_empty() {
             // A part that is asked for is worth evicting for, however large the whole is.
             files.iter().for_each(|file| file.footprint.store(0, Relaxed));
             let plans = self.plan_included(&options.include)?;
             fetched = transfer::run(context, plans, Goal::Cache { verify: options.verify }).await?.fetched;
-            let is_shard = |file: &Arc<ModelFile>| self.0.shards.iter().any(|shard| Arc::ptr_eq(&shard.file, file));
             let left_out: Vec<_> = files.extract_if(.., |file| is_shard(file) && !file.is_on_disk()).collect();
             if !left_out.is_empty() {
                 let names = crate::error::some_of(left_out.iter().map(|file| &file.name));
@@ -81,7 +81,9 @@ impl Model {
                 context.warn(&format!("included {}", pin.files.folder), message);
             }
         }
-        fetched |= transfer::store(context, files.iter().map(Plan::whole).collect(), options.verify).await?.fetched;
+        let is_counted = |file: &Arc<ModelFile>| !options.include.is_empty() && is_shard(file);
+        let plan = |file| if is_counted(file) { Plan::whole(file).quietly() } else { Plan::whole(file) };
+        fetched |= transfer::store(context, files.iter().map(plan).collect(), options.verify).await?.fetched;
         // A local file would be read for nothing, since there is nowhere to note that it has passed.
         let is_signed = context.options.trusted_roots.is_some();
         let is_audited = matches!(pin.files.folder, Place::Local(_)) && (options.verify || options.to.is_some());

@@ -38,7 +38,7 @@ pub(crate) struct ModelFile {
     /// The size of the model that it is part of. Nothing is evicted for a model that cannot fit.
     pub footprint: AtomicU64,
     /// Whether the load that reads it has fetched it beforehand, with a [crowd](super::crowd), and counted it then.
-    pub(super) came_early: AtomicBool,
+    pub came_early: AtomicBool,
     /// What the header was parsed from. Every later read of these bytes must agree with it.
     pub(super) edges: OnceLock<Edges>,
     /// Read once.

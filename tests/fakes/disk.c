@@ -11,6 +11,7 @@
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/uio.h>
 #include <time.h>
 
 #define REAL(name) ({ static void *found; (__typeof__(&name))(found ?: (found = dlsym(RTLD_NEXT, #name))); })
@@ -135,6 +136,11 @@ ssize_t write(int fd, const void *from, size_t len) {
 ssize_t pwrite64(int fd, const void *from, size_t len, off64_t at) {
     if (!is_due(__func__, fd, NULL, TAKES_ROOM)) return REAL(pwrite64)(fd, from, len, at);
     return REAL(pwrite64)(fd, from, len / 8192 * 4096, at), spoil(), -1;
+}
+
+/* It stops in the second part, and leaves the rest to `pwrite64`. */
+ssize_t pwritev(int fd, const struct iovec *parts, int count, off_t at) {
+    return REAL(pwritev)(fd, (struct iovec[]){parts[0], {parts[1].iov_base, parts[1].iov_len / 2}}, 2, at);
 }
 
 static int keep(int fd) {

@@ -2,6 +2,7 @@
 #include "fake.h"
 #include <signal.h>
 #include <stdarg.h>
+#include <sys/syscall.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
@@ -43,6 +44,7 @@ ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
     static __thread unsigned calls;
     static int has_slept;
     bool is_direct = fcntl(fd, F_GETFL) & O_DIRECT;
+    if (is_direct && fault("count_reads")) report("direct_reads", 1);
     if (is_direct && fault("direct_read") && is_chosen(fd)) return errno = chosen_errno(), -1;
     if (fault("short") && ++calls % 3 == 0) return errno = EINTR, -1;
     if (fault("short") && len > 4096) len = is_direct ? len / 8192 * 4096 : len / 2 + 1;
@@ -53,6 +55,26 @@ ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
     if (fault("truncate") && offset > 1 << 20 && is_chosen(fd)) REQUIRE(!truncate(getenv("FAKE_ONLY"), 1 << 20));
     if (fault("early_end") && offset > 1 << 20 && is_chosen(fd)) return 0;
     return REAL(pread64)(fd, into, len, offset);
+}
+
+/* Reads by io_uring would go round the faults of `pread64`, so those forbid it. */
+long syscall(long number, ...) {
+    static int enters;
+    long with[6];
+    va_list rest;
+    va_start(rest, number);
+    for (int n = 0; n < 6; n++) with[n] = va_arg(rest, long);
+    va_end(rest);
+    bool sets_up = number == SYS_io_uring_setup, submits = number == SYS_io_uring_enter;
+    bool spoils = sets_up && (fault("direct_read") || fault("short") || fault("one_slow_read") || fault("early_end") ||
+                              (fault("truncate") && !fault("truncate_for_ring")));
+    if (spoils || (sets_up && fault("no_ring"))) return errno = chosen_errno(), -1;
+    if (submits && fault("ring_breaks") && __atomic_add_fetch(&enters, 1, __ATOMIC_RELAXED) > 3) return errno = chosen_errno(), -1;
+    if (submits && fault("truncate_for_ring")) REQUIRE(!truncate(getenv("FAKE_ONLY"), 1 << 20));
+    long result = REAL(syscall)(number, with[0], with[1], with[2], with[3], with[4], with[5]);
+    if (sets_up && result < 0 && fault("count_reads")) report("refused_rings", 1);
+    if (submits && result > 0 && fault("count_reads")) report("ring_reads", result);
+    return result;
 }
 
 /* With `idle_locks` everyone gets every lock, and with `no_locks` nobody does. */

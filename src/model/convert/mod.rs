@@ -206,6 +206,11 @@ impl Model {
         let is_of_earlier = present.iter().any(|name| superseded.contains(name));
         superseded.retain(|name| !is_source(name) && (!is_of_earlier || weights.contains(name)));
         check_chosen(&folder, &weights, &[&superseded[..], &present].concat(), None)?;
+        if check_chosen(&folder, &weights, &superseded, None).is_err() {
+            let message =
+                format!("a load of `{}` still takes the source's files, until they are removed", folder.display());
+            context.warn("hidden", message);
+        }
 
         let mut companions: Vec<_> = model.0.pins[0].files.needed(Need::Companions);
         companions.retain(|file| !is_source(&file.name));

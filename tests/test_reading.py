@@ -1,0 +1,67 @@
+"""Reads from the disk, ahead of their turn by io_uring and without it."""
+
+import errno
+import os
+
+import pytest
+from support.command import fails, load, mega, prefetch
+from support.machine import evict
+from support.models import BLOCK, cached_files, flip_byte
+
+
+def on_two_cores():
+    """With sixteen, each thread waits for its own read."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
+def load_on(machine, source, *faults, **env):
+    loaded = load(source, preexec_fn=on_two_cores, **machine.env("count_reads", *faults, **env))
+    counts = machine.counts()
+    if counts["refused_rings"]:
+        pytest.skip("this system forbids io_uring")
+    return loaded, counts
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_each_block_is_read_once_and_ahead_of_its_turn(machine, large, cache, is_cached):
+    source = large.url if is_cached else large.folder
+    prefetch(source)
+    evict(cache, large.folder)
+    loaded, counts = load_on(machine, source)
+    assert loaded["tensors"] == large.digests and not loaded["stderr"]
+    # 51 blocks. Headers, indexes and lone blocks are read in the usual way.
+    assert counts["ring_reads"] >= 48 and counts["ring_reads"] + counts["direct_reads"] <= 51 + 8
+    assert 210_000_000 <= loaded["stats"]["disk_reads"]["bytes"] < 212_000_000
+
+
+@pytest.mark.parametrize("fault", ["no_ring", "ring_breaks"])
+@pytest.mark.parametrize("number", [errno.EPERM, errno.ENOSYS], ids=errno.errorcode.get)
+def test_threads_take_over_from_a_ring_that_does_not_work(machine, large, fault, number):
+    evict(large.folder)
+    loaded, counts = load_on(machine, large.folder, fault, FAKE_ERRNO=number)
+    assert loaded["tensors"] == large.digests and not loaded["stderr"]
+    assert counts["direct_reads"] >= 45
+
+
+def test_damage_among_the_reads_under_way_costs_only_its_blocks(machine, store, large, cache):
+    prefetch(large.url)
+    for path in cached_files(cache, larger_than=1_000_000):
+        for block in (1, 2, 9):
+            flip_byte(path, block * BLOCK + 5)
+    evict(cache)
+    loaded, counts = load_on(machine, large.url)
+    assert loaded["tensors"] == large.digests and counts["ring_reads"] > 0
+    assert 9 * BLOCK <= loaded["stats"]["bytes_fetched"] < 10 * BLOCK
+
+
+def test_a_local_block_that_was_read_ahead_is_held_to_its_manifest(large, tmp_path):
+    mega("push", large.folder, tmp_path / "copy")
+    flip_byte(tmp_path / "copy" / large.shard(2).name, 7 * BLOCK + 5)
+    evict(tmp_path / "copy")
+    assert large.shard(2).name in fails("corrupt", "load", tmp_path / "copy", preexec_fn=on_two_cores)
+
+
+def test_a_read_ahead_that_falls_short_is_not_used(machine, model):
+    evict(model.folder)
+    env = machine.env("truncate_for_ring", "truncate", FAKE_ONLY=model.shard(3))
+    assert model.shard(3).name in fails("corrupt", "load", model.folder, preexec_fn=on_two_cores, **env)
