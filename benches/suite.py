@@ -29,7 +29,7 @@ def run(name: str, work: Path, runs: int) -> Any:
             sys.exit(f"contenders failed: {errors}")
         return {contender: {"seconds": seconds} for contender, seconds in times.items()}
     if name == "prefetch":
-        command = [sys.executable, HERE / "memory.py", "--work", work, "--runs", str(min(runs, 3))]
+        command = [sys.executable, HERE / "memory.py", "--work", work, "--runs", str(runs)]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return getattr(loads, name)(work, runs)
 

@@ -54,7 +54,7 @@ async fn a_stream_runs_on_the_callers_executor_in_the_callers_order() {
 #[test]
 fn each_verify_reads_the_files() {
     let loader = loader();
-    let model = block_on(loader.open(fixture(SHARDED))).unwrap();
+    let model = block_on(loader.open(fixture("signed/model.mega"))).unwrap();
     let read = [(); 3].map(|()| block_on(model.verify()).map(|()| loader.stats().disk_reads.bytes).unwrap());
     assert!(read[1] > read[0] && read[2] - read[1] == read[1] - read[0], "{read:?}");
 }

@@ -6,8 +6,8 @@ import os
 import pytest
 from mega_loader import load_state_dict
 from mega_loader.cache import metrics
-from support.command import fails, load, mega
-from support.models import hash_arrays, hashes, read_digests, write_model
+from support.command import fails, listed, load, mega, names
+from support.models import flip_byte, hash_arrays, hashes, read_digests, write_model
 
 SHARDS, TENSOR = 140, 100_000
 
@@ -69,10 +69,21 @@ def test_a_shard_that_is_replaced_once_it_has_been_fetched_starts_the_load_over(
     assert load(crowd.url)["tensors"] == read_digests(crowd.folder) != crowd.digests
 
 
+@pytest.mark.parametrize("shards", [3, SHARDS])
+def test_a_name_that_is_damaged_on_the_way_fails_only_that_load(publish, shards):
+    model = publish("names", shards=shards, size=TENSOR)
+    place = model.shard(2).read_bytes().index(b"layers.2.w0")
+    flip_byte(model.shard(2), place)
+    assert "layers.2.w0" in fails("invalid_format", "load", model.url)
+    flip_byte(model.shard(2), place)
+    assert load(model.url)["tensors"] == model.digests
+
+
 def test_a_shard_that_is_no_weight_file_is_named_and_leaves_nothing_bad(crowd):
     good = crowd.shard(77).read_bytes()
     crowd.shard(77).write_bytes(good[:-10])
     assert crowd.shard(77).name in fails("corrupt", "load", crowd.url)
+    assert names(listed()) == ["crowd"]
     crowd.shard(77).write_bytes(good)
     loaded = load(crowd.url)
     assert loaded["tensors"] == crowd.digests and loaded["stats"]["bytes_fetched"] < 3 * TENSOR

@@ -131,8 +131,10 @@ pub(crate) fn write_both_at(file: &File, first: &[u8], second: &[u8], offset: u6
         let parts = [first, second].map(IoSlice::new);
         // SAFETY: an `IoSlice` is an `iovec`, and both outlive the call.
         let count = unsafe { libc::pwritev(file.as_raw_fd(), parts.as_ptr().cast(), 2, offset as _) };
-        // A lasting failure shows again below.
-        done = count.try_into().unwrap_or(0);
+        match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            count => done = count.unwrap_or(0),
+        }
     }
     write_at(file, first.get(done..).unwrap_or_default(), offset + done as u64)?;
     let done = done.saturating_sub(first.len());

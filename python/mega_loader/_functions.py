@@ -195,9 +195,9 @@ def prefetch(
 ) -> Path:
     """Brings a model and its config and tokenizer onto local disk, and returns a folder that any tool can read.
 
-    The folder is in the cache and its files are read-only, unless `to` names one to copy into. `include` holds globs of the tensors
-    to fetch. `verify` reads what is cached already, and fetches again what is damaged. `pin` keeps the model from
-    eviction. `max_bandwidth` is bytes a second, or a rate such as `"200MB/s"`.
+    The folder is in the cache, with read-only files, unless `to` names one to copy into. `include` holds globs of the
+    tensors to fetch. `verify` reads what is cached already, and fetches again what is damaged. `pin` keeps the model
+    from eviction. `max_bandwidth` is bytes a second, or a rate such as `"200MB/s"`.
     """
     globs = [include] if isinstance(include, str) else list(include)
     with Session(settings, max_bandwidth=max_bandwidth) as loader:

@@ -166,8 +166,10 @@ impl Link {
         let mut state = self.state();
         let (now, latency, active) = (Instant::now(), state.latency(), state.active);
         let window = state.window.get_or_insert_with(|| Window::new(self.most, latency, now));
-        let least = if traffic.throttled == 0 { least.min(self.most) } else { 0 };
-        if active >= window.limit().max(least) && least < 4 * FEW {
+        let least = if traffic.throttled == 0 { least } else { 0 };
+        // Headers say nothing of the link.
+        let (is_telling, least) = (least < 4 * FEW, least.min(self.most));
+        if active >= window.limit().max(least) && is_telling {
             window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency, least);
         }
         let free = active < window.limit().max(least) && state.paid_until.is_none_or(|until| until <= now);

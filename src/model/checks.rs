@@ -33,7 +33,7 @@ pub(super) struct Checks {
     /// Set by a pass, and by one that read the cache's copy whatever was known of it.
     proven: OnceCell<()>,
     audited: OnceCell<()>,
-    /// Whether the proof has been lost since.
+    /// Whether a proof has ever been lost, so that those two no longer show that there is one.
     is_doubted: AtomicBool,
 }
 
@@ -101,7 +101,7 @@ impl Shard {
         let work = async || self.check(audit).await.map(|has_fetched| fetched = has_fetched);
         if audit { &self.checks.audited } else { &self.checks.proven }.get_or_try_init(work).await?;
         _ = self.checks.proven.set(());
-        if self.checks.is_doubted.load(Relaxed) {
+        if self.checks.is_doubted.load(Relaxed) && !self.has_proof() {
             fetched |= self.check(false).await?;
         }
         Ok(fetched)
@@ -122,7 +122,6 @@ impl Shard {
         if self.has_checks() && (!self.is_proven() || audit && !is_remote) {
             fetched |= self.pass().await?;
         }
-        self.checks.is_doubted.store(false, Relaxed);
         Ok(fetched)
     }
 
@@ -162,8 +161,8 @@ fn digest_of_blocks(entry: &Entry, fills: &[Fill], range: &Range<u64>) -> Option
 }
 
 impl Model {
-    /// Reads every weight file, and checks it against all that is on record for it: its own checksums, the hub's hash,
-    /// and the cache's CRCs. What is damaged only in the cache is fetched again.
+    /// Checks every weight file against all that is on record for it: its own checksums, a manifest, the hub's hash,
+    /// and the cache's CRCs. Each call reads them anew. What is damaged only in the cache is fetched again.
     pub async fn verify(&self) -> Result<()> {
         let model = self.clone();
         let work = async move {

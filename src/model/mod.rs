@@ -67,7 +67,7 @@ pub use self::stream::TensorStream;
 use crate::context::Context;
 use crate::formats::{Header, Stored};
 use crate::runtime::{Task, all};
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, fetch_crowd, read_header};
+use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, fetch_crowd, forget_header, read_header};
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 /// Which of a model's files matter.
@@ -249,9 +249,16 @@ async fn read_shards(
     selection: &Selection,
 ) -> Result<(Vec<Shard>, HashMap<String, Pick>)> {
     let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.shards.iter().map(|file| (&pin.files, file))).collect();
-    if selection.is_wanted_whole {
-        fetch_crowd(&Vec::from_iter(files.iter().map(|(_, file)| Arc::clone(file)))).await?;
+    let crowd = if selection.is_wanted_whole {
+        crowd(&Vec::from_iter(files.iter().map(|(_, file)| Arc::clone(file))))
+    } else {
+        Vec::new()
+    };
+    // So that the cache knows whose they are, if this run ends early.
+    for pin in pins.iter().filter(|_| !crowd.is_empty()) {
+        pin.remember(false).await?;
     }
+    fetch_crowd(&crowd).await?;
     let is_raw = selection.is_raw;
     let header = async |file: Arc<ModelFile>| match is_raw {
         true => Ok(Arc::new(Header::raw(file.size))),
@@ -271,8 +278,16 @@ async fn read_shards(
         let shard = shards.push_mut(Shard::new(file.clone(), header, files.component(&file.name)));
         roots.iter().try_for_each(|roots| roots.demand(shard))?;
     }
-    check_splits(&shards)?;
-    name_tensors(&shards, pins).map(|by_name| (shards, by_name))
+    let by_name = check_splits(&shards).and_then(|()| name_tensors(&shards, pins));
+    // A header or an index may have been damaged on the way, and must not fail the next run too.
+    for file in pins.iter().filter(|_| by_name.is_err()).flat_map(|pin| pin.files.needed(Need::Weights)) {
+        if file.fetches.load(Relaxed) > 0 {
+            file.discard();
+        } else if !context.options.offline && !file.is_on_disk() {
+            forget_header(&file);
+        }
+    }
+    Ok((shards, by_name?))
 }
 
 /// The parts of a split GGUF file say how many they are, whatever they have been renamed to.

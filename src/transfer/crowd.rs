@@ -2,7 +2,7 @@
 //! are fetched into the cache, and their starts are noted on the way.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mega_cache::BLOCK_SIZE;
 
@@ -32,11 +32,17 @@ pub(crate) fn crowd(files: &[Arc<ModelFile>]) -> Vec<Arc<ModelFile>> {
 }
 
 /// Stops without an error where the cache can take no more, and leaves the rest to the usual way.
-pub(crate) async fn fetch_crowd(files: &[Arc<ModelFile>]) -> Result<()> {
-    match all(crowd(files).chunks(BATCH).map(|batch| fetch(batch.into())).collect(), BATCHES_AT_ONCE).await {
-        Err(error) if !is_cache_failure(&error) => Err(error),
-        _ => Ok(()),
-    }
+pub(crate) async fn fetch_crowd(crowd: &[Arc<ModelFile>]) -> Result<()> {
+    let is_full = AtomicBool::new(false);
+    let attempt = async |batch: Vec<_>| {
+        // The batches that are under way have their room, and go on.
+        match if is_full.load(Relaxed) { Ok(()) } else { fetch(batch).await } {
+            Err(error) if is_cache_failure(&error) => is_full.store(true, Relaxed),
+            other => other?,
+        }
+        Ok(())
+    };
+    all(crowd.chunks(BATCH).map(|batch| attempt(batch.into())).collect(), BATCHES_AT_ONCE).await.map(drop)
 }
 
 async fn fetch(files: Vec<Arc<ModelFile>>) -> Result<()> {

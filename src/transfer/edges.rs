@@ -91,7 +91,7 @@ pub(super) fn note_head(file: &ModelFile, head: &[u8]) {
 }
 
 /// Makes the next run read the header again.
-pub(super) fn forget_header(file: &ModelFile) {
+pub(crate) fn forget_header(file: &ModelFile) {
     if let Some(entry) = file.entry() {
         // If it stays and is wrong, it is found out when the file's first block is read.
         let _ = entry.set_note(NOTES[0], &[]);
@@ -173,7 +173,7 @@ fn read_from_blocks(entry: &Entry, mut range: Range<u64>) -> Option<Vec<u8>> {
     let (mut bytes, mut block) = (Vec::new(), Vec::new());
     while !range.is_empty() {
         let skip = range.start % BLOCK_SIZE;
-        let len = (length(&range)).min(BLOCK_SIZE - skip);
+        let len = length(&range).min(BLOCK_SIZE - skip);
         let number = (range.start / BLOCK_SIZE) as usize;
         // A block that has only been begun may yet fail its manifest, and would fail each try here in the same way.
         entry.read(number, &mut block).then_some(()).filter(|()| entry.is_checked(number))?;

@@ -10,7 +10,6 @@ use mega_remote::Operation;
 use super::Goal;
 use super::plan::Job;
 use super::read::{Queue, as_direct};
-use crate::Result;
 use crate::backends::host::Buffer;
 use crate::backends::nogds::SCRATCH;
 use crate::backends::ring::Ring;
@@ -37,20 +36,20 @@ impl<'a> Feed<'a> {
     }
 
     /// If the job has been read ahead, `scratch` becomes the buffer that holds its bytes.
-    pub fn next(&mut self, scratch: &mut Buffer) -> Result<Option<Job>> {
-        if let Some(job) = self.start_reads()? {
-            return Ok(Some(job));
+    pub fn next(&mut self, scratch: &mut Buffer) -> Option<Job> {
+        if let Some(job) = self.start_reads() {
+            return Some(job);
         }
-        let Some(((mut job, _), read)) = self.ring().and_then(Ring::finish) else { return Ok(None) };
+        let ((mut job, _), read) = self.ring()?.finish()?;
         if let Some((read, buffer)) = read {
             job.file.context.meters.disk_reads.add_bytes(read.len() as u64);
             (job.in_scratch, self.spare) = (Some(read), Some(std::mem::replace(scratch, buffer)));
-            self.start_reads()?.into_iter().for_each(|other| locked(self.queue).push_front(other));
+            self.start_reads().into_iter().for_each(|other| locked(self.queue).push_front(other));
         } else {
             // The usual way needs more readers.
             self.close();
         }
-        Ok(Some(job))
+        Some(job)
     }
 
     fn ring(&mut self) -> Option<&mut Ring<(Job, Operation)>> {
@@ -58,18 +57,18 @@ impl<'a> Feed<'a> {
     }
 
     /// Fills the ring from the queue, up to a job that is not for it.
-    fn start_reads(&mut self) -> Result<Option<Job>> {
+    fn start_reads(&mut self) -> Option<Job> {
         while !self.is_closed && self.ring().is_none_or(|ring| ring.has_room()) {
             let Some(job) = locked(self.queue).pop_front() else { break };
             let is_worth_it = self.depth > 1 && (self.ring().is_some() || !locked(self.queue).is_empty());
-            let Some(read) = is_worth_it.then(|| as_direct(&job, self.goal)).flatten() else { return Ok(Some(job)) };
+            let Some(read) = is_worth_it.then(|| as_direct(&job, self.goal)).flatten() else { return Some(job) };
             if self.ring.get_or_init(|| Ring::new(self.depth).ok()).is_none() {
-                return Ok(Some(job));
+                return Some(job);
             }
-            let buffer = self.spare.take().map_or_else(|| Buffer::with_len(SCRATCH), Ok)?;
+            let Some(buffer) = self.spare.take().or_else(|| Buffer::with_len(SCRATCH).ok()) else { return Some(job) };
             let operation = job.file.context.meters.disk_reads.start(0);
             self.ring().expect("it has been made").start((job, operation), read, buffer);
         }
-        Ok(None)
+        None
     }
 }

@@ -22,7 +22,7 @@ mod seal;
 
 pub(crate) use self::crowd::{crowd, fetch_crowd};
 pub(crate) use self::digest::DigestCheck;
-pub(crate) use self::edges::{HEADERS_AT_ONCE, read_document, read_header, read_range};
+pub(crate) use self::edges::{HEADERS_AT_ONCE, forget_header, read_document, read_header, read_range};
 pub(crate) use self::file::{ModelFile, is_within_limit};
 pub(crate) use self::listed::TRIES;
 pub(crate) use self::plan::Plan;

@@ -40,7 +40,7 @@ pub(super) fn work(queue: &Queue, goal: Goal, depth: usize, report_disk: bool) -
     let (mut scratch, uplink) = (Buffer::with_len(SCRATCH)?, locked(queue).front().and_then(|job| job.uplink.clone()));
     let _near = uplink.and_then(|uplink| uplink.go_near());
     let (mut feed, mut pause) = (Feed::new(queue, goal, depth), Pause::default());
-    while let Some(job) = feed.next(&mut scratch)? {
+    while let Some(job) = feed.next(&mut scratch) {
         let is_ahead = job.in_scratch.is_some();
         match carry_out(job, goal, &mut scratch)? {
             Ok(route) => pause.reached_disk |= report_disk && !is_ahead && !matches!(route, Route::PageCache),

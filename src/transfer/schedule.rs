@@ -54,7 +54,7 @@ struct Lane {
 }
 
 enum Event {
-    Reader(Pause),
+    Reader { buffers: usize, pause: Pause },
     Answered { lane: usize, left: Vec<Job> },
     Replaced(Vec<Job>),
     Hashed(bool),
@@ -70,7 +70,8 @@ struct Transfer {
     busy: usize,
     claims_tried: Instant,
     queue: Queue,
-    readers: usize,
+    /// How many the readers may have.
+    buffers: usize,
     reached_disk: bool,
     to_gpu: bool,
     hashing: Arc<digest::Hashing>,
@@ -130,7 +131,7 @@ impl Transfer {
             busy: 0,
             claims_tried: Instant::now(),
             queue: Queue::default(),
-            readers: 0,
+            buffers: 0,
             reached_disk: false,
             to_gpu: false,
             hashing: Arc::new(digest::Hashing::new(os::cores().min(Self::most_buffers(context)))),
@@ -198,24 +199,27 @@ impl Transfer {
     fn start_readers(&mut self) {
         // Readers for a GPU each need pinned memory, and that many outrun its bus.
         let cores = if self.to_gpu { os::cores().min(DISK_READS) } else { os::cores() };
-        let (set, buffers) = (self.context.options.tuning.max_threads, Self::most_buffers(&self.context));
-        let at_once = set.unwrap_or(cores.max(DISK_READS)).min(buffers);
+        let (set, affordable) = (self.context.options.tuning.max_threads, Self::most_buffers(&self.context));
+        let at_once = set.unwrap_or(cores.max(DISK_READS)).min(affordable);
         let most = if self.reached_disk { at_once } else { at_once.min(cores) };
         // Each reader has one buffer more, for the block that it is checking.
-        let depth = (at_once / most.max(1)).min((buffers / most.max(1)).saturating_sub(1));
-        let room = most.saturating_sub(self.readers);
+        let depth = (at_once / most.max(1)).min((affordable / most.max(1)).saturating_sub(1));
+        let buffers = if depth > 1 { depth + 1 } else { 1 };
+        let room = (most * buffers).saturating_sub(self.buffers) / buffers;
         let waiting = locked(&self.queue).len();
         for _ in 0..room.min(waiting) {
             let (queue, goal, report_disk) = (self.queue.clone(), self.goal, !self.reached_disk);
-            self.tasks.spawn_blocking(move || read::work(&queue, goal, depth, report_disk).map(Event::Reader));
-            self.readers += 1;
+            self.tasks.spawn_blocking(move || {
+                read::work(&queue, goal, depth, report_disk).map(|pause| Event::Reader { buffers, pause })
+            });
+            self.buffers += buffers;
         }
     }
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Reader(pause) => {
-                self.readers -= 1;
+            Event::Reader { buffers, pause } => {
+                self.buffers -= buffers;
                 self.reached_disk |= pause.reached_disk;
                 pause.missing.into_iter().for_each(|job| self.add_missing(job));
             }

@@ -138,9 +138,9 @@ ssize_t pwrite64(int fd, const void *from, size_t len, off64_t at) {
     return REAL(pwrite64)(fd, from, len / 8192 * 4096, at), spoil(), -1;
 }
 
-/* It stops in the second part, and leaves the rest to `pwrite64`. */
+/* It always falls short, as it may. */
 ssize_t pwritev(int fd, const struct iovec *parts, int count, off_t at) {
-    return REAL(pwritev)(fd, (struct iovec[]){parts[0], {parts[1].iov_base, parts[1].iov_len / 2}}, 2, at);
+    return pwrite64(fd, parts[0].iov_base, parts[0].iov_len, at);
 }
 
 static int keep(int fd) {

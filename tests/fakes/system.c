@@ -57,6 +57,10 @@ ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
     return REAL(pread64)(fd, into, len, offset);
 }
 
+/* Looked up once: the real libcufile throws if each call uses `dlsym`. */
+static long (*real_syscall)(long, ...);
+__attribute__((constructor)) static void find_syscall(void) { real_syscall = REAL(syscall); }
+
 /* Reads by io_uring would go round the faults of `pread64`, so those forbid it. */
 long syscall(long number, ...) {
     static int enters;
@@ -71,7 +75,7 @@ long syscall(long number, ...) {
     if (spoils || (sets_up && fault("no_ring"))) return errno = chosen_errno(), -1;
     if (submits && fault("ring_breaks") && __atomic_add_fetch(&enters, 1, __ATOMIC_RELAXED) > 3) return errno = chosen_errno(), -1;
     if (submits && fault("truncate_for_ring")) REQUIRE(!truncate(getenv("FAKE_ONLY"), 1 << 20));
-    long result = REAL(syscall)(number, with[0], with[1], with[2], with[3], with[4], with[5]);
+    long result = real_syscall(number, with[0], with[1], with[2], with[3], with[4], with[5]);
     if (sets_up && result < 0 && fault("count_reads")) report("refused_rings", 1);
     if (submits && result > 0 && fault("count_reads")) report("ring_reads", result);
     return result;
