@@ -2,10 +2,12 @@
 """Time and peak resident memory of `mega prefetch` beside `s5cmd cp`, at 4 GB and at 20 GB, as JSON.
 
 The larger model is a pipeline whose five components are hard links to the smaller. So the store serves both from the
-page cache, and does not compete for the disk.
+page cache, and does not compete for the disk. The sizes take turns, but the tools do not: otherwise each of mega's small
+runs, and none of its large ones, would follow 20 GB that s5cmd has left the disk to deal with.
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -44,20 +46,19 @@ def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
     with SimStore(work / "store", **S3_LIKE) as store:
         env = store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)}
         s5cmd = ["s5cmd", "--endpoint-url", store.url, "cp", "-c", "16", "-p", "16"]
-        for model in [small, large] * runs:
+        for name, model in itertools.product(["mega", "s5cmd"], [small, large] * runs):
             url = f"s3://models/{model.name}/"
             size = sum(path.stat().st_size for path in model.rglob("*.safetensors"))
             commands = {"mega": [str(MEGA), "prefetch", "--quiet", url], "s5cmd": [*s5cmd, url + "*", f"{scratch}/"]}
-            for name, command in commands.items():
-                subprocess.run(["cat", *small.iterdir()], check=True, stdout=subprocess.DEVNULL)
-                os.sync()
-                seconds, peak = measure(command, env)
-                if sum(path.stat().st_size for path in scratch.rglob("*.safetensors")) != size:
-                    sys.exit(f"{name} did not bring the whole model")
-                shutil.rmtree(scratch)
-                row = results.setdefault(f"{name}, {model.name} GB", {"seconds_per_gb": [], "peak_mib": []})
-                row["seconds_per_gb"].append(seconds / size * 1e9)
-                row["peak_mib"].append(peak)
+            subprocess.run(["cat", *small.iterdir()], check=True, stdout=subprocess.DEVNULL)
+            os.sync()
+            seconds, peak = measure(commands[name], env)
+            if sum(path.stat().st_size for path in scratch.rglob("*.safetensors")) != size:
+                sys.exit(f"{name} did not bring the whole model")
+            shutil.rmtree(scratch)
+            row = results.setdefault(f"{name}, {model.name} GB", {"seconds_per_gb": [], "peak_mib": []})
+            row["seconds_per_gb"].append(seconds / size * 1e9)
+            row["peak_mib"].append(peak)
     return results
 
 
