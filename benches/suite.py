@@ -67,10 +67,9 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     yield "1,000 shards / 4, hot, at most 2", ratio("shards", "1000, hot", "4, hot")
     yield "prefetch: a GB at 20 / at 4, 0.8 to 1.25", ratio("prefetch", "mega, 20 GB", "mega, 4 GB", "seconds_per_gb")
     costs = {
-        "receiving": lambda: cpu("mega, uncached") + cpu("mega, prefetch") - cpu("mega"),
+        "receiving, and filling tensors": lambda: cpu("mega, uncached"),
         "TLS": lambda: cpu("mega, TLS", "minio") - cpu("mega", "minio"),
         "CRC and cache": lambda: cpu("mega") - cpu("mega, uncached"),
-        "into tensors": lambda: cpu("mega") - cpu("mega, prefetch"),
         "SHA-256": lambda: cpu("mega, manifest") - cpu("mega"),
         "a hot load": lambda: cpu("mega, hot"),
     }
