@@ -2,8 +2,8 @@
 """Time and peak resident memory of `mega prefetch` beside `s5cmd cp`, at 4 GB and at 20 GB, as JSON.
 
 The larger model is a pipeline whose five components are hard links to the smaller. So the store serves both from the
-page cache, and does not compete for the disk. The sizes take turns, but the tools do not: otherwise each of mega's small
-runs, and none of its large ones, would follow 20 GB that s5cmd has left the disk to deal with.
+page cache, and does not compete for the disk. The sizes take turns, but the tools do not: otherwise each of mega's
+small runs, and none of its large ones, would follow 20 GB that s5cmd has left the disk to deal with.
 """
 
 import argparse
