@@ -74,9 +74,9 @@ impl Error {
         &self.hint
     }
 
-    /// Something was deleted from the cache under the work, as by `mega cache rm --force`.
+    /// Something in the cache was deleted or replaced under the work, as by `mega cache rm --force` or a repair.
     pub(crate) fn removed(message: impl AsRef<str>) -> Self {
-        let hint = "run again; if it stays, check MEGA_CACHE_DIR, and what else deletes from it";
+        let hint = "run again; if it stays, check MEGA_CACHE_DIR, its disk, and what else uses it";
         Self { is_removal: true, ..Self::new(ErrorKind::Io, message, hint) }
     }
 

@@ -80,7 +80,7 @@ impl Loader {
         mut choose: impl FnMut(&Model) -> Vec<String>,
         chooser: Chooser,
     ) -> Result<Loaded> {
-        let (source, mut first) = (self.staged(source), true);
+        let (source, mut setbacks) = (self.staged(source), Setbacks::default());
         self.context.check_process()?;
         if self.context.options.backend == Backend::Gds {
             // cuFile may close standard input as it starts, and no file must be given that descriptor meanwhile.
@@ -90,7 +90,7 @@ impl Loader {
             // Starting a GPU takes about as long as finding the model, and a missing one is reported at once.
             let load = Model::load(&self.context, source.clone(), options, &mut choose, chooser);
             let loaded = tokio::try_join!(self.prepare(options.device), load).map(|((), loaded)| loaded);
-            if !(std::mem::take(&mut first) && is_worth_repeating(&loaded)) {
+            if !setbacks.allow_another_try(&loaded) {
                 return loaded;
             }
         }
@@ -109,21 +109,27 @@ impl Loader {
             let (context, source, options) = (self.context.clone(), source.clone(), options.clone());
             async move { Model::open(context, source, Need::Everything).await?.prefetch(options).await }
         };
-        self.at_most_twice("prefetch", attempt).await
+        self.persist("prefetch", attempt).await
     }
 
-    async fn at_most_twice<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    async fn persist<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,
         name: &str,
         attempt: impl Fn() -> F,
     ) -> Result<T> {
-        let first = self.context.call(name, attempt()).await;
-        if is_worth_repeating(&first) { self.context.call(name, attempt()).await } else { first }
+        let mut setbacks = Setbacks::default();
+        loop {
+            let result = self.context.call(name, attempt()).await;
+            if !setbacks.allow_another_try(&result) {
+                return result;
+            }
+        }
     }
 
     /// Brings a model's config and tokenizer files onto the disk, but no weights, and returns their folder.
     pub async fn companions(&self, source: impl Into<Source>) -> Result<PathBuf> {
-        self.context.call("companions", crate::model::companions(self.context.clone(), self.staged(source))).await
+        let source = self.staged(source);
+        self.persist("companions", || crate::model::companions(self.context.clone(), source.clone())).await
     }
 
     /// Writes a model, with its companion files, into the local `folder` in another format or with other shards. The
@@ -135,7 +141,7 @@ impl Loader {
         options: ConvertOptions,
     ) -> Result<Converted> {
         let (source, folder) = (source.into(), folder.into());
-        self.at_most_twice("convert", || {
+        self.persist("convert", || {
             Model::convert(self.context.clone(), source.clone(), folder.clone(), options.clone())
         })
         .await
@@ -206,9 +212,24 @@ impl Loader {
     }
 }
 
-fn is_worth_repeating<T>(result: &Result<T>) -> bool {
-    let is_passing =
-        |error: &&Error| matches!(error.kind(), ErrorKind::Changed | ErrorKind::Corrupt) || error.is_removal();
-    let passing = result.as_ref().err().filter(is_passing);
-    passing.inspect(|error| tracing::info!("starting over: {error}")).is_some()
+/// The failures after which a call has started over.
+#[derive(Default)]
+struct Setbacks {
+    /// The model was replaced, or arrived damaged.
+    at_source: u8,
+    /// Another process got in the way. Where locks do nothing, each that fills the same file can.
+    in_cache: u8,
+}
+
+impl Setbacks {
+    fn allow_another_try<T>(&mut self, result: &Result<T>) -> bool {
+        let Err(error) = result else { return false };
+        let (count, most) = match error.kind() {
+            ErrorKind::Changed | ErrorKind::Corrupt => (&mut self.at_source, 1),
+            _ if error.is_removal() => (&mut self.in_cache, 4),
+            _ => return false,
+        };
+        *count += 1;
+        (*count <= most).then(|| tracing::info!("starting over: {error}")).is_some()
+    }
 }

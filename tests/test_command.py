@@ -1,5 +1,7 @@
 """What the command prints, and the folders that `prefetch` makes."""
 
+import contextlib
+import fcntl
 import os
 import pty
 import shutil
@@ -8,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import PROGRAM, fails, load, mega, prefetch, result, run, start
+from support.command import PROGRAM, fails, load, mega, prefetch, result, run, start, wait_until
 from support.models import BLOCK, cached_files, contents, flip_byte, write_model
 
 
@@ -74,6 +76,30 @@ def test_damage_in_the_cache_is_not_copied(model, cache, tmp_path):
     prefetch(model.url)
     flip_byte(cached_files(cache, larger_than=BLOCK)[0], BLOCK)
     assert contents(prefetch(model.url, "--to", tmp_path / "to")) == contents(model.folder)
+
+
+def open_paths(process):
+    for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield descriptor.readlink()
+
+
+@pytest.mark.parametrize("how", ["written again", "written wrongly", "repaired", "removed"])
+def test_a_copy_is_right_though_its_entry_is_disturbed_after_it_was_checked(store, model, cache, tmp_path, how):
+    (to := tmp_path / "to").mkdir()
+    fcntl.flock(lock := os.open(to, os.O_RDONLY), fcntl.LOCK_EX)
+    process = start("prefetch", model.url, "--to", to, "--json")
+    wait_until(lambda: to in open_paths(process))
+    data = cached_files(cache, larger_than=BLOCK)[0]
+    store.reset()
+    if how == "removed":
+        mega("cache", "rm", "--force", model.url)
+    else:
+        flip_byte(data, BLOCK, bits=0 if how == "written again" else 1)
+        load(model.url) if how == "repaired" else os.utime(data)
+    os.close(lock)
+    assert result(process) and contents(to) == contents(model.folder)
+    assert store.moved == pytest.approx({"written again": 0, "removed": model.size}.get(how, BLOCK), abs=BLOCK / 10)
 
 
 def test_many_prefetches_to_one_folder_agree(store, model, tmp_path):

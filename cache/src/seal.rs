@@ -1,7 +1,8 @@
 //! Sealing syncs a complete entry, makes its data read-only ("frozen") and renames its folder. After that the data is
 //! never written again, so it can be mapped and linked.
 
-use std::fs;
+use std::fs::{self, File};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -55,6 +56,14 @@ impl Cache {
 }
 
 impl Entry {
+    /// Lends the sealed data, with its path. `None` if it is not sealed, or is written to meanwhile, as it can be where
+    /// locks do nothing.
+    pub fn with_sealed<T>(&self, borrow: impl FnOnce(&File, &Path) -> T) -> Option<T> {
+        let stamp = || self.data.metadata().ok().map(|meta| os::stamp(&meta));
+        let (before, path) = (stamp()?, self.data_path().filter(|_| self.is_sealed())?);
+        Some(borrow(&self.data, &path)).filter(|_| stamp() == Some(before))
+    }
+
     /// What it takes to seal this entry after it has been closed.
     pub fn to_seal_later(&self) -> Option<Unsealed> {
         let checked = self.checked.iter().map(|block| block.load(Relaxed)).collect();

@@ -100,6 +100,20 @@ fn only_a_complete_and_unlocked_entry_is_sealed() {
 }
 
 #[test]
+fn sealed_data_that_is_written_to_while_it_is_lent_does_not_count_but_data_that_is_removed_does() {
+    let write_late = |entry: &Entry| entry.file().set_modified(std::time::UNIX_EPOCH).unwrap();
+    for (disturb, counts) in [(write_late as fn(&Entry), false), (|entry| entry.discard().unwrap(), true)] {
+        let fixture = Fixture::new();
+        let entry = fixture.open();
+        fixture.fill(&entry, &[0, 1, 2]);
+        assert_eq!(entry.with_sealed(|_, _| ()), None);
+        assert_eq!(entry.seal().unwrap(), Seal::Done);
+        assert_eq!(entry.with_sealed(|_, _| disturb(&entry)).is_some(), counts);
+        assert_eq!(entry.with_sealed(|_, _| ()), None);
+    }
+}
+
+#[test]
 fn data_lost_in_a_power_cut_is_found_by_the_sealer_and_left_behind() {
     let fixture = Fixture::new();
     fixture.fill(&fixture.open(), &[0, 1, 2]);

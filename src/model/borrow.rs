@@ -57,7 +57,7 @@ impl Model {
             let (places, ranges): (Vec<_>, Vec<_>) = located.into_iter().unzip();
             let views = file.with_whole(|whole, _| Buffer::map(whole, &ranges));
             file.check_unwritten()?;
-            match views.map_err(|error| Error::io("map", &file.label, &error)) {
+            match views.and_then(|views| views.map_err(|error| Error::io("map", &file.label, &error))) {
                 Err(error) if demanded => return Err(error),
                 Err(error) => fall_back(error),
                 Ok(views) if views.is_empty() => {}

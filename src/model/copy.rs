@@ -104,11 +104,11 @@ impl Model {
         let (model, destination) = (self.clone(), destination.clone());
         let choose = move |shard: usize| {
             let (file, backend) = (&model.0.shards[shard].file, model.0.context.options.backend);
-            let chosen = file
-                .with_whole(|whole, path| Ok((destination.choose(whole, path, file.info().is_none()), path.into())));
+            let chosen =
+                file.with_whole(|whole, path| (destination.choose(whole, path, file.info().is_none()), path.into()));
             let (choice, path) = match chosen {
                 Ok(chosen) => chosen,
-                Err(error) if backend.needs_whole_files() => return Err(Error::io("read", &file.label, &error)),
+                Err(error) if backend.needs_whole_files() => return Err(error),
                 Err(_) if backend == Backend::Auto => {
                     (Choice::NoGds("not yet sealed in the cache"), Default::default())
                 }

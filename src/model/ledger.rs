@@ -124,7 +124,7 @@ impl Destination {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             to.sync_all()
-        });
+        })?;
         file.check_unwritten()?;
         copied.map_err(|error| self.stage.failure(&file.name, &error))
     }

@@ -70,7 +70,7 @@ impl Model {
     fn map_stored(&self) -> Result<Mapping> {
         let mut mapping = Mapping::default();
         for shard in &self.0.shards {
-            let opened = shard.file.with_whole(|file, path| Ok((file.try_clone()?, path.to_owned())));
+            let opened = shard.file.with_whole(|file, path| file.try_clone().map(|file| (file, path.to_owned())))?;
             let (file, path) = opened.map_err(|error| Error::io("map", &shard.file.label, &error))?;
             for (stored, info) in shard.header.tensors.iter().zip(shard.infos()) {
                 let range = shard.header.locate(stored, &stored.view()).unwrap_or_default();

@@ -158,8 +158,7 @@ async fn link(context: &Context, pin: &Pinned, files: Vec<Arc<ModelFile>>) -> Re
     let (cache, key) = (context.cache.clone(), folder_key(&files));
     pin.attach(Belonging::folder(&key)).await;
     let link = move || {
-        let gone = |file: &ModelFile| Error::removed(format!("`{}` has left the cache", file.label));
-        let entries = files.iter().map(|file| Ok((&*file.name, file.entry().ok_or_else(|| gone(file))?)));
+        let entries = files.iter().map(|file| Ok((&*file.name, file.entry().ok_or_else(|| file.lost())?)));
         Ok(cache.link_folder(&key, &entries.collect::<Result<Vec<_>>>()?)?)
     };
     blocking(link).await

@@ -245,22 +245,22 @@ impl ModelFile {
 
     /// Whether [`ModelFile::with_whole`] has a file to lend.
     pub fn is_whole(&self) -> bool {
-        self.as_remote().is_none() || self.sealed().is_some()
+        self.with_whole(|_, _| ()).is_ok()
     }
 
-    fn sealed(&self) -> Option<Arc<Entry>> {
-        self.entry().filter(|entry| entry.is_sealed() && !self.awaits_digest())
+    /// Lends the local file, or the sealed entry that [`store`](super::store) has made, with its path. Fails if another
+    /// process has removed, replaced or written to that entry since.
+    pub fn with_whole<T>(&self, borrow: impl FnOnce(&File, &Path) -> T) -> Result<T> {
+        let lent = match &self.origin {
+            Origin::Local(local) => Some(borrow(&local.file, &local.path)),
+            Origin::Remote(_) => self.entry().filter(|_| !self.awaits_digest()).and_then(|it| it.with_sealed(borrow)),
+        };
+        lent.ok_or_else(|| self.lost())
     }
 
-    /// Lends the local file, or the sealed entry that [`store`](super::store) has made, with its path.
-    pub fn with_whole<T>(&self, borrow: impl FnOnce(&File, &Path) -> std::io::Result<T>) -> std::io::Result<T> {
-        match &self.origin {
-            Origin::Local(local) => borrow(&local.file, &local.path),
-            Origin::Remote(_) => match self.sealed().and_then(|entry| Some((entry.data_path()?, entry))) {
-                Some((path, entry)) => borrow(entry.file(), &path),
-                None => Err(std::io::Error::other("its data has left the cache")),
-            },
-        }
+    /// The error for an entry that another process has taken from under the work.
+    pub fn lost(&self) -> Error {
+        Error::removed(format!("`{}` was changed or removed in the cache while it was in use", self.label))
     }
 
     /// Fails if a local file has been written to since it was opened.

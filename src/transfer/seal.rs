@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use mega_cache::{Seal, Unsealed, block_count};
 
 use super::{Goal, ModelFile, Plan, Report, run};
+use crate::Result;
 use crate::context::Context;
 use crate::runtime::{all, blocking};
-use crate::{Error, ErrorKind, Result};
 
 /// A load's caller gets this long with the disk and the cores before its files are synced.
 const GRACE: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ pub(crate) async fn store(context: &Arc<Context>, mut plans: Vec<Plan>, verify: 
     plans.retain(|plan| plan.file.as_remote().is_some());
     let mut pending: Vec<_> = plans.iter().map(|plan| plan.file.clone()).collect();
     let mut report = Report::default();
-    // A round can fall short when another process replaces or removes an entry.
+    // A round can fall short when another process replaces or removes an entry, or, if locks do nothing, writes to it.
     for round in 0..4 {
         for (file, remote) in pending.iter().filter(|file| file.size == 0).filter_map(|f| Some((f, f.as_remote()?))) {
             file.create(remote)?;
@@ -39,8 +39,7 @@ pub(crate) async fn store(context: &Arc<Context>, mut plans: Vec<Plan>, verify: 
         }
         plans = pending.iter().map(|file| Plan::whole(file).quietly()).collect();
     }
-    let message = format!("`{}` keeps being changed or removed in the cache", pending[0].label);
-    Err(Error::new(ErrorKind::Io, message, "check what else uses MEGA_CACHE_DIR, and the disk"))
+    Err(pending[0].lost())
 }
 
 /// False if the file needs another round.

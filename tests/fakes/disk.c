@@ -11,7 +11,6 @@
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
-#include <sys/uio.h>
 #include <time.h>
 
 #define REAL(name) ({ static void *found; (__typeof__(&name))(found ?: (found = dlsym(RTLD_NEXT, #name))); })
@@ -138,9 +137,14 @@ ssize_t pwrite64(int fd, const void *from, size_t len, off64_t at) {
     return REAL(pwrite64)(fd, from, len / 8192 * 4096, at), spoil(), -1;
 }
 
-/* It always falls short, as it may. */
+/* It always falls short, as it may: in its first part, at that part's end, or in its second, in turn. */
 ssize_t pwritev(int fd, const struct iovec *parts, int count, off_t at) {
-    return pwrite64(fd, parts[0].iov_base, parts[0].iov_len, at);
+    static _Atomic unsigned turns;
+    unsigned turn = turns++ % 3;
+    ssize_t first = pwrite64(fd, parts[0].iov_base, turn ? parts[0].iov_len : parts[0].iov_len / 2, at);
+    if (turn < 2 || first != parts[0].iov_len) return first;
+    ssize_t second = REAL(pwrite64)(fd, parts[1].iov_base, parts[1].iov_len / 2, at + first);
+    return second < 0 ? first : first + second;
 }
 
 static int keep(int fd) {
