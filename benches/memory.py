@@ -46,10 +46,15 @@ def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
     with SimStore(work / "store", **S3_LIKE) as store:
         env = store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)}
         s5cmd = ["s5cmd", "--endpoint-url", store.url, "cp", "-c", "16", "-p", "16"]
-        for name, model in itertools.product(["mega", "s5cmd"], [small, large] * runs):
+        mega = [str(MEGA), "prefetch", "--quiet"]
+        for name, model in itertools.product(["mega", "mega, keeping pages", "s5cmd"], [small, large] * runs):
             url = f"s3://models/{model.name}/"
             size = sum(path.stat().st_size for path in model.rglob("*.safetensors"))
-            commands = {"mega": [str(MEGA), "prefetch", "--quiet", url], "s5cmd": [*s5cmd, url + "*", f"{scratch}/"]}
+            commands = {
+                "mega": [*mega, url],
+                "mega, keeping pages": [*mega, "--direct-io", "off", url],
+                "s5cmd": [*s5cmd, url + "*", f"{scratch}/"],
+            }
             subprocess.run(["cat", *small.iterdir()], check=True, stdout=subprocess.DEVNULL)
             os.sync()
             seconds, peak = measure(commands[name], env)

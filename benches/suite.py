@@ -66,6 +66,7 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     yield "1,000 shards / 4, cold, at most 2", ratio("shards", "1000", "4")
     yield "1,000 shards / 4, hot, at most 2", ratio("shards", "1000, hot", "4, hot")
     yield "prefetch: a GB at 20 / at 4, 0.8 to 1.25", ratio("prefetch", "mega, 20 GB", "mega, 4 GB", "seconds_per_gb")
+    yield "prefetch: peak memory at 20 GB / at 4", ratio("prefetch", "mega, 20 GB", "mega, 4 GB", "peak_mib")
     costs = {
         "receiving, and filling tensors": lambda: cpu("mega, uncached"),
         "TLS": lambda: cpu("mega, TLS", "minio") - cpu("mega", "minio"),

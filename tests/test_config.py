@@ -97,6 +97,7 @@ def test_an_unknown_key_is_only_a_warning(model, config, encoding):
     )
     loaded = load(model.url)
     assert loaded["backend"] == "mmap" and "unknown key `base.max_thread`" in loaded["stderr"]
+    assert "unknown key" in mega("cache", "dir")["stderr"]
     with pytest.warns(mega_loader.MegaWarning, match="unknown key"):
         mega_loader.mega_open(model.url)
 

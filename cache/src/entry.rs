@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::files::PAGE;
 use crate::fork::Unshared;
@@ -44,6 +44,8 @@ pub struct Entry {
     pub(crate) checked: Vec<AtomicBool>,
     /// Blocks whose room this handle has had charged.
     pub(crate) reserved: Vec<AtomicBool>,
+    /// The number of an error from the disk. The kernel reports one only once, so a later sync would pass.
+    pub(crate) failed_write: OnceLock<i32>,
 }
 
 fn note_path(folder: &Path, name: &str) -> PathBuf {
@@ -150,6 +152,7 @@ impl Entry {
             claims: Mutex::default(),
             checked,
             reserved,
+            failed_write: OnceLock::new(),
         })
     }
 

@@ -185,3 +185,20 @@ pub(crate) fn start_writeback(file: &File, range: Range<u64>) {
     // SAFETY: the descriptor is open, and no memory is passed.
     unsafe { libc::sync_file_range(file.as_raw_fd(), start, length, libc::SYNC_FILE_RANGE_WRITE) };
 }
+
+/// Writes `range` to disk, and waits for that. Returns the error's number if a write to the file has failed.
+pub(crate) fn finish_writeback(file: &File, range: Range<u64>) -> Option<i32> {
+    let how = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    let (start, length) = (range.start as _, (range.end - range.start) as _);
+    // SAFETY: the descriptor is open, and no memory is passed.
+    let number = checked(unsafe { libc::sync_file_range(file.as_raw_fd(), start, length, how) }).err()?.raw_os_error();
+    // Sandboxes and some filesystems lack the call.
+    number.filter(|number| ![libc::ENOSYS, libc::EPERM, libc::EINVAL, libc::EOPNOTSUPP, libc::EINTR].contains(number))
+}
+
+/// Takes the clean pages of `range` that nobody maps out of the page cache.
+pub(crate) fn drop_pages(file: &File, range: Range<u64>) {
+    let (start, length) = (range.start as _, (range.end - range.start) as _);
+    // SAFETY: the descriptor is open, and no memory is passed.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), start, length, libc::POSIX_FADV_DONTNEED) };
+}

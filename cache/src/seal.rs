@@ -2,6 +2,7 @@
 //! never written again, so it can be mapped and linked.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::entry::{PARTIAL, SEALED, STAMP};
 use crate::files::sync_one;
 use crate::space::RESERVED;
-use crate::{At, Cache, Entry, Key, Result, os};
+use crate::{At, Cache, Entry, Key, Result, block_range, os};
 
 /// How an attempt to seal ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +87,7 @@ impl Entry {
         if meta.len() != self.size || !(0..self.checked.len()).all(&mut is_good) {
             return Ok(Seal::Unfit);
         }
-        self.data.sync_all().and_then(|()| self.table.sync_all()).at("write", &label)?;
+        self.sync().at("write", &label)?;
 
         // Held to the end, so that no thread claims a block while this handle locks them all.
         let claims = self.claims();
@@ -100,6 +101,22 @@ impl Entry {
             self.take_passed_links();
         }
         outcome
+    }
+
+    /// Waits until the disk has `block`, and takes it out of the page cache. If that fails, so does sealing.
+    pub fn page_out(&self, block: usize) {
+        let range = block_range(self.size, block);
+        if let Some(number) = os::finish_writeback(&self.data, range.clone()) {
+            self.failed_write.get_or_init(|| number);
+        }
+        os::drop_pages(&self.data, range);
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let earlier = || self.failed_write.get().map_or(Ok(()), |number| Err(io::Error::from_raw_os_error(*number)));
+        // Pages that could not be written count as clean, and would show the next sealer what the disk lacks.
+        self.data.sync_all().and_then(|()| earlier()).inspect_err(|_| os::drop_pages(&self.data, 0..self.size))?;
+        self.table.sync_all()
     }
 
     /// The last step of sealing. `checked` describes the data as it was when its blocks were checked.

@@ -94,6 +94,16 @@ impl Recent {
     }
 }
 
+/// How many requests go at once whatever the window says, until the store refuses one.
+#[derive(Clone, Copy)]
+enum Demand {
+    /// These say nothing of the link.
+    Small,
+    Bulk {
+        least: usize,
+    },
+}
+
 /// The right to have one request in flight.
 #[derive(Debug)]
 pub struct Slot(Arc<Link>);
@@ -122,6 +132,9 @@ fn busy_time() -> Duration {
 }
 
 impl Link {
+    /// How many small requests, such as for headers, go at once from the start.
+    pub const SMALL_AT_ONCE: usize = 4 * FEW;
+
     pub(crate) fn new(most: usize, cap: Option<u64>, meter: Arc<Meter>) -> Arc<Self> {
         Arc::new(Self {
             most: most.max(1),
@@ -145,36 +158,42 @@ impl Link {
 
     /// Waits for room for one more range request for a model of `total` bytes. Safe to cancel.
     pub async fn slot(self: &Arc<Self>, total: u64) -> Slot {
-        self.slot_among((total / BYTES_PER_SLOT).min(MANY) as usize).await
+        self.slot_by(Demand::Bulk { least: (total / BYTES_PER_SLOT).min(MANY) as usize }).await
     }
 
     /// The same for a request of a known size. Small ones, such as for headers, load no link, and more go at once.
     pub async fn slot_for(self: &Arc<Self>, bytes: u64) -> Slot {
-        self.slot_among(if bytes <= SMALL_REQUEST { 4 * FEW } else { 0 }).await
+        self.slot_by(if bytes <= SMALL_REQUEST { Demand::Small } else { Demand::Bulk { least: 0 } }).await
     }
 
-    async fn slot_among(self: &Arc<Self>, least: usize) -> Slot {
-        while !self.take_slot(least) {
+    async fn slot_by(self: &Arc<Self>, demand: Demand) -> Slot {
+        while !self.take_slot(demand) {
             let _ = tokio::time::timeout(LOOK_EVERY, self.freed.notified()).await;
         }
         Slot(self.clone())
     }
 
-    /// The `least` requests go at once whatever the window says, until the store refuses one.
-    fn take_slot(&self, least: usize) -> bool {
+    fn take_slot(&self, demand: Demand) -> bool {
         let traffic = self.traffic();
         let mut state = self.state();
         let (now, latency, active) = (Instant::now(), state.latency(), state.active);
         let window = state.window.get_or_insert_with(|| Window::new(self.most, latency, now));
-        let least = if traffic.throttled == 0 { least } else { 0 };
-        // Headers say nothing of the link.
-        let (is_telling, least) = (least < 4 * FEW, least.min(self.most));
+        let (least, is_telling) = match demand {
+            _ if traffic.throttled > 0 => (0, true),
+            Demand::Small => (Self::SMALL_AT_ONCE.min(self.most), false),
+            Demand::Bulk { least } => (least.min(self.most), true),
+        };
         if active >= window.limit().max(least) && is_telling {
             window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency, least);
         }
         let free = active < window.limit().max(least) && state.paid_until.is_none_or(|until| until <= now);
         state.active += usize::from(free);
         free
+    }
+
+    /// Says that what arrives has had to wait for the disk, so that more requests would only take more memory.
+    pub fn hold_back(&self) {
+        self.state().window.iter_mut().for_each(|window| window.hold_back(Instant::now()));
     }
 
     /// Returns when `bytes` more will have had their time, if there is a cap.
@@ -303,7 +322,7 @@ mod tests {
     fn a_pause_of_the_whole_link_makes_no_stragglers() {
         let link = Link::new(32, None, Meter::new(Instant::now(), false));
         note_rates(&link, 50);
-        while link.take_slot(0) {}
+        while link.take_slot(Demand::Bulk { least: 0 }) {}
         assert_eq!(link.is_straggler(0, 31 * (50 << 20), SECOND, 20 << 20), Some(true));
         assert_ne!(link.is_straggler(0, 1 << 20, SECOND, 20 << 20), Some(true));
     }
@@ -314,7 +333,7 @@ mod tests {
         note_rates(&link, 50);
         note_rates(&link, 4);
         let crawls = || link.is_straggler(2 << 20, 128 << 20, SECOND, 20 << 20);
-        while link.take_slot(0) {}
+        while link.take_slot(Demand::Bulk { least: 0 }) {}
         assert_eq!(crawls(), Some(false));
         link.state().active = 2;
         assert_eq!(crawls(), Some(true));

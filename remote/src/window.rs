@@ -63,6 +63,11 @@ impl Window {
         self.limit
     }
 
+    /// Something other than the link has held the receiver up. Its threads report that time too late.
+    pub fn hold_back(&mut self, now: Instant) {
+        self.no_growth_until = self.no_growth_until.max(now + LASTING);
+    }
+
     fn settling(latency: Duration) -> Duration {
         latency * 3 / 2 + Duration::from_millis(20)
     }
@@ -150,6 +155,20 @@ mod tests {
             assert!(window.limit() <= 90);
         }
         assert_eq!(window.limit(), FEW);
+    }
+
+    #[test]
+    fn a_receiver_that_waits_for_its_disk_gets_no_more_connections_until_that_is_over() {
+        let (start, latency) = (Instant::now(), Duration::from_millis(30));
+        let (mut window, mut totals) = (Window::new(256, latency, start), Traffic::default());
+        for step in 1..400 {
+            let now = start + Duration::from_millis(10) * step;
+            (step % 50 == 1 && step < 200).then(|| window.hold_back(now));
+            totals.bytes += window.limit() as u64 * 100_000;
+            window.observe(now, totals, latency, 0);
+            assert!(step > 250 || window.limit() == FEW);
+        }
+        assert_eq!(window.limit(), 256);
     }
 
     #[test]

@@ -51,7 +51,7 @@ pub(super) struct Common {
     /// The S3 endpoint, ahead of AWS_ENDPOINT_URL and the AWS profile
     #[arg(long, global = true, value_name = "URL")]
     endpoint_url: Option<String>,
-    /// Whether reads from disk bypass the page cache: auto, on or off
+    /// Whether reads from disk bypass the page cache: auto, on or off. With off, a prefetch leaves its files there
     #[arg(long, global = true, value_name = "MODE")]
     direct_io: Option<DirectIo>,
     /// Show no progress
@@ -250,7 +250,12 @@ pub(super) struct Prefetch {
 
 impl Prefetch {
     pub fn options(&self) -> PrefetchOptions {
-        PrefetchOptions { to: self.to.clone(), include: self.include.clone(), ..self.fetching.options() }
+        PrefetchOptions {
+            to: self.to.clone(),
+            include: self.include.clone(),
+            is_for_later: true,
+            ..self.fetching.options()
+        }
     }
 }
 

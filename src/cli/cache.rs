@@ -17,6 +17,7 @@ impl Session<'_> {
         let pins = |models: Vec<CachedModel>| (json!({"models": models}), table(&models));
         let (json, text) = match command {
             CacheCommand::Dir => {
+                console.show_warnings();
                 (json!({"path": cache.dir().to_string_lossy()}), format!("{}\n", cache.dir().display()))
             }
             CacheCommand::Ls => {

@@ -63,7 +63,7 @@ impl Console {
         output
     }
 
-    fn show_warnings(&self) {
+    pub fn show_warnings(&self) {
         for warning in self.loader.take_warnings() {
             let show = || say(&format!("warning: {warning}"));
             self.bar.as_ref().map_or_else(show, |bar| bar.suspend(show));

@@ -11,8 +11,8 @@ use super::source::Place;
 use super::{Model, Need, Pattern, Source, export};
 use crate::context::Context;
 use crate::runtime::blocking;
-use crate::transfer::{self, Goal, ModelFile, Plan};
-use crate::{Error, Result};
+use crate::transfer::{self, Goal, ModelFile, Plan, Trail};
+use crate::{DirectIo, Error, Result};
 
 /// How to prefetch. Start from the default, and set fields.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +26,8 @@ pub struct PrefetchOptions {
     pub verify: bool,
     /// Keep the model from eviction, until it is unpinned.
     pub pin: bool,
+    /// Nothing is about to read the files, so they need not stay in the page cache.
+    pub(crate) is_for_later: bool,
 }
 
 /// A model's local folder, which is not evicted while this lives.
@@ -67,11 +69,13 @@ impl Model {
         };
         let mut files = pin.files.needed(Need::Everything);
         let is_shard = |file: &Arc<ModelFile>| self.0.shards.iter().any(|shard| Arc::ptr_eq(&shard.file, file));
-        let mut fetched = false;
+        let spares_memory = options.is_for_later && options.to.is_none() && context.options.direct_io != DirectIo::Off;
+        let (trail, mut fetched) = (spares_memory.then(Arc::<Trail>::default), false);
         if !options.include.is_empty() {
             // A part that is asked for is worth evicting for, however large the whole is.
             files.iter().for_each(|file| file.footprint.store(0, Relaxed));
-            let plans = self.plan_included(&options.include)?;
+            let plans =
+                self.plan_included(&options.include)?.into_iter().map(|plan| plan.leaving(trail.as_ref())).collect();
             fetched = transfer::run(context, plans, Goal::Cache { verify: options.verify }).await?.fetched;
             let left_out: Vec<_> = files.extract_if(.., |file| is_shard(file) && !file.is_on_disk()).collect();
             if !left_out.is_empty() {
@@ -83,7 +87,8 @@ impl Model {
         }
         let is_counted = |file: &Arc<ModelFile>| !options.include.is_empty() && is_shard(file);
         let plan = |file| if is_counted(file) { Plan::whole(file).quietly() } else { Plan::whole(file) };
-        fetched |= transfer::store(context, files.iter().map(plan).collect(), options.verify).await?.fetched;
+        let plans = files.iter().map(|file| plan(file).leaving(trail.as_ref())).collect();
+        fetched |= transfer::store(context, plans, options.verify).await?.fetched;
         // A local file would be read for nothing, since there is nowhere to note that it has passed.
         let is_signed = context.options.trusted_roots.is_some();
         let is_audited = matches!(pin.files.folder, Place::Local(_)) && (options.verify || options.to.is_some());

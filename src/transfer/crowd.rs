@@ -14,7 +14,7 @@ use crate::backends::memory::{Filling, Memory};
 use crate::runtime::{all, blocking};
 
 /// The headers of this many come in one round trip.
-const FEW: usize = 128;
+const FEW: usize = mega_remote::Link::SMALL_AT_ONCE;
 /// A transfer makes all its entries before its first request, so short ones take turns at that.
 const BATCH: usize = 32;
 const BATCHES_AT_ONCE: usize = 4;

@@ -144,6 +144,7 @@ impl Hasher {
         }
         job.file.context.meters.hashing.time(bytes.len(), || self.check.update(bytes));
         self.crcs.extend(Crc::of(bytes).to_le_bytes());
+        job.release();
         Ok(Some(self))
     }
 }

@@ -19,6 +19,7 @@ mod room;
 mod scan;
 mod schedule;
 mod seal;
+mod trail;
 
 pub(crate) use self::crowd::{crowd, fetch_crowd};
 pub(crate) use self::digest::DigestCheck;
@@ -31,6 +32,7 @@ pub(crate) use self::relay::reserve_whole;
 pub(crate) use self::scan::{files_at_once, scan};
 pub(crate) use self::schedule::run;
 pub(crate) use self::seal::store;
+pub(crate) use self::trail::Trail;
 use crate::context::Context;
 use crate::{Error, ErrorKind, Result};
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use mega_cache::{BLOCK_SIZE, block_range, blocks_of};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::ModelFile;
+use super::{ModelFile, Trail};
 use crate::backends::Target;
 use crate::backends::nogds::Direct;
 use crate::backends::upload::Uplink;
@@ -42,6 +42,8 @@ pub(super) struct Job {
     pub in_scratch: Option<Direct>,
     /// Where it goes when it is done, if the file is being hashed.
     pub hasher: Option<UnboundedSender<Job>>,
+    /// Where its block goes after that, to leave the page cache.
+    pub trail: Option<Arc<Trail>>,
 }
 
 impl Plan {
@@ -97,6 +99,15 @@ impl Plan {
         self.jobs.values_mut().for_each(|job| job.uncounted = 0);
         self
     }
+
+    /// Sends the blocks that the cache lacks now down `trail`, once they are written. The others may be in use.
+    pub fn leaving(mut self, trail: Option<&Arc<Trail>>) -> Self {
+        if let Some(trail) = trail {
+            let is_cached = self.file.cached_blocks();
+            self.jobs.values_mut().filter(|job| !is_cached(job.block)).for_each(|job| job.trail = Some(trail.clone()));
+        }
+        self
+    }
 }
 
 impl Job {
@@ -114,6 +125,7 @@ impl Job {
             has_donors: false,
             in_scratch: None,
             hasher: None,
+            trail: None,
         }
     }
 
@@ -136,9 +148,15 @@ impl Job {
         if self.is_repair && !from_cache {
             self.file.context.repairs.fetch_add(1, Relaxed);
         }
-        if let Some(hasher) = self.hasher.take() {
+        match self.hasher.take() {
             // A hasher that has stopped has said why.
-            let _ = hasher.send(self);
+            Some(hasher) => _ = hasher.send(self),
+            None => self.release(),
         }
+    }
+
+    /// Says that nothing more will read its block. This may wait for the disk.
+    pub fn release(self) {
+        self.trail.inspect(|trail| trail.add(&self.file, self.block));
     }
 }

@@ -1,4 +1,4 @@
-/* Preloaded. Shows the files that describe the machine from under FAKE_ROOT, and spoils reads and locks. */
+/* Preloaded. Shows the files that describe the machine from under FAKE_ROOT, and spoils reads, writes and locks. */
 #include "fake.h"
 #include <signal.h>
 #include <stdarg.h>
@@ -55,6 +55,14 @@ ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
     if (fault("truncate") && offset > 1 << 20 && is_chosen(fd)) REQUIRE(!truncate(getenv("FAKE_ONLY"), 1 << 20));
     if (fault("early_end") && offset > 1 << 20 && is_chosen(fd)) return 0;
     return REAL(pread64)(fd, into, len, offset);
+}
+
+/* The kernel tells only the first who waits that a write has failed. */
+int sync_file_range(int fd, off64_t offset, off64_t len, unsigned how) {
+    static int has_failed;
+    if (how & SYNC_FILE_RANGE_WAIT_AFTER && fault("writeback") && !__atomic_exchange_n(&has_failed, 1, __ATOMIC_RELAXED))
+        return report("failed_writebacks", 1), errno = chosen_errno(), -1;
+    return REAL(sync_file_range)(fd, offset, len, how);
 }
 
 /* Looked up once: the real libcufile throws if each call uses `dlsym`. */

@@ -1,0 +1,63 @@
+"""What `mega prefetch` leaves in the page cache."""
+
+import ctypes
+import errno
+import mmap
+
+import mega_loader
+import numpy as np
+import pytest
+from support.command import fails, mega, prefetch, run
+from support.models import BLOCK, cached_files, contents
+from support.stores import published
+
+TRAIL = 32 * BLOCK
+
+
+def resident(cache):
+    """The bytes of the cached shards that are in memory."""
+    total = 0
+    for path in {path.stat().st_ino: path for path in cached_files(cache, larger_than=BLOCK)}.values():
+        mapped = np.memmap(path, mode="r")
+        pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+        assert ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes) == 0
+        total += int((pages & 1).sum()) * mmap.PAGESIZE
+    return total
+
+
+@pytest.mark.parametrize("how", ["s3", "hub", "http without ranges", "manifest", "include"])
+def test_a_prefetch_keeps_only_its_last_blocks_in_memory(store, large, cache, how):
+    if how == "manifest":
+        mega("manifest", large.folder)
+    with published("s3" if how in ("manifest", "include") else how, store, large.folder) as source:
+        folder = prefetch(source, *["--include", "*"] * (how == "include"))
+    assert TRAIL - 5 * BLOCK < resident(cache) <= TRAIL + BLOCK
+    assert contents(folder).items() <= contents(large.folder).items()
+    assert len(list(folder.glob("*.safetensors"))) == large.shards and store.moved < 1.05 * large.size
+
+
+KEEPERS = {
+    "run": lambda url: run("run", url, "--", "true").check_returncode(),
+    "direct I/O off": lambda url: prefetch(url, "--direct-io", "off"),
+    "python": mega_loader.prefetch,
+}
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+def test_what_is_about_to_be_read_stays_in_memory_and_a_later_prefetch_leaves_it_there(large, cache, keeper):
+    KEEPERS[keeper](large.url)
+    assert resident(cache) > 0.99 * large.size
+    prefetch(large.url)
+    prefetch(large.url, "--verify")
+    assert resident(cache) > 0.99 * large.size
+
+
+def test_a_write_error_that_is_reported_once_and_early_still_fails_the_prefetch(machine, store, large):
+    assert "Input/output error" in fails("io", "prefetch", large.url, **machine.env("writeback", FAKE_ERRNO=errno.EIO))
+    store.reset()
+    assert contents(prefetch(large.url)) == contents(large.folder) and store.moved == 0
+
+
+def test_a_prefetch_does_without_a_call_that_its_sandbox_lacks(machine, large):
+    folder = prefetch(large.url, **machine.env("writeback", FAKE_ERRNO=errno.ENOSYS))
+    assert contents(folder) == contents(large.folder) and machine.counts()["failed_writebacks"] == 1
