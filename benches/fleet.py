@@ -131,7 +131,7 @@ def load_as_rank(rank: int, folder: Path, shared: bool) -> float:
         tensors = [model.get_tensor(name) for name in model.keys()]  # noqa: SIM118
     dist.barrier()
     seconds = time.perf_counter() - began
-    assert tensors
+    del tensors
     dist.destroy_process_group()
     return seconds
 

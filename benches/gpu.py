@@ -108,6 +108,8 @@ def compare(folder: Path, device: str, runs: int, resident: bool) -> None:
     medians = {name: statistics.median(seconds for seconds, *_ in runs) for name, runs in results.items()}
     if "limit: pinned copy" not in medians:
         sys.exit(f"PyTorch cannot use {device}")
+    if "mega auto" not in medians:
+        sys.exit("mega failed with its default settings")
     limit = max(seconds for name, seconds in medians.items() if name.startswith("limit"))
     for name, seconds in medians.items():
         print(f"{name:24} {seconds:7.3f} s  {seconds / limit:5.2f} x limit  holds {results[name][-1][1] / 1e6:6.0f} MB")

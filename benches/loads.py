@@ -39,8 +39,10 @@ def race_model(work: Path) -> Path:
     return model
 
 
-def trials(entries: dict[str, tuple[Contender, Any]], work: Path, runs: int, is_hot: bool = False) -> Trials:
-    """Runs each contender on its store, in turns, as the race does."""
+def trials(
+    entries: dict[str, tuple[Contender, Any]], work: Path, runs: int, is_hot: bool = False, layouts: int = 1
+) -> Trials:
+    """Runs each contender on its store, in turns, as the race does. The stores hold the model in so many `layouts`."""
     model, cpu = race_model(work), work / "cpu"
     results: Trials = {name: {"seconds": [], "cpu": []} for name in entries}
     sums = set()
@@ -52,12 +54,12 @@ def trials(entries: dict[str, tuple[Contender, Any]], work: Path, runs: int, is_
                     race.run_once(contender, store, model, scratch)
                 race.set_page_cache([scratch if is_hot else getattr(store, "root", model), model], resident=True)
                 seconds, (count, total) = race.run_once(contender, store, model, scratch)
-                sums |= {(count, total)} if count else set()
+                sums |= {(count, total)} if load != PREFETCH[1] else set()
                 results[name]["seconds"].append(seconds)
                 results[name]["cpu"].append(float(cpu.read_text()))
                 if not is_hot:
                     shutil.rmtree(scratch, ignore_errors=True)
-    if len(sums) != len(dict(sums)):
+    if len(sums) != layouts:
         raise SystemExit(f"contenders loaded different bytes: {sums}")
     return results
 
@@ -118,5 +120,5 @@ def shards(work: Path, runs: int) -> Trials:
         cut(race_model(work), work / "cut/models/llama", 1000)
     with SimStore(work / "store", **S3_LIKE) as few, SimStore(work / "cut", **S3_LIKE) as many:
         entries = {"4": (race.MEGA, few), "1000": (race.MEGA, many)}
-        hot = trials({f"{name}, hot": entry for name, entry in entries.items()}, work, runs, is_hot=True)
-        return trials(entries, work, runs) | hot
+        hot = trials({f"{name}, hot": entry for name, entry in entries.items()}, work, runs, is_hot=True, layouts=2)
+        return trials(entries, work, runs, layouts=2) | hot

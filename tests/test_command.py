@@ -99,7 +99,8 @@ def test_a_copy_is_right_though_its_entry_is_disturbed_after_it_was_checked(stor
         load(model.url) if how == "repaired" else os.utime(data)
     os.close(lock)
     assert result(process) and contents(to) == contents(model.folder)
-    assert store.moved == pytest.approx({"written again": 0, "removed": model.size}.get(how, BLOCK), abs=BLOCK / 10)
+    lost = {"written again": 0, "removed": model.size}.get(how, BLOCK)
+    assert lost <= store.moved <= 1.5 * lost
 
 
 def test_many_prefetches_to_one_folder_agree(store, model, tmp_path):

@@ -3,26 +3,30 @@
 import ctypes
 import errno
 import mmap
+import shutil
 
 import mega_loader
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from support.command import fails, mega, prefetch, run
+from support.machine import evict
 from support.models import BLOCK, cached_files, contents
 from support.stores import published
 
 TRAIL = 32 * BLOCK
 
 
+def in_memory(path):
+    mapped = np.memmap(path, mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes) == 0
+    return int((pages & 1).sum()) * mmap.PAGESIZE
+
+
 def resident(cache):
     """The bytes of the cached shards that are in memory."""
-    total = 0
-    for path in {path.stat().st_ino: path for path in cached_files(cache, larger_than=BLOCK)}.values():
-        mapped = np.memmap(path, mode="r")
-        pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-        assert ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes) == 0
-        total += int((pages & 1).sum()) * mmap.PAGESIZE
-    return total
+    return sum(map(in_memory, {path.stat().st_ino: path for path in cached_files(cache, larger_than=BLOCK)}.values()))
 
 
 @pytest.mark.parametrize("how", ["s3", "hub", "http without ranges", "manifest", "include"])
@@ -34,6 +38,20 @@ def test_a_prefetch_keeps_only_its_last_blocks_in_memory(store, large, cache, ho
     assert TRAIL - 5 * BLOCK < resident(cache) <= TRAIL + BLOCK
     assert contents(folder).items() <= contents(large.folder).items()
     assert len(list(folder.glob("*.safetensors"))) == large.shards and store.moved < 1.05 * large.size
+
+
+def test_a_delta_does_not_bring_the_old_version_into_memory(store, large, cache):
+    mega("manifest", large.folder)
+    old = prefetch(large.url)
+    new = shutil.copytree(large.folder, large.folder.with_name("new"))
+    for shard in new.glob("*.safetensors"):
+        save_file(load_file(shard), shard, metadata={"everything": "moves by this much"})
+    mega("manifest", new)
+    evict(cache)
+    store.reset()
+    folder = prefetch("s3://models/new/")
+    assert sum(map(in_memory, old.glob("*.safetensors"))) < BLOCK and resident(cache) <= TRAIL + 2 * BLOCK
+    assert contents(folder).items() <= contents(new).items() and store.moved < 4 * BLOCK
 
 
 KEEPERS = {
@@ -52,8 +70,10 @@ def test_what_is_about_to_be_read_stays_in_memory_and_a_later_prefetch_leaves_it
     assert resident(cache) > 0.99 * large.size
 
 
-def test_a_write_error_that_is_reported_once_and_early_still_fails_the_prefetch(machine, store, large):
+def test_a_write_error_that_is_reported_once_and_early_still_fails_the_prefetch(machine, store, large, cache):
     assert "Input/output error" in fails("io", "prefetch", large.url, **machine.env("writeback", FAKE_ERRNO=errno.EIO))
+    # The next run must see what the disk has of that shard.
+    assert min(map(in_memory, cached_files(cache, larger_than=BLOCK))) == 0
     store.reset()
     assert contents(prefetch(large.url)) == contents(large.folder) and store.moved == 0
 

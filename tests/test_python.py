@@ -105,8 +105,9 @@ def test_a_stream_reads_no_further_ahead_than_its_budget(store, large, monkeypat
     monkeypatch.setenv("MEGA_MEMORY_BUDGET", "32MiB")
     stream = iter_tensors(large.url, **NUMPY)
     first = next(stream)
+    wait_until(lambda: store.stats["body_bytes"] >= 3 * 7_000_000)
     time.sleep(0.5)
-    assert 3 * 7_000_000 <= store.moved <= 32 << 20
+    assert store.moved <= 32 << 20
     assert hash_arrays([first, *stream]) == hashes(large.digests)
 
 

@@ -1,20 +1,15 @@
 """Reads from the disk, ahead of their turn by io_uring and without it."""
 
 import errno
-import os
 
 import pytest
 from support.command import fails, load, mega, prefetch
-from support.machine import evict
+from support.machine import evict, on_two_cores
 from support.models import BLOCK, cached_files, flip_byte
 
 
-def on_two_cores():
-    """With sixteen, each thread waits for its own read."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-
-
 def load_on(machine, source, *faults, **env):
+    """With sixteen cores, each thread would wait for its own read."""
     loaded = load(source, preexec_fn=on_two_cores, **machine.env("count_reads", *faults, **env))
     counts = machine.counts()
     if counts["refused_rings"]:

@@ -235,6 +235,7 @@ def test_a_private_certificate_authority_can_be_named(cloud, small, tmp_path):
         assert load(source, **{setting: "ca.pem"}, MEGA_CACHE_DIR=setting)["tensors"] == small.digests
 
 
+@pytest.mark.alone
 @each(*REMOTE)
 def test_a_body_that_is_cut_or_falls_silent_resumes_where_it_stopped(cloud, small):
     source, turns = cloud.upload(small.folder), itertools.count()

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from support.command import fails, listed, mega, names, prefetch, run, start, wait_until
+from support.machine import on_two_cores
 from support.models import SMALL, contents, flip_byte, write_model
 
 LIST = Path("models.txt")
@@ -399,6 +400,12 @@ def test_metrics_are_the_cache_s_and_the_watch_s_in_prometheus_s_format(store, p
     for line in text.splitlines():
         sample = re.fullmatch(rf"(\w+)(?:\{{source={label},variant={label}\}})? \d+", line)
         assert line.startswith("# ") or types[sample[1]] == ("counter" if sample[1].endswith("_total") else "gauge")
+
+
+def test_probes_are_answered_while_every_receiver_waits_for_the_disk(machine, large, watch):
+    watcher = watch(large.url, preexec_fn=on_two_cores, **machine.env("stuck_disk"))
+    watcher.wait(lambda: machine.log.exists() and machine.log.read_text().count("stuck_threads") == 2)
+    assert watcher.get("/live")[0] == 200 and not watcher.is_ready()
 
 
 def test_the_server_outlasts_odd_and_idle_clients(watch):

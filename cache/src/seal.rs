@@ -106,16 +106,25 @@ impl Entry {
     /// Waits until the disk has `block`, and takes it out of the page cache. If that fails, so does sealing.
     pub fn page_out(&self, block: usize) {
         let range = block_range(self.size, block);
-        if let Some(number) = os::finish_writeback(&self.data, range.clone()) {
-            self.failed_write.get_or_init(|| number);
+        match os::finish_writeback(&self.data, range.clone()) {
+            None => os::drop_pages(&self.data, range),
+            Some(number) => {
+                self.failed_write.get_or_init(|| number);
+                self.drop_unwritten();
+            }
         }
-        os::drop_pages(&self.data, range);
+    }
+
+    /// Pages that could not be written count as clean, and would show the next sealer what the disk lacks. An error does
+    /// not say which they are.
+    fn drop_unwritten(&self) {
+        os::finish_writeback(&self.data, 0..self.size);
+        os::drop_pages(&self.data, 0..self.size);
     }
 
     fn sync(&self) -> io::Result<()> {
         let earlier = || self.failed_write.get().map_or(Ok(()), |number| Err(io::Error::from_raw_os_error(*number)));
-        // Pages that could not be written count as clean, and would show the next sealer what the disk lacks.
-        self.data.sync_all().and_then(|()| earlier()).inspect_err(|_| os::drop_pages(&self.data, 0..self.size))?;
+        self.data.sync_all().and_then(|()| earlier()).inspect_err(|_| self.drop_unwritten())?;
         self.table.sync_all()
     }
 

@@ -11,8 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use mega_cache::{Claim, Entry, Key, block_range};
 
 use super::ModelFile;
+use super::file::Cached;
 use crate::Result;
-use crate::backends::nogds::read_exact;
+use crate::backends::host::Buffer;
+use crate::backends::nogds::{SECTOR, read_exact};
 use crate::manifest::{ChunkHash, Hash, Sha, Sums, placed};
 use crate::ranges::{length, overlap};
 use crate::runtime::locked;
@@ -20,8 +22,11 @@ use crate::runtime::locked;
 const NOTE: &str = "chunks";
 const MOST_DONORS: usize = 16;
 
+/// The buffer for reads that may be direct.
+const BOUNCE: u64 = 1 << 20;
+
 /// A range of a file, an entry that has it, and the offset there.
-type Gift = (Range<u64>, Arc<Entry>, u64);
+type Gift = (Range<u64>, Arc<Cached>, u64);
 
 /// In the order of the file.
 #[derive(Default)]
@@ -70,6 +75,7 @@ impl ModelFile {
         if let Some(twin) = self.unlisted_entry() {
             let blocks = twin.fills().into_iter().zip((0..).map(|block| block_range(self.size, block)));
             let whole = blocks.filter(|(fill, range)| fill.covers(range));
+            let twin = self.hold(twin);
             return Donors(whole.map(|(_, range)| (range.clone(), twin.clone(), range.start)).collect());
         }
         let (cache, mut seen, mut held) = (&self.context.cache, HashSet::new(), HashMap::new());
@@ -77,7 +83,8 @@ impl ModelFile {
         for key in keys.filter(|key| key != self.entry_key() && seen.insert(key.clone())).take(MOST_DONORS) {
             let Some(entry) = cache.find_any(&key) else { continue };
             let chunks = decode(&entry.note(NOTE).unwrap_or_default());
-            held.extend(placed(&chunks).map(|(range, hash)| (hash, (entry.clone(), range.start))));
+            let donor = self.hold(entry);
+            held.extend(placed(&chunks).map(|(range, hash)| (hash, (donor.clone(), range.start))));
         }
         Donors(
             placed(&sums.chunks)
@@ -107,8 +114,9 @@ impl ModelFile {
         self.recipe(block).is_some()
     }
 
-    /// Writes `block` into the cache from its donors. False if it is still missing.
-    pub(super) fn fill_from_donors(&self, block: usize, scratch: &mut [u8]) -> Result<bool> {
+    /// Writes `block` into the cache from its donors. False if it is still missing. With `spares_memory`, this brings
+    /// nothing of theirs into the page cache.
+    pub(super) fn fill_from_donors(&self, block: usize, scratch: &mut [u8], spares_memory: bool) -> Result<bool> {
         let (Some(parts), Some(remote), Some(sums)) = (self.recipe(block), self.as_remote(), self.sums()) else {
             return Ok(false);
         };
@@ -118,9 +126,14 @@ impl ModelFile {
         };
         let wanted = block_range(self.size, block);
         let bytes = &mut scratch[..length(&wanted) as usize];
-        let read = |(range, entry, at): &Gift| {
+        let mut bounce = spares_memory.then(|| Buffer::with_len(BOUNCE)).transpose()?;
+        let read = |(range, donor, at): &Gift| {
             overlap(range, &wanted).is_some_and(|(from, to)| {
-                read_exact(entry.file(), &mut bytes[to], at.saturating_add(from.start as u64)).is_ok()
+                let (into, offset) = (&mut bytes[to], at.saturating_add(from.start as u64));
+                match &mut bounce {
+                    Some(bounce) => read_through(bounce, donor, offset, into),
+                    None => read_exact(donor.entry.file(), into, offset).is_ok(),
+                }
             })
         };
         if !parts.iter().all(read) || Sha::of(bytes) != sums.blocks[block] {
@@ -131,4 +144,15 @@ impl ModelFile {
         writer.start_writeback();
         Ok(true)
     }
+}
+
+/// Reads as a load does: directly, unless the bytes are in the page cache. `offset` is from a note, and may be anything.
+fn read_through(bounce: &mut [u8], donor: &Cached, offset: u64, into: &mut [u8]) -> bool {
+    let step = bounce.len() - SECTOR as usize;
+    super::is_within_limit(offset)
+        && (offset..).step_by(step).zip(into.chunks_mut(step)).all(|(start, piece)| {
+            let range = start..start + piece.len() as u64;
+            let mut copy = |at: u64, bytes: &[u8]| piece[(at - start) as usize..][..bytes.len()].copy_from_slice(bytes);
+            donor.reader.read(donor.entry.file(), range, &mut [], bounce, &mut copy).is_ok()
+        })
 }

@@ -181,7 +181,7 @@ impl ModelFile {
         self.as_remote().is_some_and(|remote| remote.object.needs_one_stream())
     }
 
-    fn hold(&self, entry: Arc<Entry>) -> Arc<Cached> {
+    pub(super) fn hold(&self, entry: Arc<Entry>) -> Arc<Cached> {
         let reader = Reader::new(self.context.options.direct_io, self.context.meters.clone());
         Arc::new(Cached { entry, reader, seal_is_scheduled: AtomicBool::new(false) })
     }

@@ -57,7 +57,7 @@ pub(super) fn work(queue: &Queue, goal: Goal, depth: usize, report_disk: bool) -
 fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Route, Job>> {
     let file = job.file.clone();
     if std::mem::take(&mut job.has_donors) {
-        if goal.tolerate(&file.context, file.fill_from_donors(job.block, scratch))? != Some(true) {
+        if goal.tolerate(&file.context, file.fill_from_donors(job.block, scratch, job.trail.is_some()))? != Some(true) {
             return Ok(Err(job));
         } else if job.targets.is_empty() {
             job.finish(true);

@@ -291,10 +291,11 @@ impl Transfer {
     fn add_rest_of_file(&mut self, lane: usize) {
         let file = self.lanes[lane].file.clone();
         if self.lanes[lane].busy.is_empty() {
-            let is_cached = file.cached_blocks();
+            let (is_cached, trail) =
+                (file.cached_blocks(), self.lanes[lane].missing.values().find_map(|job| job.trail.clone()));
             for block in 0..block_count(file.size) {
                 if !is_cached(block) && !self.lanes[lane].missing.contains_key(&block) {
-                    self.add_missing(Job { lane, ..Job::new(&file, block) });
+                    self.add_missing(Job { lane, trail: trail.clone(), ..Job::new(&file, block) });
                 }
             }
         }

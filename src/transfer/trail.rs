@@ -2,6 +2,7 @@
 //!
 //! So the fetch waits for the disk, its memory does not grow with the model, and it pushes out no pages of a server that
 //! is running. Using the same pages again is also much faster on a virtual machine whose host takes idle ones away.
+//! A file with a published hash gives a block back only once that has been hashed.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};

@@ -60,7 +60,10 @@ ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
 /* The kernel tells only the first who waits that a write has failed. */
 int sync_file_range(int fd, off64_t offset, off64_t len, unsigned how) {
     static int has_failed;
-    if (how & SYNC_FILE_RANGE_WAIT_AFTER && fault("writeback") && !__atomic_exchange_n(&has_failed, 1, __ATOMIC_RELAXED))
+    bool waits_for_weights = how & SYNC_FILE_RANGE_WAIT_AFTER && len > 1 << 20;
+    if (waits_for_weights && fault("stuck_disk"))
+        for (report("stuck_threads", 1);;) pause();
+    if (waits_for_weights && fault("writeback") && !__atomic_exchange_n(&has_failed, 1, __ATOMIC_RELAXED))
         return report("failed_writebacks", 1), errno = chosen_errno(), -1;
     return REAL(sync_file_range)(fd, offset, len, how);
 }

@@ -65,6 +65,10 @@ class RealMachine:
         return None
 
 
+def on_two_cores():
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
 def evict(*folders):
     """Takes the files out of the page cache."""
     for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):

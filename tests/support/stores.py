@@ -9,7 +9,9 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import time
+import traceback
 import urllib.request
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
@@ -93,6 +95,8 @@ class Store(SimStore):
 
     def handle_error(self, request, address):
         """A client that is killed, or refuses the certificate, is not the server's failure."""
+        if not isinstance(sys.exception(), OSError):
+            traceback.print_exc()
 
 
 class Hub:

@@ -9,13 +9,14 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
 use super::{Board, Watched};
 use crate::cli::console::say;
 use crate::error::printable;
 use crate::options::expected;
-use crate::runtime::{Task, locked};
+use crate::runtime::locked;
 use crate::upkeep::write_family;
 use crate::{Error, ErrorKind, Loader, Progress, Result};
 
@@ -23,15 +24,17 @@ use crate::{Error, ErrorKind, Loader, Progress, Result};
 const MOST_CONNECTIONS: usize = 128;
 const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
 
-/// Serves until the result is dropped.
-pub(super) fn start(address: &str, loader: &Loader, board: &Board) -> Result<Task<()>> {
+/// Serves until the result is dropped, on a thread of its own: the loader's may all be waiting for a slow disk.
+pub(super) fn start(address: &str, loader: &Loader, board: &Board) -> Result<Runtime> {
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.map_err(|error| Error::io("start", "the server's thread", &error))?;
     let address = address.trim();
     let full = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.into() };
     let bind = async move {
         let listener = TcpListener::bind(full).await?;
         Ok((listener.local_addr()?, listener))
     };
-    let (bound, listener) = crate::block_on(loader.context.spawn(bind)?).map_err(|error: std::io::Error| {
+    let (bound, listener) = runtime.block_on(bind).map_err(|error: std::io::Error| {
         let (message, hint) = (format!("cannot listen on `{address}`: {error}"), "choose another address or port");
         match error.kind() {
             std::io::ErrorKind::InvalidInput => expected("--listen", address, "a host and port, such as 0.0.0.0:9464"),
@@ -39,7 +42,8 @@ pub(super) fn start(address: &str, loader: &Loader, board: &Board) -> Result<Tas
         }
     })?;
     say(&format!("mega: listening on {bound}"));
-    loader.context.spawn(serve(listener, loader.clone(), board.clone()))
+    runtime.spawn(serve(listener, loader.clone(), board.clone()));
+    Ok(runtime)
 }
 
 async fn serve(listener: TcpListener, loader: Loader, board: Board) {
