@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import mega_loader
-from memory import MEGA
+from harness import MEGA, isolate
 from simstore import SimStore
 
-PROGRAM = os.environ.get("TEST_PROGRAM", MEGA)
 SIZE = 100_000
 
 
@@ -37,7 +36,7 @@ def mega(cache: Path, *arguments: str, **env: str) -> tuple[float, dict[str, Any
     """Seconds, and the JSON."""
     env = os.environ | env | {"MEGA_CACHE_DIR": str(cache)}
     began = time.perf_counter()
-    done = subprocess.run([PROGRAM, *arguments, "--json"], env=env, capture_output=True, text=True)
+    done = subprocess.run([MEGA, *arguments, "--json"], env=env, capture_output=True, text=True)
     seconds = time.perf_counter() - began
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
     return seconds, json.loads(done.stdout)
@@ -89,8 +88,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=101)
     parser.add_argument("--work", type=Path, help="where to put the models and the caches")
     arguments = parser.parse_args()
-    for name in [name for name in os.environ if name.startswith(("AWS_", "MEGA", "XDG_"))]:
-        del os.environ[name]
     with tempfile.TemporaryDirectory(dir=arguments.work) as folder, SimStore(Path(folder) / "store") as store:
-        os.environ.update(store.s3_env(), HOME=folder, NO_PROXY="127.0.0.1")
+        isolate(Path(folder).absolute())
+        os.environ.update(store.s3_env())
         crowd(Path(folder).absolute(), arguments.models, arguments.runs)

@@ -23,11 +23,10 @@ from pathlib import Path
 import mega_loader.ray
 import psutil
 from cluster import Cluster
+from harness import MEGA, isolate
 from make_model import make_model
-from memory import MEGA
 from simstore import S3_LIKE, SimStore
 
-PROGRAM = os.environ.get("TEST_PROGRAM", MEGA)
 URL = "s3://models/llama/"
 NODES = 3
 # Twice what an exchange may use, so that the peak is not the store's own limit.
@@ -49,7 +48,7 @@ def measured(store: SimStore) -> Iterator[Figures]:
 def alone(store: SimStore, folder: Path) -> Figures:
     with measured(store) as figures:
         envs = [os.environ | {"MEGA_CACHE_DIR": str(folder / str(node))} for node in range(NODES)]
-        command = [PROGRAM, "prefetch", "--quiet", URL]
+        command = [MEGA, "prefetch", "--quiet", URL]
         processes = [subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) for env in envs]
         assert [process.wait() for process in processes] == [0] * NODES
     return figures
@@ -174,13 +173,12 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=21, help="of 22 MB each, beside 33 MB of embeddings")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    for name in [name for name in os.environ if name.startswith(("AWS_", "MEGA", "XDG_"))]:
-        del os.environ[name]
     with tempfile.TemporaryDirectory(dir=arguments.work) as temporary:
         work = Path(temporary).absolute()
+        isolate(work)
         size = make_model(work / "store/models/llama", arguments.layers, hidden=1024, vocab=8000, shard_mb=150)
         with SimStore(work / "store", link_mbps=100, **S3_LIKE) as store:
-            os.environ.update(store.s3_env(), HOME=str(work), NO_PROXY="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+            os.environ.update(store.s3_env(), GLOO_SOCKET_IFNAME="lo")
             runs = [run_all(store, work / "run") for _ in range(arguments.runs)]
     medians = {
         name: {key: statistics.median(run[name][key] for run in runs) for key in figures}

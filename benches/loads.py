@@ -10,8 +10,8 @@ from typing import Any
 
 import minio_server
 import race
+from harness import MEGA
 from make_model import make_model
-from memory import MEGA
 from safetensors import safe_open
 from safetensors.torch import save_file
 from simstore import S3_LIKE, SimStore

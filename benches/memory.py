@@ -14,23 +14,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from harness import HERE, MEGA, measure
 from simstore import S3_LIKE, SimStore
-
-HERE = Path(__file__).parent
-MEGA = HERE.parent / "target/release/mega"
-
-
-def measure(command: list[str], env: dict[str, str]) -> tuple[float, float]:
-    """Seconds and peak MiB. The kernel counts this process's own peak as the child's least, so it must stay small."""
-    began = time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command[0]} failed")
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
 def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
@@ -46,7 +33,7 @@ def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
     with SimStore(work / "store", **S3_LIKE) as store:
         env = store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)}
         s5cmd = ["s5cmd", "--endpoint-url", store.url, "cp", "-c", "16", "-p", "16"]
-        mega = [str(MEGA), "prefetch", "--quiet"]
+        mega = [MEGA, "prefetch", "--quiet"]
         for name, model in itertools.product(["mega", "mega, keeping pages", "s5cmd"], [small, large] * runs):
             url = f"s3://models/{model.name}/"
             size = sum(path.stat().st_size for path in model.rglob("*.safetensors"))

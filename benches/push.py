@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 import minio_server
-from memory import HERE, MEGA, measure
+from harness import HERE, MEGA, measure
 
 SLICE = 256 * 1024
 # What an idle link may catch up on, so that a late wake-up from sleep does not lower the rate.
@@ -68,7 +68,7 @@ class Link(socketserver.ThreadingTCPServer):
         time.sleep(max(0, due - time.monotonic()))
 
 
-def compare(work: Path, program: Path, layers: int, mbps: float, runs: int) -> None:
+def compare(work: Path, layers: int, mbps: float, runs: int) -> None:
     model, url = work / "model", "s3://models/llama/"
     subprocess.run([sys.executable, HERE / "make_model.py", model, f"--layers={layers}"], check=True)
     size = sum(path.stat().st_size for path in model.iterdir())
@@ -78,7 +78,7 @@ def compare(work: Path, program: Path, layers: int, mbps: float, runs: int) -> N
         env |= {"HOME": str(work), "MEGA_CACHE_DIR": str(work / "cache")}
         s5cmd = ["s5cmd", "--endpoint-url", link.url]
         commands = {
-            "mega": [str(program), "push", "--quiet", str(model), url],
+            "mega": [MEGA, "push", "--quiet", str(model), url],
             "s5cmd": [*s5cmd, "cp", f"{model}/", url],
         }
         results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
@@ -101,10 +101,9 @@ def compare(work: Path, program: Path, layers: int, mbps: float, runs: int) -> N
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, help="where to put the model and the store")
-    parser.add_argument("--program", type=Path, default=MEGA, help="the `mega` to measure")
     parser.add_argument("--layers", type=int, default=20, help="of 88 MB each; the default gives 2 GB")
     parser.add_argument("--mbps", type=float, default=100, help="MB/s for all connections together")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.work) as folder:
-        compare(Path(folder).absolute(), arguments.program, arguments.layers, arguments.mbps, arguments.runs)
+        compare(Path(folder).absolute(), arguments.layers, arguments.mbps, arguments.runs)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from memory import HERE, MEGA, measure
+from harness import HERE, MEGA, measure
 from simstore import S3_LIKE, SimStore
 
 
@@ -40,7 +40,7 @@ def opening(work: Path) -> None:
         for name, root in [("local", f"{work}/store"), ("S3, cold", "s3:/")]:
             medians = []
             for shards in (20, 200):
-                command, times = [str(MEGA), "inspect", "--json", f"{root}/models/{shards}"], []
+                command, times = [MEGA, "inspect", "--json", f"{root}/models/{shards}"], []
                 for _ in range(5):
                     times.append(measure(command, store.s3_env() | {"MEGA_CACHE_DIR": str(work / "cache")})[0])
                     shutil.rmtree(work / "cache", ignore_errors=True)
@@ -53,7 +53,7 @@ def converting(work: Path) -> None:
     shape = ["--layers=182", "--vocab=500000", "--shard-mb=5000"]
     subprocess.run([sys.executable, HERE / "make_model.py", work / "model", *shape], check=True)
     for options in (["--format=mega"], ["--format=mega", "--compress"], ["--format=safetensors"]):
-        seconds, peak = measure([str(MEGA), "convert", "--quiet", *options, f"{work}/model", f"{work}/out"], {})
+        seconds, peak = measure([MEGA, "convert", "--quiet", *options, f"{work}/model", f"{work}/out"], {})
         shutil.rmtree(work / "out")
         print(f"{' '.join(options):26} {peak:6.0f} MiB  {seconds:6.1f} s")
 

@@ -26,6 +26,7 @@ from typing import Any
 
 import mega_loader
 import numpy as np
+from harness import isolate
 from safetensors.numpy import save_file
 from simstore import SimStore
 
@@ -359,15 +360,13 @@ class Supervisor:
 
 
 def soak(work: Path, seconds: float, seed: int) -> None:
-    for name in [name for name in os.environ if name.startswith(("AWS_", "MEGA", "HF_", "XDG_"))]:
-        del os.environ[name]
+    isolate(work)
     (work / "events").touch()
     with (
         QuietStore(work / "store", seed=seed, **FAULTS) as plain,
         QuietStore(work / "store", seed=seed + 1, flip_rate=0.03, **FAULTS) as flipping,
     ):
-        os.environ.update(plain.s3_env() | SETTINGS, HOME=str(work), MEGA_CACHE_DIR=str(work / "cache"))
-        os.environ.update(NO_PROXY="127.0.0.1", OPENBLAS_NUM_THREADS="1")
+        os.environ.update(plain.s3_env() | SETTINGS, MEGA_CACHE_DIR=str(work / "cache"), OPENBLAS_NUM_THREADS="1")
         for model in [*MODELS, TOO_LARGE]:
             publish(work, model, 0)
         supervisor = Supervisor(work, seed, [plain, flipping])

@@ -12,8 +12,8 @@ from typing import Any
 
 import loads
 import race
+from harness import HERE
 
-HERE = Path(__file__).parent
 RESULTS = HERE / "results.json"
 # 100 Gbit/s.
 FAST_LINK_GBPS = 12.5

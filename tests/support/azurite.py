@@ -4,7 +4,6 @@ import base64
 import contextlib
 import itertools
 import os
-import re
 import shutil
 import subprocess
 import urllib.error
@@ -14,6 +13,7 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 from azure.storage.blob import ContainerClient, generate_container_sas
 
 from .clouds import SECRET, Cloud, xml
+from .stores import range_in
 
 ACCOUNT = "madeup"
 # The last that this Azurite knows.
@@ -82,8 +82,7 @@ class Azure(Cloud):
         return generate_container_sas(ACCOUNT, self.container, SECRET, permission=permission, expiry="2100-01-01")
 
     def range_of(self, call):
-        found = re.fullmatch(r"bytes=(\d+)-(\d+)", call.headers.get("x-ms-range", ""))
-        return range(int(found[1]), int(found[2]) + 1) if found else super().range_of(call)
+        return range_in(call.headers, "x-ms-range") or super().range_of(call)
 
     def action_of(self, call):
         part = "copy" if "x-ms-copy-source" in call.headers else "part"

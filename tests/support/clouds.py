@@ -4,11 +4,9 @@ import base64
 import contextlib
 import json
 import os
-import re
 import ssl
 import sys
 import threading
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -149,8 +147,8 @@ class Cloud(contextlib.ExitStack):
 
     def upload(self, folder, key="llama"):
         """Returns the source that names the copy."""
-        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-            self.put(f"{key}/{path.relative_to(folder).as_posix()}", path.read_bytes())
+        for name, path in stores.files_below(folder):
+            self.put(f"{key}/{name}", path.read_bytes())
         return self.url(f"{key}/")
 
     def files(self, key="llama"):
@@ -164,8 +162,7 @@ class Cloud(contextlib.ExitStack):
             self.script(call)
 
     def range_of(self, call):
-        found = re.fullmatch(r"bytes=(\d+)-(\d+)", call.headers.get("range", ""))
-        return range(int(found[1]), int(found[2]) + 1) if found else range(0)
+        return stores.range_in(call.headers)
 
     def action_of(self, call):
         """Its name for the request, unless that is as in S3."""

@@ -13,12 +13,22 @@ import sys
 import time
 import traceback
 import urllib.request
-from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import boto3
 import pytest
 from simstore import Handler, SimStore
+
+
+def range_in(headers, name="range"):
+    """Empty unless that header gives both ends."""
+    found = re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get(name, ""))
+    return range(int(found[1]), int(found[2]) + 1) if found else range(0)
+
+
+def files_below(folder):
+    """Each file's name within `folder`, with its path."""
+    return [(path.relative_to(folder).as_posix(), path) for path in sorted(folder.rglob("*")) if path.is_file()]
 
 
 @dataclasses.dataclass
@@ -32,8 +42,7 @@ class Request:
 
     @property
     def range(self):
-        found = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", ""))
-        return range(int(found[1]), int(found[2]) + 1) if found else range(0)
+        return range_in(self.headers)
 
     @property
     def is_bulk(self):
@@ -173,8 +182,8 @@ class Minio:
     client: object
 
     def upload(self, folder, prefix):
-        for path in filter(Path.is_file, folder.rglob("*")):
-            self.client.upload_file(str(path), "models", f"{prefix}/{path.relative_to(folder).as_posix()}")
+        for name, path in files_below(folder):
+            self.client.upload_file(str(path), "models", f"{prefix}/{name}")
 
 
 @contextlib.contextmanager

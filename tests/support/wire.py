@@ -12,6 +12,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from .command import wait_until
+from .stores import files_below
 
 MANIFEST, JOURNAL, INDEX = "mega.manifest.json", "mega.journal.json", "model.safetensors.index.json"
 PART = 16 << 20
@@ -222,8 +223,8 @@ class Site(Wire):
         exchange.headers = {name.lower(): value for name, value in request.headers.items()}
 
     def upload(self, folder):
-        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
-            self.put(path.relative_to(folder).as_posix(), path.read_bytes())
+        for name, path in files_below(folder):
+            self.put(name, path.read_bytes())
 
     def put(self, name, data):
         self.minio.client.put_object(Bucket="models", Key=f"{self.prefix}/{name}", Body=data)
