@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import azurite, clouds, gcs, models, stores, webhdfs
+from support import azurite, clouds, gcs, models, stores, webhdfs, wire
 from support.command import Mounts, load, prefetch
 from support.machine import Machine, RealMachine, build_fakes
 
@@ -74,6 +74,12 @@ def store(tmp_path, monkeypatch):
         for name, value in store.s3_env().items():
             monkeypatch.setenv(name, value)
         yield store
+
+
+@pytest.fixture
+def folder(store):
+    """Where the files of s3://models/m go."""
+    return store.root / "models/m"
 
 
 @dataclasses.dataclass
@@ -169,6 +175,14 @@ def minio(_minio, monkeypatch):
     for name, value in _minio.env.items():
         monkeypatch.setenv(name, value)
     return _minio
+
+
+@pytest.fixture
+def site(minio, monkeypatch):
+    """An empty prefix of MinIO, behind a wire that the AWS settings point at."""
+    with wire.open_site(minio) as site:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
+        yield site
 
 
 @pytest.fixture(scope="session")

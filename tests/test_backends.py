@@ -9,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from support.command import PROGRAM, fails, load, on_gpu, prefetch, run
+from support.command import PROGRAM, fails, load, on_gpu, prefetch, run, warnings
 from support.machine import evict
 from support.models import BLOCK, cached_files, flip_byte, hashes, read_digests
 
@@ -18,10 +18,6 @@ GPU = ["--device", "cuda:0"]
 
 def backends(loaded):
     return [route["backend"] for route in loaded["routes"]]
-
-
-def warnings(loaded):
-    return [line for line in loaded["stderr"].splitlines() if line.startswith("warning:")]
 
 
 @pytest.mark.parametrize(("fault", "backend"), [("skip_event_waits", "nogds"), ("skip_stream_waits", "gds")])

@@ -1,5 +1,6 @@
 """The cache: offline, damaged, unwritable, shared."""
 
+import itertools
 import os
 import resource
 import signal
@@ -106,11 +107,14 @@ def overwrite(path):
 @pytest.mark.parametrize(
     "spoil", [os.unlink, lambda path: os.truncate(path, 3), overwrite], ids=["gone", "cut", "junk"]
 )
-@pytest.mark.parametrize("name", ["data", "table", "stamp", "*.note", "*.json"])
-@pytest.mark.parametrize("state", FILLS)
+@pytest.mark.parametrize(
+    ("state", "name"), [*itertools.product(FILLS, ["data", "table", "*.note", "*.json"]), ("sealed", "stamp")]
+)
 def test_any_spoiled_file_is_only_a_miss(model, cache, state, name, spoil):
     FILLS[state](model.url)
-    for path in list(cache.rglob(name)):
+    paths = list(cache.rglob(name))
+    assert paths
+    for path in paths:
         path.chmod(0o600)
         spoil(path)
     assert load(model.url)["tensors"] == model.digests

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mega_loader
 import pytest
-from support.command import PROGRAM, fails, listed, load, mega, names, prefetch, result, run, start_load
+from support.command import PROGRAM, STREAMED, fails, listed, load, mega, names, prefetch, result, run, start_load
 from support.models import (
     SMALL,
     cached_files,
@@ -26,7 +26,6 @@ from support.models import (
 )
 
 GROUP, ANN, BOB, EVE = 47000, 47001, 47002, 47003
-STREAMED = "going on without caching"
 LOCAL = "--cache-local"
 
 

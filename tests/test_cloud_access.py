@@ -6,7 +6,6 @@ import itertools
 import json
 import re
 import time
-from pathlib import Path
 from urllib.parse import parse_qsl
 
 import mega_loader
@@ -15,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from support.azurite import ACCOUNT
 from support.clouds import SECRET, WRONG, Cloud, each
-from support.command import fails, load, mega, run, wait_until
+from support.command import fails, load, mega, wait_until
 from support.models import read_digests, shard_name, write_model
 from support.wire import once
 
@@ -102,11 +101,7 @@ def test_a_bearer_token_works_beside_a_gcloud_login_of_an_unknown_kind(source, t
 def test_an_object_that_google_decompresses_is_not_cut_to_its_stored_size(cloud, source):
     config = json.dumps({"labels": list(range(1000))}).encode()
     cloud.put("llama/config.json", gzip.compress(config)).is_gzip = True
-    done = json.loads(run("prefetch", source, "--json", MEGA_RETRY_TIMEOUT=0.1).stdout)
-    if "error" in done:
-        assert done["error"]["kind"] == "unsupported" and "config.json" in done["error"]["message"]
-    else:
-        assert Path(done["models"][0]["path"], "config.json").read_bytes() == config
+    assert "config.json" in fails("unsupported", "prefetch", source)
 
 
 @each("gs")

@@ -9,12 +9,11 @@ import pytest
 from support.azurite import ACCOUNT
 from support.clouds import SECRET, WRONG, each
 from support.command import fails, finish, load, mega, start, wait_until
-from support.models import flip_byte, read_digests, shard_name, tree, write_model
+from support.models import flip_byte, read_digests, tree, write_model
+from support.pushes import LEASE, SHARD, is_at, load_beside_a_push, moved
 from support.wire import INDEX, JOURNAL, MANIFEST, PART, flipped, once
 
 both = each("gs", "az")
-LEASE = {"MEGA_STALL_TIMEOUT": 0.5}
-SHARD = shard_name(1, 1)
 
 
 @pytest.fixture
@@ -47,14 +46,6 @@ def _wide(tmp_path_factory):
 def wide(_wide, tmp_path):
     """One shard of two parts."""
     return shutil.copytree(_wide, tmp_path / "wide")
-
-
-def moved(pushed):
-    return {file["name"]: file["action"] for file in pushed["files"] if file["action"] != "unchanged"}
-
-
-def is_at(action, name):
-    return lambda call: (call.action, call.name) == (action, name)
 
 
 def bytes_in_parts(cloud):
@@ -218,7 +209,7 @@ def test_the_parts_of_a_killed_push_do_not_get_into_other_files(cloud, dest, fol
 def test_a_push_killed_as_it_commits_is_changed_until_the_next(cloud, dest, folder, successor):
     mega("push", folder, dest)
     killed_at(cloud, is_at("complete", SHARD), successor, dest)
-    fails("changed", "load", dest, MEGA_RETRY_TIMEOUT=0.1, **LEASE)
+    assert load_beside_a_push(dest) == "changed"
     mega("push", successor, dest, **LEASE)
     assert_published(cloud, successor)
 

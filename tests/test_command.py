@@ -3,14 +3,13 @@
 import contextlib
 import fcntl
 import os
-import pty
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support.command import PROGRAM, fails, load, mega, prefetch, result, run, start, wait_until
+from support.command import fails, load, mega, on_terminal, prefetch, result, run, start, wait_until
 from support.models import BLOCK, cached_files, contents, flip_byte, write_model
 
 
@@ -129,16 +128,7 @@ def test_load_and_inspect_speak_to_people(model):
 def test_a_terminal_gets_a_bar_and_a_log_gets_lines(store, model, tmp_path):
     store.set(conn_mbps=0.7)
     logged = start("load", model.url, MEGA_CACHE_DIR=tmp_path / "other")
-    ours, theirs = pty.openpty()
-    env = os.environ | {"TERM": "xterm"}
-    with subprocess.Popen([PROGRAM, "load", model.url], stdout=subprocess.DEVNULL, stderr=theirs, env=env):
-        os.close(theirs)
-        screen = b""
-        with pytest.raises(OSError):
-            while True:
-                screen += os.read(ours, 1 << 16)
-    os.close(ours)
-    assert b"of 30.00 MB" in screen
+    assert b"of 30.00 MB" in on_terminal("load", model.url)
     assert " of 30.0 MB" in logged.communicate()[1]
 
 

@@ -2,12 +2,11 @@
 
 import json
 import random
-import struct
 
 import pytest
 from support.command import load, on_gpu, run
 from support.machine import evict
-from support.models import BLOCK, FIXTURES, hashes, read_digests
+from support.models import BLOCK, FIXTURES, MEGA_FIXTURES, hashes, read_digests, write_raw
 
 SMALL_BUFFERS = {"memory_budget": "8MiB", "gds": {"max_request_size": "256KiB"}, "3fs": {"entries": 5}}
 HEADER_ENDS = [*range(496, 529), *range(4088, 4105)]
@@ -45,23 +44,13 @@ def read(request, machine):
     return read
 
 
-def write_file(path, tensors, header_end):
-    """`tensors` maps names to dtype, shape and bytes."""
-    header, at = {}, 0
-    for name, (dtype, shape, data) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [at, at := at + len(data)]}
-    text = json.dumps(header, separators=(",", ":")).encode().ljust(header_end - 8)
-    assert len(text) == header_end - 8
-    path.write_bytes(struct.pack("<Q", len(text)) + text + b"".join(data for *_, data in tensors.values()))
-
-
 @pytest.fixture
 def awkward(store):
     """Tensors across blocks and staging buffers, at odd offsets, in a file whose end is not aligned."""
     rng, folder = random.Random(0), store.root / "models"
     sizes = [3, 17 * 2**20 + 1, 0, 4096, BLOCK - 1, 1, 300_001, 2, 700_001]
     tensors = {f"t{n}": ("U8", [size], rng.randbytes(size)) for n, size in enumerate(sizes)}
-    write_file(folder / "model.safetensors", tensors, 1001)
+    write_raw(folder / "model.safetensors", tensors, 1001)
     return folder, read_digests(folder)
 
 
@@ -72,7 +61,7 @@ def test_headers_of_every_length_with_empty_and_scalar_tensors(read, tmp_path):
         shapes = {"a": [0], "b": [], "c": [2, 0], "d": [3, 700], "e": [0]}
         sizes = {"b": 4, "d": 8400}
         tensors = {f"{end}{n}": ("F32", shape, rng.randbytes(sizes.get(n, 0))) for n, shape in shapes.items()}
-        write_file(folder / f"{end}.safetensors", tensors, end)
+        write_raw(folder / f"{end}.safetensors", tensors, end)
     evict(folder)
     assert read(folder) == read_digests(folder)
 
@@ -81,7 +70,7 @@ def test_tensors_that_span_copies_after_headers_of_every_remainder(machine, tmp_
     data, folder = random.Random(2).randbytes(BLOCK + 10_000), tmp_path / "model"
     folder.mkdir()
     for end in (*range(505, 513), *range(4097, 4105)):
-        write_file(folder / f"{end}.safetensors", {str(end): ("U8", [len(data) - end], data[end:])}, end)
+        write_raw(folder / f"{end}.safetensors", {str(end): ("U8", [len(data) - end], data[end:])}, end)
     (tmp_path / "megatensors.json").write_text(json.dumps(SMALL_BUFFERS))
     expected = read_digests(folder)
     for backend in ("nogds", "mmap", "gds", "unified", *["3fs"] * (machine.counts() is not None)):
@@ -93,10 +82,9 @@ def test_a_request_for_empty_tensors_alone(read, awkward):
 
 
 def test_mega_files_with_unaligned_tensors_of_every_dtype(read, tmp_path):
-    expected = json.loads((FIXTURES / "mega/expected.json").read_text())
     for artifact in ("all-dtypes/model.mega", "edge-shapes/model.mega"):
         (tmp_path / "model.mega").write_bytes((FIXTURES / "mega" / artifact).read_bytes())
-        assert read(tmp_path / "model.mega") == expected[artifact]
+        assert read(tmp_path / "model.mega") == MEGA_FIXTURES[artifact]
 
 
 @pytest.mark.parametrize("buffers", [{}, SMALL_BUFFERS], ids=["default", "small"])

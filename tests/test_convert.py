@@ -8,7 +8,7 @@ import megatensors
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
-from support.command import fails, finish, load, mega, run, start
+from support.command import fails, finish, load, mega, start
 from support.crafted import write_mega
 from support.models import FIXTURES, MEGA_FIXTURES, contents, flip_inside, read_digests, tree
 from support.stores import published
@@ -33,11 +33,6 @@ from support.writers import (
 
 TARGETS = {"mega": [], "compressed": ["--compress"], "safetensors": ["--format", "safetensors"]}
 each_target = pytest.mark.parametrize("target", TARGETS)
-
-
-@pytest.fixture
-def folder(store):
-    return store.root / "models/m"
 
 
 @pytest.fixture
@@ -251,14 +246,11 @@ def test_a_conversion_that_its_own_source_hides_says_so(folder):
 
 @pytest.mark.parametrize("index", ["model.safetensors.index.json", "model.mega.index.json"])
 def test_a_converted_model_is_not_hidden_by_one_that_was_there(folder, out, index):
-    expected = save(folder / "model.pt", layers())
+    save(folder / "model.pt", layers())
     save_sharded(out, layers(seed=1), "old-{}." + index.split(".")[1], index)
     before = tree(out)
-    report = json.loads(run("convert", folder, out, "--format", "safetensors", "--json").stdout)
-    if "error" in report:
-        assert report["error"]["kind"] == "conflict" and tree(out) == before
-    else:
-        assert load(out)["tensors"] == expected
+    fails("conflict", "convert", folder, out, "--format", "safetensors")
+    assert tree(out) == before
 
 
 @pytest.mark.parametrize(

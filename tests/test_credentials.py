@@ -80,7 +80,7 @@ def test_a_credential_process_is_run_once_for_each_expiry(store, model, aws):
 
 
 def test_short_lived_keys_are_renewed_in_mid_load_once_for_all_requests(store, aws):
-    life, digests = 0.8, write_model(store.root / "models/m", shards=8, tensors=1, size=200_000)
+    life, digests = 1.6, write_model(store.root / "models/m", shards=8, tensors=1, size=200_000)
     (aws / "issue.sh").write_text(
         f"end=$(date -d '{life} seconds' +%s.%N); echo $end >> {aws / 'runs'}\n"
         'printf \'{"Version": 1, "AccessKeyId": "K", "SecretAccessKey": "s", "SessionToken": "%s", '
@@ -89,7 +89,7 @@ def test_short_lived_keys_are_renewed_in_mid_load_once_for_all_requests(store, a
     (aws / "config").write_text(f"[default]\ncredential_process = sh {aws / 'issue.sh'}\n")
 
     def check_after_a_pause(handler):
-        time.sleep(0.25)
+        time.sleep(0.5)
         return float(handler.asked.headers["x-amz-security-token"]) < time.time() and handler.refuse(
             400, "ExpiredToken"
         )

@@ -1,4 +1,4 @@
-"""Our binding against NVIDIA's own libcufile, on host memory. It has no GPU here, so it runs in compat mode."""
+"""Our binding against NVIDIA's own libcufile, on host memory. Without a GPU, it runs in compat mode."""
 
 import os
 import shutil

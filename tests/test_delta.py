@@ -54,12 +54,6 @@ class Shard:
         os.utime(self.path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.fixture
-def site(minio, monkeypatch):
-    with open_site(minio, monkeypatch) as site:
-        yield site
-
-
 @pytest.fixture(scope="module")
 def big(_minio, tmp_path_factory):
     """A site with a pushed shard of 400 MB, the shard, and the settings of a node that has loaded it."""
@@ -73,24 +67,22 @@ def big(_minio, tmp_path_factory):
     shutil.rmtree(home)
 
 
-def test_pushing_an_unchanged_model_sends_next_to_nothing(big, record_property):
+def test_pushing_an_unchanged_model_sends_next_to_nothing(big):
     site, shard, _ = big
     shard.path.touch()
     site.reset()
     pushed = mega("push", shard.folder, site.source, **site.env)
-    record_property("wire", (site.up, site.down))
     assert site.up + site.down < 100_000
     assert (pushed["stats"]["bytes_uploaded"], pushed["stats"]["bytes_reused"]) == (0, shard.path.stat().st_size)
 
 
 @pytest.mark.parametrize(("grow", "most"), [(0, 35e6), (1000, 52e6)], ids=["in place", "with a longer header"])
-def test_five_megabytes_of_a_large_shard_move_as_little_more(big, grow, most, record_property):
+def test_five_megabytes_of_a_large_shard_move_as_little_more(big, grow, most):
     site, shard, node = big
     # The worst place: across two parts and three blocks.
     shard.change(6 * PART - 400_000, 5_000_000, grow)
     site.reset()
     stats = mega("push", shard.folder, site.source, **site.env)["stats"]
-    record_property("push", (site.up, site.down))
     assert stats["bytes_uploaded"] < site.up and site.up + site.down <= most
     assert stats["bytes_uploaded"] + stats["bytes_reused"] == shard.path.stat().st_size
     stored = site.minio.client.get_object(Bucket="models", Key=f"{site.prefix}/model.safetensors")["Body"]
@@ -98,7 +90,6 @@ def test_five_megabytes_of_a_large_shard_move_as_little_more(big, grow, most, re
         assert all(piece == file.read(len(piece)) for piece in stored.iter_chunks(BLOCK)) and not file.read(1)
     site.reset()
     loaded = load(site.source, **node)
-    record_property("load", site.down)
     assert loaded["tensors"] == shard.digests and loaded["verified"]
     assert site.down <= 22e6
 

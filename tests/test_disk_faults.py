@@ -397,7 +397,6 @@ def sweep(start, work, error, check):
     assert all(calls[:30]) and {"open64", "statx", "rename"} <= set(calls)
     assert work.command[0] == "cache" or {"pwrite64", "fallocate", "fcntl"} <= set(calls)
     assert isinstance(work, Filling) or "unlinkat" in calls
-    print(f"{sum(map(bool, calls))} calls spoiled")
 
 
 class Seen(set):
@@ -422,7 +421,6 @@ def test_an_error_at_any_call_spares_the_next_run(work, disk):
 
     for error in ERRORS.values():
         sweep(disk, work, error, check)
-    print(f"{len(seen)} outcomes")
 
 
 def test_a_kill_or_a_power_cut_at_any_call_spares_the_next_run(work, disk):
@@ -444,7 +442,6 @@ def test_a_kill_or_a_power_cut_at_any_call_spares_the_next_run(work, disk):
                         raise AssertionError(f"after {name}: {failure}") from failure
 
     sweep(disk, work, 0, check)
-    print(f"{len(seen)} outcomes")
 
 
 @pytest.mark.parametrize("cut", [Cut(), EmptyFiles(), LostData()], ids=lambda cut: type(cut).__name__)
@@ -509,7 +506,6 @@ def test_a_process_goes_on_when_a_full_disk_has_room_again(store, shim, memory, 
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) > 10
-    print(f"{done.stdout.strip()} writes refused")
 
 
 if __name__ == "__main__":

@@ -6,10 +6,9 @@ import os
 import pytest
 from mega_loader import NotFoundError, iter_tensors
 from support.command import fails, load, run
-from support.models import cached_files, shard_name, write_model
+from support.models import LFS_POINTER, cached_files, shard_name, write_model
 from support.stores import published
 
-LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 10000312\n"
 PAGE = b"<!DOCTYPE html>\n<html><body>Please sign in</body></html>"
 
 SPOILED = {

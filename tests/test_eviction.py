@@ -16,7 +16,7 @@ import warnings
 import mega_loader
 import pytest
 from mega_loader import MegaWarning, iter_tensors, load_state_dict, mega_open
-from support.command import fails, finish, listed, load, mega, names, prefetch, result, start, wait_until
+from support.command import STREAMED, fails, finish, listed, load, mega, names, prefetch, result, start, wait_until
 from support.faults import held
 from support.models import (
     BLOCK,
@@ -32,7 +32,6 @@ from support.models import (
 from support.stores import published
 
 NUMPY = {"framework": "numpy"}
-STREAMED = "going on without caching"
 # What the headers of one small model take while it is being opened.
 HEADERS = 128 << 10
 

@@ -12,14 +12,11 @@ import pytest
 import safetensors.torch
 import torch
 from mega_loader import load_state_dict
-from support.command import fails, load, mega, prefetch
+from support.command import ROUTES, fails, load, mega, prefetch
 from support.machine import evict
-from support.models import BLOCK, contents, read_digests, write_model
+from support.models import BLOCK, LFS_POINTER, contents, read_digests, write_model, write_raw
 from support.stores import published
 from support.writers import FORMATS, digests, every_dtype, layers, rezip, save, write_as
-
-ROUTES = [["--direct-io", "off"], ["--direct-io", "on"], ["--backend", "mmap"]]
-LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 10000312\n"
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -171,14 +168,11 @@ def test_empty_and_scalar_tensors_need_no_empty_range(machine, store, name):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_alignment_and_selection_reads_the_same_on_every_route(store, seed):
-    rng, header, data = random.Random(seed), {}, b""
+    rng, tensors = random.Random(seed), {}
     for number in range(12):
         size = 4 * rng.choice([0, 1, rng.randrange(10_000), BLOCK // 4, rng.randrange(BLOCK // 3)])
-        header[f"t{number}"] = {"dtype": "F32", "shape": [size // 4], "data_offsets": [len(data), len(data) + size]}
-        data += rng.randbytes(size)
-    text = json.dumps(header).encode().ljust(rng.choice([1024, 4080, 70_000]) + seed * 3)
-    path = store.root / "models/model.safetensors"
-    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+        tensors[f"t{number}"] = "F32", [size // 4], rng.randbytes(size)
+    path = write_raw(store.root / "models/model.safetensors", tensors, rng.choice([1032, 4088, 70_008]) + seed * 3)
     expected = read_digests(path)
     for route in ROUTES:
         names = rng.sample(sorted(expected), rng.randint(1, 6))

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import json
 import os
 import struct
 import subprocess
@@ -15,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from mega_loader import DType, load_state_dict, load_tensor, mega_open
+from support.models import write_raw
 
 COMMON = {
     "BOOL": "bool",
@@ -30,13 +30,8 @@ INDICES = np.s_[1, ::-1, (..., None, -1), np.s_[1:, 3:0:-2], 2:2, (2, 3)]
 
 
 def write(path, tensors):
-    """`tensors` holds a dtype, a shape and bytes by name. The data starts on a page, so that it can be borrowed."""
-    header, offset = {}, 0
-    for name, (dtype, shape, data) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset := offset + len(data)]}
-    text = json.dumps(header).encode().ljust(16384 - 8)
-    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + b"".join(data for *_, data in tensors.values()))
-    return path
+    """The data starts on a page, so that it can be borrowed."""
+    return write_raw(path, tensors, 16384)
 
 
 def check_dtypes(framework, dtypes, describe):

@@ -21,7 +21,7 @@ from support.models import SMALL, contents
 from support.stores import unused_port
 
 MANIFESTS = sorted((ROOT / "docker/kubernetes").iterdir())
-# The first that runs an init container for the pod's life unless told not to, and the latest that has a schema here.
+# The first that runs an init container for the pod's life unless told not to, and the latest that the validator knows.
 RELEASES = ["1.29", kubernetes_validate.utils.latest_version()]
 IMAGE_USER = 65532
 # Only root can take a container's user. Anyone else stays who they are, and their group stands in for the cache's.

@@ -10,11 +10,6 @@ from support.stores import published
 from support.writers import digests, layers, save, save_sharded, write_as, write_pipeline
 
 
-@pytest.fixture
-def folder(store):
-    return store.root / "models/m"
-
-
 def test_other_sets_and_neighbouring_folders_are_never_fetched(store, model):
     expected = contents(model.folder)
     for stranger in ("llama-v2", "llama/original"):

@@ -11,7 +11,7 @@ import time
 
 import pytest
 from support.command import PROGRAM, fails, load, wait_until
-from support.faults import REMOTE, held
+from support.faults import PLACES, held
 from support.models import BLOCK, hashes
 from support.stores import published
 
@@ -82,7 +82,7 @@ def assert_resumes(store, model, source, missing):
     assert len({(it.path, at // BLOCK) for it in store.log if it.is_bulk for at in it.range[::BLOCK]}) == missing
 
 
-@pytest.mark.parametrize("place", REMOTE)
+@pytest.mark.parametrize("place", PLACES)
 def test_a_load_killed_near_its_end_fetches_only_what_is_missing(store, model, cache, place):
     with published(place, store, model.folder) as source:
         with held(store, lambda _: 2 * BLOCK + 600_000), running("command", source):
@@ -90,7 +90,7 @@ def test_a_load_killed_near_its_end_fetches_only_what_is_missing(store, model, c
         assert_resumes(store, model, source, missing=3)
 
 
-@pytest.mark.parametrize("place", REMOTE)
+@pytest.mark.parametrize("place", PLACES)
 def test_after_a_kill_offline_lists_the_missing_shards_and_online_completes_them(store, model, cache, place):
     with published(place, store, model.folder) as source:
         with held(store, lambda path: model.size * (model.shard(1).name in path)), running("command", source):

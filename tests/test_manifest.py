@@ -9,24 +9,23 @@ import struct
 
 import pytest
 from support.command import fails, load, mega, prefetch, run
-from support.models import BLOCK, cached_files, contents, flip_byte, flip_inside, shard_name, tree, write_model
+from support.models import (
+    BLOCK,
+    cached_files,
+    contents,
+    disk_use,
+    flip_byte,
+    flip_inside,
+    shard_name,
+    tree,
+    write_model,
+)
 from support.stores import published
-from support.wire import INDEX, MANIFEST, flipped, once, open_site
+from support.wire import INDEX, MANIFEST, flipped, once
 from support.writers import digests, layers, raw, save, write_as, write_pipeline
 
 PLACES = ["disk", "s3", "http"]
 BRIEF = {"MEGA_RETRY_TIMEOUT": 1}
-
-
-@pytest.fixture
-def site(minio, monkeypatch):
-    with open_site(minio, monkeypatch) as site:
-        yield site
-
-
-@pytest.fixture
-def folder(store):
-    return store.root / "models/m"
 
 
 @pytest.fixture
@@ -171,7 +170,7 @@ def corrupt_every_fourth(phase):
     return script
 
 
-def test_a_load_is_exact_with_a_quarter_of_all_replies_corrupted(site, tmp_path, record_property):
+def test_a_load_is_exact_with_a_quarter_of_all_replies_corrupted(site, tmp_path):
     expected = write_model(tmp_path / "model", size=5_000_000)
     mega("push", "model", site.source)
     for phase in range(4):
@@ -179,7 +178,6 @@ def test_a_load_is_exact_with_a_quarter_of_all_replies_corrupted(site, tmp_path,
         site.script = corrupt_every_fourth(phase)
         loaded = load(site.source, MEGA_CACHE_DIR=tmp_path / f"node-{phase}")
         assert loaded["tensors"] == expected and loaded["verified"]
-        record_property("moved", site.down / 60e6)
         assert 60e6 + BLOCK < site.down < 1.5 * 60e6
     assert mega("verify", site.source)["verified"]
 
@@ -370,8 +368,7 @@ def test_identical_files_at_two_urls_are_fetched_and_stored_once(store, listed, 
     sources = [listed.url, "s3://models/twin", f"{store.url}/models/twin"]
     assert [load(source)["tensors"] for source in sources] == [listed.digests] * 3
     assert store.moved < 1.02 * listed.size
-    stored = {path.lstat().st_ino: path.lstat().st_blocks * 512 for path in cache.rglob("*")}
-    assert sum(stored.values()) < 1.05 * listed.size
+    assert disk_use(cache) < 1.05 * listed.size
     assert [load(source, MEGA_OFFLINE=1)["tensors"] for source in sources] == [listed.digests] * 3
 
 

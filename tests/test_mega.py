@@ -15,12 +15,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
 from mega_loader import CorruptError, MegaWarning, mega_open
-from support.command import fails, load, mega, prefetch
+from support.command import ROUTES, fails, load, mega, prefetch
 from support.crafted import Stored, write_mega
 from support.models import FIXTURES, MEGA_FIXTURES, cached_files, flip_byte, flip_inside
 from support.writers import convert_with_megatensors, digests, layers, mega_digests, mega_header, noise, raw, stored
 
-ROUTES = [["--direct-io", "off"], ["--direct-io", "on"], ["--backend", "mmap"]]
 PEM, DAY = serialization.Encoding.PEM, 86_400
 
 

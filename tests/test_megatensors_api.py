@@ -44,17 +44,10 @@ from mega_loader import (
 )
 from megatensors.frameworks import get_framework_op
 from support.models import FIXTURES, flip_byte
+from support.writers import assert_same, mega_header
 
 MEGA = FIXTURES / "mega"
 INDEX = "model.mega.index.json"
-
-
-def assert_same(ours, theirs):
-    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
-
-
-def their_header(path):
-    return megatensors.MegaTensorsMetadata.from_file(str(path), get_framework_op("pt"))
 
 
 def their_state(path):
@@ -123,10 +116,10 @@ def test_shards_are_found_beside_their_index(store):
 
 
 class Tied(torch.nn.Module):
-    def __init__(self, width=4, reads_its_weights=False):
+    def __init__(self, reads_its_weights=False):
         super().__init__()
-        self.embed, self.norm = torch.nn.Embedding(8, width), torch.nn.BatchNorm1d(width)
-        self.head = torch.nn.Linear(width, 8)
+        self.embed, self.norm = torch.nn.Embedding(8, 4), torch.nn.BatchNorm1d(4)
+        self.head = torch.nn.Linear(4, 8)
         self.head.weight = self.embed.weight
         self.register_buffer("table", torch.arange(3.0), persistent=False)
         self.scale = self.norm.weight.sum().item() if reads_its_weights else 1
@@ -261,7 +254,7 @@ def test_megatensors_reads_what_is_converted(weights, tmp_path, compression):
     assert ours.shard_paths == [folder / path.name for path in theirs.shard_paths]
     assert (ours.tensor_count, ours.payload_nbytes) == (theirs.tensor_count, theirs.payload_nbytes)
     assert megatensors.convert.read_index_metadata(ours.index_path)["acme.n"] == 3
-    assert any(their_header(path).has_encoded_tensors for path in ours.shard_paths) == (compression == "zstd")
+    assert any(mega_header(path).has_encoded_tensors for path in ours.shard_paths) == (compression == "zstd")
     assert_same(their_state(ours.index_path), state)
     assert_same(load_state_dict(theirs.index_path), state)
 
@@ -288,7 +281,7 @@ def test_a_remote_model_is_converted_to_safetensors(store, tmp_path):
 
 
 def test_payload_hashes_are_checked(store, tmp_path):
-    theirs = their_header(MEGA / "checksums/model.mega")
+    theirs = mega_header(MEGA / "checksums/model.mega")
     header = MegaTensorsMetadata.from_file(publish(store, "checksums") + "model.mega", get_framework_op("pt"))
     assert header.metadata == theirs.metadata
     assert [(name, each.dtype.name, each.shape) for name, each in header.tensors.items()] == [
@@ -314,14 +307,14 @@ def test_payload_hashes_are_checked(store, tmp_path):
 @pytest.mark.parametrize("fixture", ["single", "edge-shapes", "tables", "overlay"])
 def test_the_payload_is_where_megatensors_finds_it(fixture):
     path = MEGA / fixture / "model.mega"
-    ours, theirs = MegaTensorsMetadata.from_file(path), their_header(path)
+    ours, theirs = MegaTensorsMetadata.from_file(path), mega_header(path)
     assert ours.verify_payload_sha256(theirs.compute_payload_sha256().upper())
     assert ours.verify_payload_crc32(theirs.compute_payload_crc32())
 
 
 def test_verify_checks_what_borrowing_skips(tmp_path):
     path = convert_model(save(tmp_path / "m", {"w": torch.zeros(5000)})).shard_paths[0]
-    flip_byte(path, their_header(path).header_length)
+    flip_byte(path, mega_header(path).header_length)
     assert load_state_dict(path, borrow=True)["w"].any()
     with pytest.raises(mega_loader.CorruptError):
         load_state_dict(path, borrow=True, verify=True)
@@ -329,14 +322,14 @@ def test_verify_checks_what_borrowing_skips(tmp_path):
 
 def test_a_footer_keeps_the_earlier_ones_entries(tmp_path):
     path = copy_of("single", tmp_path)
-    before, state = their_header(path).metadata, their_state(path)
+    before, state = mega_header(path).metadata, their_state(path)
     values = {"é": "ü", "n": 1 << 40, "minus": -1, "x": 0.1, "flag": True, "none": [], "grid": [[1, -2], ["a"]]}
     append_footer_overlay(path, {"first": 1, "n": 0})
     megatensors.append_footer_overlay(str(path), {"theirs": [1, 2], "n": 1}, generation=2)
     append_footer_overlay(path, values, generation=3)
     append_footer_overlay(path.as_uri(), {"general.name": "last"})
     expected = before | values | {"theirs": [1, 2], "general.name": "last"}
-    assert their_header(path).metadata == MegaTensorsMetadata.from_file(path).metadata == expected
+    assert mega_header(path).metadata == MegaTensorsMetadata.from_file(path).metadata == expected
     assert_same(their_state(path), state)
     assert_same(load_state_dict(path), state)
 
@@ -344,14 +337,14 @@ def test_a_footer_keeps_the_earlier_ones_entries(tmp_path):
 @pytest.mark.parametrize("fixture", ["checksums", "signed"])
 def test_a_crash_in_an_append_leaves_the_old_metadata_or_the_new(tmp_path, monkeypatch, fixture):
     path, states = copy_of(fixture, tmp_path), []
-    old, digest = their_header(path).metadata, their_header(path).compute_payload_sha256()
+    old, digest = mega_header(path).metadata, mega_header(path).compute_payload_sha256()
     monkeypatch.setattr(os, "fsync", lambda _: states.append(path.read_bytes()))
     append_footer_overlay(path, {"note": "x" * 2000})
     torn = states[1][:-1000] + states[0][-1000:]
     for state, expected in zip([torn, *states], [old, old, old, old | {"note": "x" * 2000}], strict=True):
         path.write_bytes(state)
         header = MegaTensorsMetadata.from_file(path)
-        assert their_header(path).metadata == header.metadata == expected and header.verify_payload_sha256(digest)
+        assert mega_header(path).metadata == header.metadata == expected and header.verify_payload_sha256(digest)
 
 
 def test_a_refused_append_changes_nothing(weights, tmp_path):
@@ -421,7 +414,7 @@ def test_signatures_pass_both_ways(weights, tmp_path, monkeypatch, algorithm):
         assert_same(load_state_dict(result.index_path, trusted_roots=root), weights[1])
         for path in result.shard_paths:
             append_footer_overlay(path, {"note": "the signature stays"})
-            ours, theirs = MegaTensorsMetadata.from_file(path).verify_trust(root), their_header(path).verify_trust(root)
+            ours, theirs = MegaTensorsMetadata.from_file(path).verify_trust(root), mega_header(path).verify_trust(root)
             assert (ours["trusted"], ours["risk"]) == (theirs["trusted"], theirs["risk"]) == (True, "trusted")
             assert (ours["publisher"], ours["model_id"]) == ("CN=Publisher,O=Acme", "toy")
 
@@ -431,7 +424,7 @@ def test_a_publisher_is_spelled_as_megatensors_expects_and_no_secret_shows(tmp_p
     config = dataclasses.replace(config, leaf_certificate_pem=config.private_key_pem)
     path = copy_of("tables", tmp_path)
     assert sign_artifact(path, config) == [path]
-    assert their_header(path).verify_trust(root, strict=True)["trusted"]
+    assert mega_header(path).verify_trust(root, strict=True)["trusted"]
     assert MegaTensorsMetadata.from_file(path).verify_trust(root, strict=True)["trusted"]
     assert b"PRIVATE" not in path.read_bytes() and "PRIVATE" not in repr(config) and "made-up" not in repr(config)
 
@@ -462,7 +455,7 @@ def test_what_is_not_trusted_has_the_risk_that_megatensors_gives(tmp_path):
         append_footer_overlay(path := signed(key), {key: value})
         return path
 
-    flip_byte(damaged := signed("damaged"), their_header(damaged).header_length)
+    flip_byte(damaged := signed("damaged"), mega_header(damaged).header_length)
     for path, options in [
         (MEGA / "single/model.mega", {}),
         (MEGA / "signed/model.mega", {}),
@@ -475,7 +468,7 @@ def test_what_is_not_trusted_has_the_risk_that_megatensors_gives(tmp_path):
         (signed("misnamed", publisher="CN=Other"), {}),
         (signed("another"), {"allowed_model_ids": ["toy-2"]}),
     ]:
-        theirs = their_header(path).verify_trust(root, warn=False, **options)
+        theirs = mega_header(path).verify_trust(root, warn=False, **options)
         header = MegaTensorsMetadata.from_file(path)
         with pytest.warns(mega_loader.MegaWarning, match=theirs["risk"]):
             ours = header.verify_trust(root, **options)
@@ -486,7 +479,7 @@ def test_what_is_not_trusted_has_the_risk_that_megatensors_gives(tmp_path):
 
 def test_a_bad_configuration_or_a_damaged_file_is_not_signed(tmp_path):
     config, path = make_config()[0], copy_of("checksums", tmp_path)
-    flip_byte(path, their_header(path).header_length)
+    flip_byte(path, mega_header(path).header_length)
     before = path.read_bytes()
     for changes in [
         {"key_password": "wrong"},

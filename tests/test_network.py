@@ -1,20 +1,17 @@
 """Stores that stall, cut, throttle, redirect and change."""
 
 import collections
-import contextlib
 import gzip
 import itertools
 import os
-import pty
 import re
-import subprocess
 import threading
 import time
 
 import pytest
 from mega_loader import OfflineError, load_state_dict
-from support.command import PROGRAM, fails, load, prefetch, run
-from support.faults import REMOTE, with_body
+from support.command import fails, load, on_terminal, prefetch, run
+from support.faults import PLACES, with_body
 from support.models import BLOCK, cached_files, hash_arrays, hashes, read_digests, write_model
 from support.stores import Store, published
 
@@ -46,20 +43,6 @@ def test_progress_renews_the_timeouts(store):
     assert [request.range.start for request in store.log if request.is_bulk][1] >= 1_000_000
 
 
-def progress_of_load(source, **env):
-    """The megabytes that a load's bar shows in turn."""
-    ours, theirs = pty.openpty()
-    env, screen = os.environ | {"TERM": "xterm"} | env, b""
-    with subprocess.Popen([PROGRAM, "load", source], stdout=subprocess.DEVNULL, stderr=theirs, env=env) as process:
-        os.close(theirs)
-        with contextlib.suppress(OSError):  # A terminal has no other way to end.
-            while True:
-                screen += os.read(ours, 1 << 16)
-    os.close(ours)
-    assert process.returncode == 0, screen
-    return [float(number) for number in re.findall(rb"([\d.]+) MB of", screen)]
-
-
 def test_the_rest_of_a_straggler_is_asked_for_again(store, large):
     began, ended, count = [], {}, itertools.count()
 
@@ -73,7 +56,8 @@ def test_the_rest_of_a_straggler_is_asked_for_again(store, large):
             ended["rest" if start % BLOCK else "healthy"] = time.monotonic()
 
     store.script = with_body(send)
-    shown = progress_of_load(large.url, MEGA_CONCURRENCY="16")
+    screen = on_terminal("load", large.url, MEGA_CONCURRENCY="16")
+    shown = [float(number) for number in re.findall(rb"([\d.]+) MB of", screen)]
     assert len(shown) > 1 and shown == sorted(shown)
     # The healthy time is taken from this same run, so that a busy machine stretches both.
     assert ended["rest"] - began[0] <= 2 * (ended["healthy"] - began[0])
@@ -123,7 +107,7 @@ def test_without_a_strong_etag_nothing_is_trusted_across_runs(store, model, cach
 
 
 @pytest.mark.parametrize("size", [2_500_000, 500_000], ids=["same size", "smaller"])
-@pytest.mark.parametrize("place", REMOTE)
+@pytest.mark.parametrize("place", PLACES)
 def test_a_server_that_ignores_if_match_mixes_no_versions(store, model, place, size):
     """The smaller file is answered with 416. The hub's commit stays as it was, so its CDN is simply wrong."""
     count = itertools.count(1)

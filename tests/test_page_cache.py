@@ -51,7 +51,8 @@ def test_a_delta_does_not_bring_the_old_version_into_memory(store, large, cache)
     store.reset()
     folder = prefetch("s3://models/new/")
     assert sum(map(in_memory, old.glob("*.safetensors"))) < BLOCK and resident(cache) <= TRAIL + 2 * BLOCK
-    assert contents(folder).items() <= contents(new).items() and store.moved < 4 * BLOCK
+    assert contents(folder).items() <= contents(new).items()
+    assert len(list(folder.glob("*.safetensors"))) == large.shards and store.moved < 4 * BLOCK
 
 
 KEEPERS = {

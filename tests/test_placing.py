@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from mega_loader import load_into, load_state_dict, save_file
 from support.models import hash_arrays, hashes
+from support.writers import assert_same
 
 
 def network(seed):
@@ -18,10 +19,6 @@ def network(seed):
     module = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 5))
     module[2].weight = module[0].weight
     return module
-
-
-def assert_same(ours, theirs):
-    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
 
 
 def test_arrays_are_filled_in_place(model):

@@ -9,8 +9,9 @@ import threading
 import mega_loader
 import pytest
 from support.command import fails, finish, load, mega, result, start, wait_until
-from support.models import contents, flip_byte, read_digests, shard_name, tree, write_model
-from support.wire import INDEX, JOURNAL, MANIFEST, PART, once, open_site
+from support.models import LFS_POINTER, contents, flip_byte, read_digests, shard_name, tree, write_model
+from support.pushes import load_beside_a_push, moved
+from support.wire import INDEX, JOURNAL, MANIFEST, PART, once
 from support.writers import write_pipeline
 
 
@@ -34,12 +35,6 @@ class Folder:
         return {name: (self.path / name).read_bytes() for name in self.names() - {MANIFEST}}
 
 
-@pytest.fixture
-def site(minio, monkeypatch):
-    with open_site(minio, monkeypatch) as site:
-        yield site
-
-
 @pytest.fixture(params=["bucket", "folder"])
 def dest(request, tmp_path):
     return request.getfixturevalue("site") if request.param == "bucket" else Folder(tmp_path / "out/deep")
@@ -49,10 +44,6 @@ def dest(request, tmp_path):
 def folder(tmp_path):
     write_model(tmp_path / "model", size=1000)
     return tmp_path / "model"
-
-
-def moved(pushed):
-    return {file["name"]: file["action"] for file in pushed["files"] if file["action"] != "unchanged"}
 
 
 def test_a_push_publishes_every_visible_file_as_it_is(folder, dest, tmp_path):
@@ -160,8 +151,7 @@ def test_parts_are_equal_and_go_side_by_side(site, tmp_path):
 @pytest.mark.parametrize("harm", ["truncated", "pointer", "missing"])
 def test_a_broken_shard_is_refused_before_anything_is_sent(folder, site, harm):
     path = folder / shard_name(2)
-    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 4000\n".encode()
-    path.write_bytes(pointer if harm == "pointer" else path.read_bytes()[:-1])
+    path.write_bytes(LFS_POINTER if harm == "pointer" else path.read_bytes()[:-1])
     if harm == "missing":
         path.unlink()
     error = json.loads(finish(start("push", folder, site.source, "--json")).stdout)["error"]
@@ -177,12 +167,6 @@ def test_a_folder_without_weights_cannot_wipe_a_model(folder, dest, tmp_path):
     assert dest.files() == tree(folder)
 
 
-def test_read_only_places_are_not_destinations(folder, store):
-    for url in (f"{store.url}/models/m", "hf://org/name"):
-        fails("unsupported", "push", folder, url, HF_ENDPOINT=store.url)
-    assert not store.log
-
-
 def test_a_missing_bucket_and_a_wrong_key_are_named(folder, site):
     assert "NoSuchBucket" in fails("not_found", "push", folder, "s3://absent/m")
     message = fails("access_denied", "push", folder, site.source, AWS_SECRET_ACCESS_KEY="not-the-right-one")
@@ -191,8 +175,9 @@ def test_a_missing_bucket_and_a_wrong_key_are_named(folder, site):
 
 def test_a_folder_pushed_onto_or_into_itself_comes_to_no_harm(folder):
     before = contents(folder)
-    for destination in (folder, folder / "copy", folder / "copy"):
-        finish(start("push", folder, destination))
+    assert "onto itself" in fails("invalid_argument", "push", folder, folder)
+    assert moved(mega("push", folder, folder / "copy")).keys() == before.keys()
+    assert moved(mega("push", folder, folder / "copy")) == {}
     assert {name: (folder / name).read_bytes() for name in before} == before and not (folder / "copy/copy").exists()
 
 
@@ -252,7 +237,7 @@ def test_a_component_of_a_half_committed_pipeline_is_changed(site, tmp_path):
     site.script = lambda exchange: exchange.action == "put" and exchange.name == MANIFEST and exchange.refuse(403, "No")
     fails("access_denied", "push", "pipeline", site.source)
     assert json.loads(site.get(JOURNAL))["state"] == "committing"
-    fails("changed", "load", f"{site.source}vae", MEGA_RETRY_TIMEOUT=0.2, MEGA_STALL_TIMEOUT=0.5)
+    assert load_beside_a_push(f"{site.source}vae") == "changed"
 
 
 @pytest.mark.alone
@@ -264,7 +249,7 @@ def test_writing_a_manifest_does_not_stop_a_push_that_is_staging(folder, site, t
     site.script = lambda exchange: exchange.action == "part" and release.wait(60)
     push = start("push", "new", site.source, "--json", MEGA_STALL_TIMEOUT=2)
     wait_until(lambda: site.seen("part"))
-    finish(start("manifest", site.source))
+    fails("conflict", "manifest", site.source)
     release.set()
     result(push)
     assert load(site.source)["tensors"] == new and site.files() == tree(tmp_path / "new")

@@ -11,12 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.command import fails, finish, load, mega, result, start, start_load, wait_until
+from support.command import fails, finish, load, mega, result, start, wait_until, warnings
 from support.models import flip_byte, shard_name, tree, write_model
-from support.wire import INDEX, JOURNAL, MANIFEST, PART, Site, flipped, once, open_site
-
-LEASE = {"MEGA_STALL_TIMEOUT": 0.5}
-SHARD = shard_name(1, 1)
+from support.pushes import LEASE, SHARD, is_at, load_beside_a_push
+from support.wire import INDEX, JOURNAL, MANIFEST, PART, Site, flipped, once
 
 
 @dataclasses.dataclass
@@ -38,12 +36,6 @@ def versions(tmp_path_factory):
 
 
 @pytest.fixture
-def site(minio, monkeypatch):
-    with open_site(minio, monkeypatch) as site:
-        yield site
-
-
-@pytest.fixture
 def wide(tmp_path):
     """A folder with one shard of three parts."""
     write_model(tmp_path / "wide", shards=1, size=9_000_000)
@@ -57,14 +49,6 @@ def start_push(site, folder, **env):
 def outcome(process):
     """The kind of error, if the command fails."""
     return json.loads(finish(process).stdout).get("error", {}).get("kind")
-
-
-def warnings(done):
-    return [line for line in done["stderr"].splitlines() if line.startswith("warning:")]
-
-
-def is_at(action, name=None):
-    return lambda exchange: exchange.action == action and name in (None, exchange.name)
 
 
 def marks_committing(exchange):
@@ -107,16 +91,13 @@ class Fault:
 
 @pytest.mark.parametrize("earlier", ["pushed", "copied"])
 @pytest.mark.parametrize("how", ["killed", "outage", "refused", "reply lost"])
-def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(
-    minio, versions, tmp_path, how, earlier, record_property
-):
+def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(minio, versions, tmp_path, how, earlier):
     """`killed` and `reply lost` strike after the store has acted, `outage` and `refused` before."""
     old, new, _ = versions
 
     def read(site, source, node):
-        env = site.env | LEASE | {"MEGA_CACHE_DIR": tmp_path / site.prefix / node, "MEGA_RETRY_TIMEOUT": 0.2}
-        loaded = json.loads(finish(start_load(source, **env)).stdout)
-        assert loaded.get("tensors") in (old.digests, new.digests) or loaded["error"]["kind"] == "changed", source
+        loaded = load_beside_a_push(source, **site.env, MEGA_CACHE_DIR=tmp_path / site.prefix / node)
+        assert loaded in (old.digests, new.digests, "changed"), source
 
     def case(step):
         with Site(minio) as site:
@@ -145,7 +126,6 @@ def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(
     assert not {step: done.exception() for step, done in cases.items() if done.exception()}
     # A slow rehearsal may have renewed its lease more often than a case does.
     assert all(done.result().has_struck or step[:2] == ("put", JOURNAL) for step, done in cases.items())
-    record_property("cases", len(steps))
 
 
 @pytest.mark.parametrize("earlier", ["pushed", "copied"])
@@ -166,10 +146,13 @@ def test_no_kind_of_reader_gets_a_half_committed_model(site, versions, cache, ea
 
     sources = [site.source, site.source + INDEX, f"{site.url}/models/{site.prefix}/{INDEX}"]
     for script in (site.sign, without_listing):
-        site.script, env = script, LEASE | {"MEGA_RETRY_TIMEOUT": 0.2}
-        readers = [start_load(url, MEGA_CACHE_DIR=node, **env) for url in sources for node in (cache, "cold")]
-        for loaded in [json.loads(finish(reader).stdout) for reader in readers]:
-            assert loaded.get("tensors") == old.digests or loaded["error"]["kind"] == "changed"
+        site.script = script
+        with ThreadPoolExecutor(6) as pool:
+            readers = [
+                pool.submit(load_beside_a_push, url, MEGA_CACHE_DIR=node) for url in sources for node in (cache, "cold")
+            ]
+        for reader in readers:
+            assert reader.result() in (old.digests, "changed")
 
 
 @pytest.mark.parametrize("earlier", ["pushed", "copied"])

@@ -190,11 +190,14 @@ def test_threads_share_a_model_and_one_copy(store, model):
 def test_ctrl_c_stops_the_work_and_the_next_call_works(store, model, trouble):
     store.set(**trouble)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(1.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-    began = time.monotonic()
-    with pytest.raises(KeyboardInterrupt):
-        load_state_dict(model.url)
-    signal.signal(signal.SIGINT, previous)
+    timer, began = threading.Timer(1.2, os.kill, (os.getpid(), signal.SIGINT)), time.monotonic()
+    timer.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            load_state_dict(model.url)
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, previous)
     assert time.monotonic() - began < 3.2
     store.set(conn_mbps=0, error_rate=0)
     assert hash_arrays(load_state_dict(model.url, **NUMPY)) == hashes(model.digests)

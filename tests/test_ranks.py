@@ -43,11 +43,6 @@ def ranks():
         yield ranks
 
 
-@pytest.fixture
-def folder(store):
-    return store.root / "models/m"
-
-
 @pytest.fixture(scope="module")
 def _heavy_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("heavy")

@@ -193,9 +193,8 @@ def test_a_choice_of_no_node_is_an_error(cluster, store, call, choice):
     assert not store.log
 
 
-def test_three_nodes_take_one_copy_and_a_fourth_takes_none(cluster, nodes, store, model, larger, record_property):
+def test_three_nodes_take_one_copy_and_a_fourth_takes_none(cluster, nodes, store, model, larger):
     reports = of(nodes, fleet.prefetch(model.url))
-    record_property("copies", store.moved / model.size)
     assert model.size <= store.moved <= 1.15 * model.size
     assert_ready(nodes, reports, model)
     assert model.size - LITTLE <= total(reports, "bytes_fetched") <= store.moved
@@ -208,7 +207,6 @@ def test_three_nodes_take_one_copy_and_a_fourth_takes_none(cluster, nodes, store
     nodes = [*nodes, cluster.add_node({"age": "new"})]
     store.reset()
     reports = of(nodes, fleet.prefetch(model.url))
-    record_property("joining", store.moved)
     assert store.moved < LITTLE and not any(request.is_bulk for request in store.log)
     assert [report["bytes_received"] for report in reports[:3]] == [0, 0, 0]
     assert reports[3]["bytes_received"] >= model.size - LITTLE
@@ -246,7 +244,7 @@ def test_the_hub_sends_one_copy(_site, nodes, store, model):
     assert_ready(nodes[1:], reports, model)
 
 
-def test_with_a_manifest_a_new_version_moves_only_what_changed(nodes, store, model, tmp_path, record_property):
+def test_with_a_manifest_a_new_version_moves_only_what_changed(nodes, store, model, tmp_path):
     local = shutil.move(model.folder, tmp_path / "local")
     mega("push", local, model.folder)
     prefetch(model.url)
@@ -261,7 +259,6 @@ def test_with_a_manifest_a_new_version_moves_only_what_changed(nodes, store, mod
 
     store.reset()
     reports = of(nodes[1:], fleet.prefetch(model.url, labels=TWO))
-    record_property("moved", (store.moved, total(reports, "bytes_received")))
     assert store.moved <= by_one_machine + LITTLE <= 2 * (BLOCK + LITTLE)
     assert total(reports, "bytes_received") <= PIECE
     assert_ready(nodes[1:], reports, model)
@@ -353,7 +350,7 @@ def test_a_setting_of_the_wrong_type_is_refused_before_any_node_is_asked(nodes, 
 
 
 # The cluster has a node fewer after this one, so it comes last.
-def test_a_node_that_is_killed_midway_does_not_stop_the_others(cluster, nodes, store, model, larger, record_property):
+def test_a_node_that_is_killed_midway_does_not_stop_the_others(cluster, nodes, store, model, larger):
     def kill():
         actor = frozen(nodes[1])
         cluster.kill(nodes[1])
@@ -366,7 +363,6 @@ def test_a_node_that_is_killed_midway_does_not_stop_the_others(cluster, nodes, s
         # No time limit comes to the rescue: the death itself must be noticed.
         first, killed, last = of(nodes, fleet.prefetch(model.url, labels=THREE, timeout=600))
     killing.result()
-    record_property("copies", store.moved / model.size)
     assert (killed["path"], killed["error"]["kind"]) == (None, "unreachable")
     assert store.moved < 2 * model.size
     assert_ready(nodes[::2], [first, last], model)

@@ -8,13 +8,20 @@ from support.machine import evict, on_two_cores
 from support.models import BLOCK, cached_files, flip_byte
 
 
-def load_on(machine, source, *faults, **env):
+def counting(machine, *faults, **env):
     """With sixteen cores, each thread would wait for its own read."""
-    loaded = load(source, preexec_fn=on_two_cores, **machine.env("count_reads", *faults, **env))
+    return machine.env("count_reads", *faults, **env) | {"preexec_fn": on_two_cores}
+
+
+def reads(machine):
     counts = machine.counts()
     if counts["refused_rings"]:
         pytest.skip("this system forbids io_uring")
-    return loaded, counts
+    return counts
+
+
+def load_on(machine, source, *faults, **env):
+    return load(source, **counting(machine, *faults, **env)), reads(machine)
 
 
 @pytest.mark.parametrize("is_cached", [False, True])
@@ -49,14 +56,16 @@ def test_damage_among_the_reads_under_way_costs_only_its_blocks(machine, store, 
     assert 9 * BLOCK <= loaded["stats"]["bytes_fetched"] < 10 * BLOCK
 
 
-def test_a_local_block_that_was_read_ahead_is_held_to_its_manifest(large, tmp_path):
+def test_a_local_block_that_was_read_ahead_is_held_to_its_manifest(machine, large, tmp_path):
     mega("push", large.folder, tmp_path / "copy")
     flip_byte(tmp_path / "copy" / large.shard(2).name, 7 * BLOCK + 5)
     evict(tmp_path / "copy")
-    assert large.shard(2).name in fails("corrupt", "load", tmp_path / "copy", preexec_fn=on_two_cores)
+    assert large.shard(2).name in fails("corrupt", "load", tmp_path / "copy", **counting(machine))
+    assert reads(machine)["ring_reads"] > 0
 
 
 def test_a_read_ahead_that_falls_short_is_not_used(machine, model):
     evict(model.folder)
-    env = machine.env("truncate_for_ring", "truncate", FAKE_ONLY=model.shard(3))
-    assert model.shard(3).name in fails("corrupt", "load", model.folder, preexec_fn=on_two_cores, **env)
+    env = counting(machine, "truncate_for_ring", "truncate", FAKE_ONLY=model.shard(3))
+    assert model.shard(3).name in fails("corrupt", "load", model.folder, **env)
+    assert reads(machine)["ring_reads"] > 0

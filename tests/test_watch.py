@@ -274,7 +274,7 @@ def test_a_list_that_breaks_keeps_the_last_with_one_warning(store, publish, watc
     watcher.folders(1)
     for count, spoil in enumerate([LIST.unlink, lambda: write_list(f"{b.url} --oops")], 1):
         spoil()
-        watcher.wait(lambda: watcher.said("warning"))
+        watcher.wait(lambda count=count: watcher.said("warning") >= count)
         wait_for_rounds(watcher, store)
         assert watcher.said("warning") == watcher.said(LIST.name) == count
         assert watcher.is_ready() and names(listed()) == pinned() == ["a"]

@@ -29,7 +29,7 @@ status cuFileGetVersion(int *version) { return *version = 1990, CODE(0); }
 status cuFileSetParameterBool(int parameter, bool value) {
     REQUIRE(!is_open);
     if (parameter == 1) allows_compat = value;
-    report(parameter == 2 ? "forced_compat" : "allowed_compat", value);
+    if (parameter == 2) report("forced_compat", value);
     return CODE(0);
 }
 

@@ -8,7 +8,7 @@ struct ior { struct iov iov; struct read *reads; char mount[256]; int entries, p
 struct completion { int32_t index, reserved; int64_t result; const void *cookie; };
 
 static bool registered[4096];
-static long files, rings, buffers, reads, largest_ring, largest_buffer;
+static long files, rings, buffers, largest_ring, largest_buffer;
 
 static bool is_mount(const char *path) { return getenv("FAKE_3FS_MOUNT") && !strcmp(path, getenv("FAKE_3FS_MOUNT")); }
 
@@ -74,7 +74,7 @@ int hf3fs_wait_for_ios(struct ior *ior, struct completion *ends, int room, int l
     LOCKED;
     REQUIRE(ior->submitted >= least && deadline->tv_sec > time(NULL));
     int count = 0;
-    for (; count < room && count < 3 && ior->submitted; count++, reads++) {
+    for (; count < room && count < 3 && ior->submitted; count++) {
         struct read r = ior->reads[ior->prepared = --ior->submitted];
         bool fails = fault("fail_midway") && r.offset > 0 && is_chosen(r.fd);
         ssize_t result = fails ? -EIO : TEMP_FAILURE_RETRY(pread64(r.fd, r.into, r.len, r.offset));
@@ -85,5 +85,5 @@ int hf3fs_wait_for_ios(struct ior *ior, struct completion *ends, int room, int l
 
 __attribute__((destructor)) static void finish(void) {
     report("live_3fs_files", files), report("live_3fs_rings", rings), report("live_3fs_buffers", buffers);
-    report("3fs_reads", reads), report("largest_ring", largest_ring), report("largest_3fs_buffer", largest_buffer);
+    report("largest_ring", largest_ring), report("largest_3fs_buffer", largest_buffer);
 }

@@ -65,8 +65,8 @@ class Call(Exchange):
         self.status, self.reply = status, body.encode() if isinstance(body, str) else body
         self.reply_headers = {"content-type": kind} | (headers or {})
 
-    def redirect(self, location, status=307):
-        self.answer(status, headers={"location": location})
+    def redirect(self, location):
+        self.answer(307, headers={"location": location})
 
     def refuse(self, status, code):
         self.cloud.refuse(self, status, code)

@@ -1,7 +1,9 @@
 """Runs the `mega` command."""
 
+import contextlib
 import json
 import os
+import pty
 import subprocess
 import sys
 import time
@@ -10,6 +12,10 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
 PROGRAM = Path(os.environ.get("TEST_PROGRAM", TARGET / "quick/mega"))
+# The flags for each way of reading into host memory.
+ROUTES = [["--direct-io", "off"], ["--direct-io", "on"], ["--backend", "mmap"]]
+# The warning of a load that has no room in its cache.
+STREAMED = "going on without caching"
 
 
 def start(*arguments, preexec_fn=None, launch=None, **env):
@@ -59,6 +65,10 @@ def prefetch(source, *arguments, **env):
     return Path(mega("prefetch", source, *arguments, **env)["models"][0]["path"])
 
 
+def warnings(done):
+    return [line for line in done["stderr"].splitlines() if line.startswith("warning:")]
+
+
 def listed(**env):
     """The cached models, most recently used first."""
     return mega("cache", "ls", **env)["models"]
@@ -77,6 +87,20 @@ def fails(kind, *arguments, **env):
     assert done.returncode == (2 if kind == "invalid_argument" else 1)
     assert error["hint"] and f"error: {error['message']}\nhint: {error['hint']}\n" in done.stderr
     return f"{error['message']}\n{error['hint']}"
+
+
+def on_terminal(*arguments, **env):
+    """What a command that must succeed shows on a terminal that is its stderr."""
+    ours, theirs = pty.openpty()
+    env, screen = os.environ | {"TERM": "xterm"} | env, b""
+    with subprocess.Popen([PROGRAM, *arguments], stdout=subprocess.DEVNULL, stderr=theirs, env=env) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # A terminal has no other way to end.
+            while True:
+                screen += os.read(ours, 1 << 16)
+    os.close(ours)
+    assert process.returncode == 0, screen
+    return screen
 
 
 def on_gpu(*arguments, **env):

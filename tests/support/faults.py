@@ -4,7 +4,8 @@ import contextlib
 import os
 import threading
 
-REMOTE = ["s3", "http", "hub"]
+# The places for `published` whose bytes come from the store.
+PLACES = ["s3", "http", "hub"]
 
 
 def with_body(body):

@@ -18,7 +18,7 @@ from .clouds import SECRET, Cloud, xml
 
 BUCKET = "models"
 SMALLEST_PART = 5 << 20
-COMMON = {"alt", "fields", "prettyPrint", "projection", "userProject"}
+COMMON = {"alt", "prettyPrint", "projection", "userProject"}
 NO_BUCKET = "The specified bucket does not exist."
 
 
@@ -58,11 +58,6 @@ class Upload:
     key: str
     metadata: dict
     parts: dict = dataclasses.field(default_factory=dict)
-
-
-def only(fields, resource):
-    """What the parameter `fields` leaves of a resource."""
-    return {name: value for name, value in resource.items() if not fields or name in re.findall(r"\w+", fields)}
 
 
 class Gcs(Cloud):
@@ -147,19 +142,18 @@ class Gcs(Cloud):
         need(found[1] == BUCKET, 404, "notFound", NO_BUCKET)
         if not found[2]:
             return self.listing(call)
-        need(call.query.keys() <= COMMON | {"generation", "ifGenerationMatch"}, 400, "invalidParameter")
+        need(call.query.keys() <= COMMON | {"generation"}, 400, "invalidParameter")
         key = unquote(found[2])
         item = self.find(key, call.query.get("generation"), "notFound")
-        need(call.query.get("ifGenerationMatch") in (None, str(item.generation)), 412, "conditionNotMet")
         need(call.headers.get("if-match", item.json_etag).strip('"') == item.json_etag, 412, "conditionNotMet")
         if call.query.get("alt") == "media":
             return self.media(call, item, {"etag": item.json_etag})
-        return call.answer(200, only(call.query.get("fields"), item.resource(key)))
+        return call.answer(200, item.resource(key))
 
     def listing(self, call):
         query = call.query
         need(query.keys() <= COMMON | {"prefix", "delimiter", "pageToken", "maxResults"}, 400, "invalidParameter")
-        prefix, delimiter, fields = (query.get(name, "") for name in ("prefix", "delimiter", "fields"))
+        prefix, delimiter = query.get("prefix", ""), query.get("delimiter", "")
         entries = {}
         for key in filter(lambda key: key.startswith(prefix), self.objects):
             head, found, _ = key[len(prefix) :].partition(delimiter or "\n")
@@ -170,14 +164,13 @@ class Gcs(Cloud):
         page = names[: min(self.page_size, int(query.get("maxResults", 1000)))]
         # A page may be empty though more follow.
         page = [] if self.page_size < 1000 and "pageToken" not in query else page
-        of_items = fields if re.search("items[(/]", fields) else ""
         reply = {
             "kind": "storage#objects",
-            "items": [only(of_items, entries[name].resource(name)) for name in page if entries[name]],
+            "items": [entries[name].resource(name) for name in page if entries[name]],
             "prefixes": [name for name in page if not entries[name]],
             "nextPageToken": page != names and "+/" + base64.b64encode("".join(page[-1:]).encode()).decode(),
         }
-        call.answer(200, only(fields, {name: value for name, value in reply.items() if value}))
+        call.answer(200, {name: value for name, value in reply.items() if value})
 
     def media(self, call, item, headers):
         size, headers, wanted = len(item.data), item.headers() | headers, call.range
@@ -199,7 +192,7 @@ class Gcs(Cloud):
         headers = call.headers
         need(bucket == BUCKET, 404, "NoSuchBucket", NO_BUCKET)
         need(call.method not in ("PUT", "POST") or "content-length" in headers, 411, "MissingContentLength")
-        claim = headers.get("content-md5") or headers.get("x-goog-hash", "").partition("md5=")[2][:24]
+        claim = headers.get("content-md5")
         need(not claim or base64.b64decode(claim) == hashlib.md5(call.body).digest(), 400, "BadDigest")
         need("x-goog-copy-source" not in headers, 400, "NotImplemented")
         # These two are for reads alone.

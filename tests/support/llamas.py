@@ -5,7 +5,7 @@ import numpy as np
 WORDS = ["<unk>", "<s>", "</s>", *(f"w{number}" for number in range(61))]
 
 
-def write_llama(folder, seed=0, **config):
+def write_llama(folder, seed=0):
     """For transformers and vLLM: shards with tied embeddings, a config, a generation config and a tokenizer."""
     import tokenizers
     import torch
@@ -13,7 +13,7 @@ def write_llama(folder, seed=0, **config):
 
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        **{"vocab_size": len(WORDS), "max_position_embeddings": 128, "tie_word_embeddings": True} | sizes | config
+        vocab_size=len(WORDS), max_position_embeddings=128, tie_word_embeddings=True, **sizes
     )
     torch.manual_seed(seed)
     model = transformers.LlamaForCausalLM(config).eval()
@@ -25,11 +25,11 @@ def write_llama(folder, seed=0, **config):
     return model
 
 
-def write_gguf_llama(path, seed=0):
+def write_gguf_llama(path):
     """For llama.cpp. It can spell any text in bytes, and generates only words such as ` w12`."""
     import gguf
 
-    width, inner, rng = 32, 64, np.random.default_rng(seed)
+    width, inner, rng = 32, 64, np.random.default_rng(0)
     tokens = [*WORDS[:3], *(f"<0x{byte:02X}>" for byte in range(256)), *(f"▁{word}" for word in WORDS[3:])]
     kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 BLOCK = 4 << 20
 # The bytes of tensors in a model from the fixture `publish`.
 SMALL = 2_000_000
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 10000312\n"
 MEGA_FIXTURES = json.loads((FIXTURES / "mega/expected.json").read_text())
 
 
@@ -33,6 +34,17 @@ def write_model(folder, shards=3, tensors=4, size=2_500_000, seed=0):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps({"seed": seed}))
     return read_digests(folder)
+
+
+def write_raw(path, tensors, header_end):
+    """A file whose data starts at any offset. `tensors` maps names to dtype, shape and bytes."""
+    header, at = {}, 0
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [at, at := at + len(data)]}
+    text = json.dumps(header, separators=(",", ":")).encode().ljust(header_end - 8)
+    assert len(text) == header_end - 8
+    Path(path).write_bytes(len(text).to_bytes(8, "little") + text + b"".join(data for *_, data in tensors.values()))
+    return path
 
 
 def read_digests(path):

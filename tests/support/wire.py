@@ -251,11 +251,9 @@ class Site(Wire):
 
 
 @contextlib.contextmanager
-def open_site(minio, monkeypatch=None):
-    """A site that is emptied afterwards. With `monkeypatch`, the AWS settings point at it."""
+def open_site(minio):
+    """A site that is emptied afterwards."""
     with Site(minio) as site:
-        if monkeypatch:
-            monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
         yield site
     for name in site.names():
         site.delete(name)

@@ -71,6 +71,10 @@ def mega_digests(path):
     return digests(megatensors.load_state_dict(str(path), nogds=True))
 
 
+def assert_same(ours, theirs):
+    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
+
+
 def mega_header(shard):
     return megatensors.MegaTensorsMetadata.from_file(str(shard), megatensors.frameworks.get_framework_op("pt"))
 
