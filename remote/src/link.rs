@@ -212,17 +212,19 @@ impl Link {
         }
     }
 
-    /// How much to ask for next, with `remaining` bytes not yet asked for.
+    /// How many blocks of `block_size` bytes to ask for next, with `remaining` ones not yet asked for.
     ///
     /// Requests shrink towards the end, so that all connections finish together, and none is so long that a later rise
     /// in concurrency leaves it running alone. Few connections take at most half of the rest between them: whatever has
     /// been asked for may be in socket buffers when a kill comes.
-    pub fn request_size(&self, remaining: u64) -> u64 {
+    /// The share of each of many is rounded up, or a whole round of slow replies would follow for what was rounded off.
+    pub fn request_size(&self, remaining: usize, block_size: u64) -> usize {
         let state = self.state();
-        let share = remaining / state.window.as_ref().map_or(1, Window::limit).max(2 * FEW) as u64;
+        let share = remaining.div_ceil(state.window.as_ref().map_or(1, Window::limit)).min(remaining / (2 * FEW));
         let seconds = (8.0 * state.latency().as_secs_f64()).max(1.0);
         let affordable = state.rates.median.map_or(FIRST_REQUEST, |rate| (rate * seconds) as u64);
-        share.min(affordable).min(LARGEST_REQUEST).min(self.cap.map_or(u64::MAX, |cap| cap / 20))
+        let bytes = affordable.min(LARGEST_REQUEST).min(self.cap.map_or(u64::MAX, |cap| cap / 20));
+        share.min((bytes / block_size) as usize).max(1)
     }
 
     /// How long a reply may take to begin before a new connection is the better bet.
@@ -315,6 +317,17 @@ mod tests {
                 slots.push(slot);
             }
             assert_eq!(slots.len(), expected);
+        }
+    }
+
+    #[test]
+    fn many_connections_round_their_share_up_and_few_round_it_down() {
+        for (latency_ms, remaining, expected) in [(120, 483, 2), (120, 256, 1), (30, 483, 7), (30, 127, 1), (30, 5, 1)]
+        {
+            let link = Link::new(256, None, Meter::new(Instant::now(), false));
+            note_rates(&link, 90);
+            link.state().window = Some(Window::new(256, Duration::from_millis(latency_ms), Instant::now()));
+            assert_eq!(link.request_size(remaining, 4 << 20), expected);
         }
     }
 

@@ -251,8 +251,8 @@ impl Transfer {
         if cached.is_some() && one_stream && !self.lanes[index].fetched {
             self.add_rest_of_file(index);
         }
-        let size = self.context.client.link().request_size(self.missing as u64 * BLOCK_SIZE);
-        let most = if one_stream { usize::MAX } else { (size / BLOCK_SIZE).max(1) as usize };
+        let size = self.context.client.link().request_size(self.missing, BLOCK_SIZE);
+        let most = if one_stream { usize::MAX } else { size };
 
         let (lane, mut request) = (&mut self.lanes[index], Request::new(&file, self.goal));
         while let Some(next) = lane.missing.first_entry().filter(|_| request.block_count() < most) {
