@@ -163,7 +163,9 @@ fn read_buffered(
 ) -> io::Result<()> {
     let mut read = |offset: u64, into: &mut [u8]| {
         (offset..).step_by(PIECE).zip(into.chunks_mut(PIECE)).try_for_each(|(offset, piece)| {
-            meters.disk_reads.attempt(piece.len(), || read_exact(file, piece, offset)).map(|()| see(offset, piece))
+            let len = piece.len();
+            let read = || read_exact(file, with_huge_pages_made(piece), offset);
+            meters.disk_reads.attempt(len, read).map(|()| see(offset, piece))
         })
     };
     if targets.is_empty() {
@@ -182,6 +184,15 @@ fn read_buffered(
         }
     }
     Ok(())
+}
+
+/// A page that `pread` is first to write is zeroed under a lock on the whole address space, and then one thread's `mmap` or
+/// `malloc` stops all readers. A fault from here locks only its own mapping.
+fn with_huge_pages_made(piece: &mut [u8]) -> &mut [u8] {
+    if let [first, .., last] = piece {
+        (*first, *last) = (0, 0);
+    }
+    piece
 }
 
 pub(crate) fn read_exact(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
