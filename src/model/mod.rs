@@ -262,7 +262,7 @@ async fn read_shards(
     let is_raw = selection.is_raw;
     let header = async |file: Arc<ModelFile>| match is_raw {
         true => Ok(Arc::new(Header::raw(file.size))),
-        false => read_header(file).await,
+        false => context.spawn(read_header(file))?.await,
     };
     let headers = all(files.iter().map(|(_, file)| header(Arc::clone(file))).collect(), HEADERS_AT_ONCE).await?;
     let mut shards = Vec::new();

@@ -9,6 +9,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use mega_cache::{Belonging, Card, Hold, Key, ModelId};
 use tokio::sync::Mutex;
 
@@ -74,7 +75,7 @@ impl Pinned {
         let records = records.filter(|_| !selection.ignores_manifest);
         let resolver = Resolver { context: &context, selection: &selection, need };
         let found = match &records {
-            _ if context.is_tentative => Found::InCache(guess(&place, records.as_ref())?),
+            _ if context.is_tentative => Found::InCache(guess(&place, records.as_ref()).await?),
             None => Found::InStore(resolver.resolve(&place).await?),
             Some(records) if context.options.offline => Found::InCache(recall(&context, &place, records, need)?),
             Some(records) => resolve_or_recall(&resolver, &place, records).await?,
@@ -232,16 +233,21 @@ async fn resolve_or_recall(resolver: &Resolver<'_>, place: &Place, records: &Rec
 }
 
 /// The latest version, if it is whole and the store can say that it is still the current one.
-fn guess(place: &Place, records: Option<&Records>) -> Result<Recalled> {
-    let is_fit = |Recalled { files, confirmed }: &Recalled| {
-        let weights = files.needed(Need::Weights);
-        // Its files will be open twice.
-        *confirmed
-            && weights.iter().all(|file| !file.is_unpinned())
-            && os::allow_open_files(6 * weights.len() + 300)
-            && files.are_on_disk(Need::Weights)
+async fn guess(place: &Place, records: Option<&Records>) -> Result<Recalled> {
+    let unfit = || offline([place.to_string()]);
+    let latest = records.and_then(|records| records.all().next()).filter(|it| it.confirmed).ok_or_else(unfit)?;
+    let weights = latest.files.needed(Need::Weights);
+    // Its files will be open twice.
+    if weights.iter().any(|file| file.is_unpinned()) || !os::allow_open_files(6 * weights.len() + 300) {
+        return Err(unfit());
+    }
+    // Opening a thousand entries takes one core as long as a round trip.
+    let check = |share: &[Arc<ModelFile>]| {
+        let share = share.to_vec();
+        blocking(move || share.iter().all(|file| file.is_on_disk()))
     };
-    records.and_then(|records| records.all().next()).filter(is_fit).ok_or_else(|| offline([place.to_string()]))
+    let verdicts = join_all(weights.chunks(weights.len().div_ceil(os::cores()).max(64)).map(check)).await;
+    (latest.files.can_serve(Need::Weights) && !verdicts.contains(&false)).then_some(latest).ok_or_else(unfit)
 }
 
 /// The version to use offline: a whole one, or else the latest, of which the wanted part may be there.
