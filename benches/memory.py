@@ -19,6 +19,9 @@ from pathlib import Path
 from harness import HERE, MEGA, measure
 from simstore import S3_LIKE, SimStore
 
+# `dd` only writes, which shows the disk's own pace at each size. The link is slower than the disk.
+SERIES = ["mega", "dd", "mega, link", "mega, keeping pages", "s5cmd"]
+
 
 def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
     small, large, scratch = work / "store/models/4", work / "store/models/20", work / "scratch"
@@ -30,21 +33,24 @@ def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
         shutil.copytree(small, large / name, copy_function=os.link)
     (large / "model_index.json").write_text(json.dumps(components))
     results: dict[str, dict[str, list[float]]] = {}
-    with SimStore(work / "store", **S3_LIKE) as store:
-        env = store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)}
-        s5cmd = ["s5cmd", "--endpoint-url", store.url, "cp", "-c", "16", "-p", "16"]
+    with SimStore(work / "store", **S3_LIKE) as fast, SimStore(work / "store", **S3_LIKE, link_mbps=625) as slow:
         mega = [MEGA, "prefetch", "--quiet"]
-        for name, model in itertools.product(["mega", "mega, keeping pages", "s5cmd"], [small, large] * runs):
+        s5cmd = ["s5cmd", "--endpoint-url", fast.url, "cp", "-c", "16", "-p", "16"]
+        dd = ["dd", "if=/dev/zero", "bs=4M", "iflag=count_bytes", "oflag=direct", "conv=fsync", "status=none"]
+        for name, model in itertools.product(SERIES, [small, large] * runs):
             url = f"s3://models/{model.name}/"
             size = sum(path.stat().st_size for path in model.rglob("*.safetensors"))
-            commands = {
-                "mega": [*mega, url],
-                "mega, keeping pages": [*mega, "--direct-io", "off", url],
-                "s5cmd": [*s5cmd, url + "*", f"{scratch}/"],
-            }
+            store, command = {
+                "mega": (fast, [*mega, url]),
+                "dd": (fast, [*dd, f"count={size}", f"of={scratch}/zeros.safetensors"]),
+                "mega, link": (slow, [*mega, url]),
+                "mega, keeping pages": (fast, [*mega, "--direct-io", "off", url]),
+                "s5cmd": (fast, [*s5cmd, url + "*", f"{scratch}/"]),
+            }[name]
             subprocess.run(["cat", *small.iterdir()], check=True, stdout=subprocess.DEVNULL)
+            scratch.mkdir()
             os.sync()
-            seconds, peak = measure(commands[name], env)
+            seconds, peak = measure(command, store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)})
             if sum(path.stat().st_size for path in scratch.rglob("*.safetensors")) != size:
                 sys.exit(f"{name} did not bring the whole model")
             shutil.rmtree(scratch)
