@@ -141,10 +141,9 @@ ssize_t pwrite64(int fd, const void *from, size_t len, off64_t at) {
 ssize_t pwritev(int fd, const struct iovec *parts, int count, off_t at) {
     static _Atomic unsigned turns;
     unsigned turn = turns++ % 3;
-    ssize_t first = pwrite64(fd, parts[0].iov_base, turn ? parts[0].iov_len : parts[0].iov_len / 2, at);
-    if (turn < 2 || first != parts[0].iov_len) return first;
-    ssize_t second = REAL(pwrite64)(fd, parts[1].iov_base, parts[1].iov_len / 2, at + first);
-    return second < 0 ? first : first + second;
+    if (turn < 2) return pwrite64(fd, parts[0].iov_base, turn ? parts[0].iov_len : parts[0].iov_len / 2, at);
+    if (is_due(__func__, fd, NULL, TAKES_ROOM)) return spoil(), -1;
+    return REAL(pwritev)(fd, (struct iovec[]){parts[0], {parts[1].iov_base, parts[1].iov_len / 2}}, 2, at);
 }
 
 static int keep(int fd) {
