@@ -142,11 +142,22 @@ pub(crate) fn is_resident(file: &File, map: &MmapRaw, offset: usize) -> bool {
         return false;
     }
     // Of a file that the caller may only read, every page is called resident. A read that may not wait tells the
-    // truth, but starts to bring the page in: so callers should not ask about the same one each time.
-    let into = libc::iovec { iov_base: (&raw mut state).cast(), iov_len: 1 };
+    // truth, but starts to bring the page in: so callers should not ask about the same one each time. A fast disk can
+    // even answer within the call.
+    let (into, before) = (libc::iovec { iov_base: (&raw mut state).cast(), iov_len: 1 }, sectors_read());
     // SAFETY: the kernel writes at most one byte, to `state`.
     let read = unsafe { libc::preadv2(file.as_raw_fd(), &into, 1, offset as _, libc::RWF_NOWAIT) };
-    read >= 0 || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock
+    if read >= 0 { sectors_read() == before } else { io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock }
+}
+
+/// How many this thread has asked of disks. Zero if the kernel does not count them.
+fn sectors_read() -> libc::c_long {
+    // SAFETY: zeros are a valid `rusage`, and the call writes only to it.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_inblock
+    }
 }
 
 /// Asks for huge pages in a part of an anonymous mapping. It is only advice.

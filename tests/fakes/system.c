@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
@@ -38,6 +39,11 @@ FILE *fopen64(const char *path, const char *mode) {
 /* As the kernel answers for a file that the caller may only read. */
 int mincore(void *start, size_t len, unsigned char *pages) {
     return fault("blind_mincore") ? (*pages = 1, 0) : REAL(mincore)(start, len, pages);
+}
+
+/* As when the disk answers a read that may not wait before the kernel has given up on it. */
+ssize_t preadv2(int fd, const struct iovec *into, int count, off_t offset, int how) {
+    return REAL(preadv2)(fd, into, count, offset, fault("instant_disk") ? how & ~RWF_NOWAIT : how);
 }
 
 ssize_t pread64(int fd, void *into, size_t len, off64_t offset) {
