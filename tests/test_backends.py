@@ -70,7 +70,7 @@ def test_auto_goes_by_where_the_bytes_are_and_says_so(machine, model, cache):
     assert machine.counts()["cufile_opens"] == 0
     evict(cache)
     assert choices(*GPU) == {("gds", "not in the page cache", "unknown", False)}
-    for faults in ("blind_mincore", "blind_mincore,instant_disk"):
+    for faults in ("blind_mincore", "blind_mincore instant_disk"):
         assert choices(*GPU, FAKE_FAULTS=faults) == {("gds", "not in the page cache", "unknown", False)}
         evict(cache)
     assert choices(*GPU, MEGA_GDS_COMPAT="off") == {("gds", "not in the page cache", "direct", False)}
