@@ -86,7 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(names)}")
     parser.add_argument("--work", type=Path, required=True, help="where to put the models")
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, help="by default 11 for the race and for shards, and 5 for the rest")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"there is no benchmark {unknown.pop()}")
@@ -94,7 +94,7 @@ def main() -> None:
     size = sum(path.stat().st_size for path in loads.race_model(work).glob("*.safetensors")) / 1e9
     for name in arguments.names or names:
         print(f"== {name}", flush=True)
-        results[name] = run(name, work, arguments.runs)
+        results[name] = run(name, work, arguments.runs or (11 if name in [*race.SCENARIOS, "shards"] else 5))
         for contender, row in results[name].items():
             row |= {quantity: [round(figure, 3) for figure in figures] for quantity, figures in row.items()}
             shown = (
