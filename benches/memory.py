@@ -19,8 +19,9 @@ from pathlib import Path
 from harness import HERE, MEGA, measure
 from simstore import S3_LIKE, SimStore
 
-# `dd` only writes, which shows the disk's own pace at each size. The link is slower than the disk.
-SERIES = ["mega", "dd", "mega, link", "mega, keeping pages", "s5cmd"]
+# A disk may slow under a long write. `dd` shows that, and the link hides it while it is the slower of the two. "In a
+# row" asks the same of the disk at both sizes: its small runs are five, one straight after another.
+SERIES = ["mega", "dd", "mega, link", "mega, in a row", "mega, keeping pages", "s5cmd"]
 
 
 def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
@@ -38,25 +39,28 @@ def compare(work: Path, runs: int) -> dict[str, dict[str, list[float]]]:
         s5cmd = ["s5cmd", "--endpoint-url", fast.url, "cp", "-c", "16", "-p", "16"]
         dd = ["dd", "if=/dev/zero", "bs=4M", "iflag=count_bytes", "oflag=direct", "conv=fsync", "status=none"]
         for name, model in itertools.product(SERIES, [small, large] * runs):
-            url = f"s3://models/{model.name}/"
-            size = sum(path.stat().st_size for path in model.rglob("*.safetensors"))
-            store, command = {
-                "mega": (fast, [*mega, url]),
-                "dd": (fast, [*dd, f"count={size}", f"of={scratch}/zeros.safetensors"]),
-                "mega, link": (slow, [*mega, url]),
-                "mega, keeping pages": (fast, [*mega, "--direct-io", "off", url]),
-                "s5cmd": (fast, [*s5cmd, url + "*", f"{scratch}/"]),
+            url, is_repeated = f"s3://models/{model.name}/", name == "mega, in a row" and model == small
+            urls = [f"s3://models/{large.name}/{part}/" for part in components] if is_repeated else [url]
+            size = sum(path.stat().st_size for path in model.rglob("*.safetensors")) * len(urls)
+            store, commands = {
+                "mega": (fast, [[*mega, url]]),
+                "dd": (fast, [[*dd, f"count={size}", f"of={scratch}/zeros.safetensors"]]),
+                "mega, link": (slow, [[*mega, url]]),
+                "mega, in a row": (fast, [[*mega, each] for each in urls]),
+                "mega, keeping pages": (fast, [[*mega, "--direct-io", "off", url]]),
+                "s5cmd": (fast, [[*s5cmd, url + "*", f"{scratch}/"]]),
             }[name]
             subprocess.run(["cat", *small.iterdir()], check=True, stdout=subprocess.DEVNULL)
             scratch.mkdir()
             os.sync()
-            seconds, peak = measure(command, store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)})
+            env = store.s3_env() | {"MEGA_CACHE_DIR": str(scratch)}
+            seconds, peaks = zip(*(measure(command, env) for command in commands), strict=True)
             if sum(path.stat().st_size for path in scratch.rglob("*.safetensors")) != size:
                 sys.exit(f"{name} did not bring the whole model")
             shutil.rmtree(scratch)
             row = results.setdefault(f"{name}, {model.name} GB", {"seconds_per_gb": [], "peak_mib": []})
-            row["seconds_per_gb"].append(seconds / size * 1e9)
-            row["peak_mib"].append(peak)
+            row["seconds_per_gb"].append(sum(seconds) / size * 1e9)
+            row["peak_mib"].append(max(peaks))
     return results
 
 
