@@ -65,9 +65,8 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     )
     yield "1,000 shards / 4, cold, at most 2", ratio("shards", "1000", "4")
     yield "1,000 shards / 4, hot, at most 2", ratio("shards", "1000, hot", "4, hot")
-    for series, target in (
-        dict.fromkeys(["mega", "mega, link", "mega, in a row"], ", 0.8 to 1.25") | {"dd": ""}
-    ).items():
+    for series in ("mega", "mega, link", "mega, in a row", "dd"):
+        target = "" if series == "dd" else ", 0.8 to 1.25"
         growth = ratio("prefetch", f"{series}, 20 GB", f"{series}, 4 GB", "seconds_per_gb")
         yield f"prefetch, {series}: a GB at 20 / at 4{target}", growth
     yield "prefetch: peak memory at 20 GB / at 4", ratio("prefetch", "mega, 20 GB", "mega, 4 GB", "peak_mib")
