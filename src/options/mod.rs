@@ -124,6 +124,8 @@ pub struct Options {
     pub max_bandwidth: Option<u64>,
     /// Use the cache alone.
     pub offline: bool,
+    /// Fail, rather than use a cached version that the store has not confirmed as the latest.
+    pub no_stale: bool,
     /// How bytes get from local disk into memory.
     pub backend: Backend,
     /// Whether reads bypass the page cache.
@@ -136,6 +138,8 @@ pub struct Options {
     pub stall_timeout: Duration,
     /// Time without progress before giving up. `None` is 60 s, or 3 s if the endpoint has never taken a connection.
     pub retry_timeout: Option<Duration>,
+    /// How long a folder that looks half replaced must stand still before it counts as a version.
+    pub settle_time: Duration,
     /// The S3 endpoint, ahead of the one in the AWS settings.
     pub endpoint_url: Option<String>,
     /// Agree to pay for requests, in buckets of S3 or Google whose owners ask for that.
@@ -159,12 +163,14 @@ impl Default for Options {
             cache_local: false,
             max_bandwidth: None,
             offline: false,
+            no_stale: false,
             backend: Backend::Auto,
             direct_io: DirectIo::Auto,
             concurrency: None,
             memory_budget: None,
             stall_timeout: Duration::from_secs(10),
             retry_timeout: None,
+            settle_time: Duration::from_secs(60),
             endpoint_url: None,
             requester_pays: false,
             trace: false,

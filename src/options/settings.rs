@@ -43,12 +43,14 @@ settings! {
     "cache_limit" "MEGA_CACHE_LIMIT", LIMIT, |o, text| o.cache_limit = Some(parse_limit(text)?);
     "cache_local" "MEGA_CACHE_LOCAL", SWITCH, |o, text| o.cache_local = parse_switch(text)?;
     "offline" "MEGA_OFFLINE", SWITCH, |o, text| o.offline = parse_switch(text)?;
+    "no_stale" "MEGA_NO_STALE", SWITCH, |o, text| o.no_stale = parse_switch(text)?;
     "requester_pays" "MEGA_REQUESTER_PAYS", SWITCH, |o, text| o.requester_pays = parse_switch(text)?;
     "direct_io" "MEGA_DIRECT_IO", "auto, on or off", |o, text| o.direct_io = text.parse().ok()?;
     "concurrency" "MEGA_CONCURRENCY", COUNT, |o, text| o.concurrency = Some(parse_count(text)?);
     "memory_budget" "MEGA_MEMORY_BUDGET", SIZE, |o, text| o.memory_budget = Some(parse_size(text)?);
     "stall_timeout" "MEGA_STALL_TIMEOUT", SPAN, |o, text| o.stall_timeout = parse_duration(text)?;
     "retry_timeout" "MEGA_RETRY_TIMEOUT", SPAN, |o, text| o.retry_timeout = Some(parse_duration(text)?);
+    "settle_time" "MEGA_SETTLE_TIME", "a time such as 0, 30, 30s or 2m", |o, text| o.settle_time = parse_duration_or_zero(text)?;
     "framework", "pytorch, numpy, jax or paddle", |o, text| o.tuning.framework = Some(text.into());
 
     "debug.debug_log", SWITCH, |o, text| o.tuning.debug_log = parse_switch(text)?;
@@ -133,13 +135,17 @@ pub(super) fn parse_rate(text: &str) -> Option<u64> {
     bits.map_or_else(|| parse_size(size), |bits| Some(parse_size(bits)? / 8)).filter(|rate| *rate >= 1000)
 }
 
-/// A bare number is seconds. Anything over ten years counts as that, which keeps deadlines from overflowing.
 pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+    parse_duration_or_zero(text).filter(|span| !span.is_zero())
+}
+
+/// A bare number is seconds. Anything over ten years counts as that, which keeps deadlines from overflowing.
+fn parse_duration_or_zero(text: &str) -> Option<Duration> {
     let span = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
     };
-    span.filter(|span| !span.is_zero()).map(|span| span.min(Duration::from_secs(3650 * 86_400)))
+    span.map(|span| span.min(Duration::from_secs(3650 * 86_400)))
 }
 
 #[cfg(test)]
