@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import pytest
 from support import azurite, clouds, gcs, models, stores, webhdfs, wire
-from support.command import Mounts, load, prefetch
+from support.command import Mounts, load, prefetch, start
 from support.machine import Machine, RealMachine, build_fakes
+from support.watching import Watch
 
 URL = "s3://models/llama/"
 # It needs an environment of its own, which scripts/test-vllm makes.
@@ -136,6 +138,27 @@ def mounts():
         if not process.stdout.readline():
             pytest.skip("this system allows no user namespaces, so nothing can be mounted")
         yield Mounts(process)
+
+
+@pytest.fixture
+def background():
+    """Starts a command whose output the test can follow. It is killed when the test ends."""
+    with contextlib.ExitStack() as cleanup:
+
+        def background(*arguments, **env):
+            watcher = Watch(cleanup.enter_context(start(*arguments, **env)))
+            cleanup.callback(watcher.stop)
+            return watcher
+
+        yield background
+
+
+@pytest.fixture
+def watch(background):
+    def watch(*arguments, listen=("--listen", "127.0.0.1:0"), **env):
+        return background("prefetch", "--watch", *listen, *arguments, **env)
+
+    return watch
 
 
 @pytest.fixture(scope="session")

@@ -61,6 +61,23 @@ def load(source, *arguments, **env):
     return result(start_load(source, *arguments, **env))
 
 
+def attempt(*arguments, **env):
+    """The JSON of a command that may fail, with its `stderr`. A failure has `error`."""
+    done = run(*arguments, "--json", **env)
+    assert done.returncode in (0, 1), done.stderr
+    return json.loads(done.stdout) | {"stderr": done.stderr}
+
+
+def outcome(source, *arguments, **env):
+    """The digests of a load, or else the kind of its error."""
+    loaded = attempt("load", source, "--digest", *arguments, **env)
+    return loaded["error"]["kind"] if "error" in loaded else loaded["tensors"]
+
+
+def checked_by(loaded):
+    return {route["checked_by"] for route in loaded["routes"]}
+
+
 def prefetch(source, *arguments, **env):
     return Path(mega("prefetch", source, *arguments, **env)["models"][0]["path"])
 
@@ -131,6 +148,10 @@ class Mounts:
     def mount(self, kind, path, options="rw", source="none"):
         path.mkdir(exist_ok=True)
         assert self.launch(["mount", "-t", kind, "-o", options, source, path]).wait() == 0
+
+    def make_read_only(self, path):
+        """Binds root too, unlike a change of mode."""
+        self.mount("none", path, "bind,ro", source=path)
 
     def inside(self, path):
         """How the test reaches what the namespace has at `path`."""

@@ -10,11 +10,14 @@ import hashlib
 import itertools
 import re
 import secrets
+from datetime import datetime, timezone
+from email.utils import format_datetime
 from urllib.parse import unquote, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from .clouds import SECRET, Cloud, xml
+from .times import timestamp
 
 BUCKET = "models"
 SMALLEST_PART = 5 << 20
@@ -31,6 +34,17 @@ def need(condition, *refusal):
         raise Refused(*refusal)
 
 
+def now():
+    return datetime.now(timezone.utc)
+
+
+def crc32c(data):
+    """As Google gives it: the base64 of its bytes, big-endian."""
+    from awscrt import checksums  # Imported here, since vLLM's environment lacks it.
+
+    return base64.b64encode(checksums.crc32c(data).to_bytes(4, "big")).decode()
+
+
 @dataclasses.dataclass
 class Object:
     data: bytes
@@ -40,15 +54,21 @@ class Object:
     # Neither API's ETag is the generation, and each has its own.
     json_etag: str = dataclasses.field(default_factory=lambda: secrets.token_urlsafe(12))
     xml_etag: str = dataclasses.field(default_factory=lambda: f'"{secrets.token_hex(16)}"')
+    created: datetime = dataclasses.field(default_factory=now)
+
+    def __post_init__(self):
+        self.crc32c = crc32c(self.data)
 
     def resource(self, key):
         found = {"kind": "storage#object", "name": key, "bucket": BUCKET, "etag": self.json_etag}
         found |= {"generation": str(self.generation), "metageneration": "1", "size": str(len(self.data))}
+        found |= {"crc32c": self.crc32c, "timeCreated": timestamp(self.created), "updated": timestamp(self.created)}
         found |= {"contentEncoding": "gzip"} if self.is_gzip else {}
         return found | ({"metadata": self.metadata} if self.metadata else {})
 
     def headers(self):
         found = {"x-goog-generation": self.generation, "x-goog-metageneration": 1, "etag": self.xml_etag}
+        found["last-modified"] = format_datetime(self.created, usegmt=True)
         encoding = "gzip" if self.is_gzip else "identity"
         return found | {"x-goog-stored-content-length": len(self.data), "x-goog-stored-content-encoding": encoding}
 
@@ -58,6 +78,8 @@ class Upload:
     key: str
     metadata: dict
     parts: dict = dataclasses.field(default_factory=dict)
+    initiated: datetime = dataclasses.field(default_factory=now)
+    part_times: dict = dataclasses.field(default_factory=dict)
 
 
 class Gcs(Cloud):
@@ -128,6 +150,7 @@ class Gcs(Cloud):
                     self.serve_xml(call, *unquote(path)[1:].partition("/")[::2])
         except Refused as refusal:
             self.refuse(call, *refusal.args)
+        call.reply_headers["date"] = format_datetime(now(), usegmt=True)
 
     def find(self, key, generation, code):
         live = self.objects.get(key)
@@ -180,8 +203,8 @@ class Gcs(Cloud):
             call.is_chunked = True
             return call.answer(200, gzip.decompress(item.data), "application/octet-stream", headers)
         if not wanted:
-            length = {"content-length": size}
-            return call.answer(200, item.data, "application/octet-stream", headers | length)
+            whole = {"content-length": size, "x-goog-hash": f"crc32c={item.crc32c}"}
+            return call.answer(200, item.data, "application/octet-stream", headers | whole)
         if wanted.start >= size:
             self.refuse(call, 416, "InvalidRange", "Request range not satisfiable")
             return call.reply_headers.update({"content-range": f"bytes */{size}"})
@@ -227,7 +250,10 @@ class Gcs(Cloud):
             found = [
                 (it.key, name) for name, it in self.uploads.items() if it.key.startswith(call.query.get("prefix", ""))
             ]
-            uploads = (xml("Upload", Key=escape(key), UploadId=name) for key, name in sorted(found))
+            uploads = (
+                xml("Upload", Key=escape(key), UploadId=name, Initiated=timestamp(self.uploads[name].initiated))
+                for key, name in sorted(found)
+            )
             return self.answer_xml(
                 call, xml("ListMultipartUploadsResult", *uploads, Bucket=BUCKET, IsTruncated="false")
             )
@@ -237,10 +263,14 @@ class Gcs(Cloud):
             number, etag = int(call.query["partNumber"]), f'"{hashlib.md5(call.body).hexdigest()}"'
             need(1 <= number <= 10_000, 400, "InvalidArgument")
             upload.parts[number] = etag, call.body
+            upload.part_times[number] = timestamp(now())
             return call.answer(200, b"", "text/html; charset=UTF-8", {"etag": etag})
         if call.action == "list parts":
             parts = sorted(upload.parts.items())
-            parts = (xml("Part", PartNumber=number, ETag=etag, Size=len(data)) for number, (etag, data) in parts)
+            parts = (
+                xml("Part", PartNumber=number, LastModified=upload.part_times[number], ETag=etag, Size=len(data))
+                for number, (etag, data) in parts
+            )
             return self.answer_xml(call, xml("ListPartsResult", *parts, Key=escape(key), IsTruncated="false"))
         if call.action == "complete":
             self.complete(call, upload)

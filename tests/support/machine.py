@@ -1,9 +1,13 @@
 """A machine with fake drivers, which are loaded by the same names as the real ones; or this machine as it is."""
 
 import collections
+import ctypes
+import mmap
 import os
 import subprocess
 from pathlib import Path
+
+import numpy as np
 
 SOURCES = Path(__file__).parent.parent / "fakes"
 LIBRARIES = {"cuda": "libcuda.so", "cufile": "libcufile.so.0", "hf3fs": "libhf3fs_api_shared.so", "system": "system.so"}
@@ -67,6 +71,14 @@ class RealMachine:
 
 def on_two_cores():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
+def in_memory(path):
+    """How many of the file's bytes are in the page cache."""
+    mapped = np.memmap(path, mode="r")
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes) == 0
+    return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
 def evict(*folders):

@@ -200,6 +200,37 @@ def once(wanted, act):
     return lambda exchange: wanted(exchange) and next(turns) == 0 and act(exchange)
 
 
+def in_turn(*scripts):
+    """A script that does what each of `scripts` does."""
+
+    def script(exchange):
+        for each in scripts:
+            each(exchange)
+
+    return script
+
+
+class Flip:
+    """A script that flips a bit in the first byte of `data`, in the first `times` replies that hold it.
+
+    `sizes` narrows it to replies of those lengths. `count` is how many it has damaged.
+    """
+
+    def __init__(self, data, times=1, sizes=range(1 << 40)):
+        self.data, self.times, self.sizes = data, times, sizes
+        self.count, self.lock = 0, threading.Lock()
+
+    def __call__(self, exchange):
+        if exchange.action != "get":
+            return
+        exchange.forward()
+        at = exchange.reply.find(self.data) if len(exchange.reply) in self.sizes else -1
+        with self.lock:
+            if at >= 0 and self.count < self.times:
+                exchange.reply = flipped(exchange.reply, at)
+                self.count += 1
+
+
 class Site(Wire):
     """A prefix of MinIO's bucket that nothing else uses, behind a wire. Its own methods go round the wire."""
 
