@@ -12,6 +12,8 @@ from support.models import BLOCK, cached_files, contents, flip_byte, hash_arrays
 from support.uploads import upload_by_default
 from support.wire import Flip
 
+pytestmark = pytest.mark.filterwarnings("ignore::mega_loader.MegaWarning")
+
 GPU = ["--device", "cuda:0"]
 # In the second block of a shard.
 SPOT = BLOCK + 5
@@ -54,7 +56,6 @@ def differing(folder, model):
     return [name for name, data in contents(model.folder).items() if found.get(name) != data]
 
 
-@pytest.mark.filterwarnings("ignore::mega_loader.MegaWarning")
 @pytest.mark.parametrize("how", HANDOVERS)
 def test_rot_is_repaired_before_a_folder_is_handed_over(store, model, rotten, how):
     assert differing(HANDOVERS[how](model.url), model) == []
@@ -141,14 +142,12 @@ def test_verify_on_a_read_only_rotten_cache_gives_the_right_bytes_or_an_error(
     assert found in (model.digests, "corrupt", "io", "access_denied", "offline")
 
 
-@pytest.mark.filterwarnings("ignore::mega_loader.MegaWarning")
 def test_load_into_honours_verify(store, model, rotten):
     arrays, stats = {name: np.zeros(digest["shape"], np.int16) for name, digest in model.digests.items()}, {}
     mega_loader.load_into(model.url, arrays, backend="mmap", verify=True, stats=stats)
     assert hash_arrays(arrays) == hashes(model.digests) and store.moved == BLOCK
 
 
-@pytest.mark.filterwarnings("ignore::mega_loader.MegaWarning")
 @pytest.mark.parametrize("method", ["read", "pread", "pread_async"])
 def test_open_file_honours_verify(model, rotten, method):
     buffer = bytearray(100)
@@ -162,7 +161,6 @@ def test_open_file_honours_verify(model, rotten, method):
     assert buffer == model.shard(2).read_bytes()[BLOCK : BLOCK + 100]
 
 
-@pytest.mark.filterwarnings("ignore::mega_loader.MegaWarning")
 def test_a_slice_honours_verify(model, rotten):
     with mega_loader.mega_open(model.url, "numpy", backend="mmap", verify=True) as opened:
         arrays = {name: opened.get_slice(name)[:] for name in model.digests}

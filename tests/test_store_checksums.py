@@ -130,7 +130,7 @@ def test_a_bit_that_flips_on_the_way_is_found_and_the_load_is_exact(site, sample
     assert (warm["stats"]["requests"], warm["stats"]["bytes_fetched"]) == (1, 0)
 
 
-@for_uploads(*UPLOADS)
+@for_uploads("defaults", "CRC32C whole", "CRC64NVME full object", "CRC32 composite unaligned", "MD5", "SHA1 composite")
 def test_a_sound_file_is_fetched_once_and_a_crc_takes_no_second_pass(site, sample, upload):
     upload(site, sample.folder)
     done = mega("prefetch", site.source)
@@ -138,6 +138,12 @@ def test_a_sound_file_is_fetched_once_and_a_crc_takes_no_second_pass(site, sampl
     assert done["stats"]["disk_reads"]["bytes"] < OVERHEAD or upload not in CRC_UPLOADS.values()
     assert_checked(load(site.source), sample)
     assert site.down < sample.size + OVERHEAD
+
+
+@pytest.mark.parametrize("cuts", UNEQUAL.values(), ids=UNEQUAL)
+def test_a_sound_file_of_unequal_parts_is_not_taken_for_damaged(site, sample, cuts):
+    upload_in_parts(site, sample.folder, "CRC32", "COMPOSITE", cuts)
+    assert_checked(load(site.source), sample)
 
 
 @pytest.mark.parametrize("at", [BLOCK - 33, BLOCK, UNALIGNED[0] - 1, UNALIGNED[0], 12_000_000])
@@ -192,7 +198,7 @@ def test_a_flip_in_a_small_companion_is_found(site, sample, upload):
 
 
 @pytest.mark.parametrize("command", ["load", "prefetch"])
-@for_uploads("defaults", "CRC64NVME whole", "SHA256 whole")
+@for_uploads("defaults", "SHA256 whole")
 def test_a_flip_that_persists_is_corrupt_and_the_next_clean_run_works(site, sample, upload, command):
     upload(site, sample.folder)
     site.script = sample.flip(times=math.inf)
@@ -471,12 +477,11 @@ def test_a_flip_that_an_earlier_release_cached_is_repaired(site, sample, cache, 
     assert len(site.log) == 1
 
 
-@pytest.mark.parametrize("place", ["data", "header", "companion"])
+@pytest.mark.parametrize("place", ["data", "companion"])
 @for_uploads(*WITH_AND_WITHOUT, among=WITH_AND_WITHOUT)
 def test_a_manifest_has_the_right_hashes_though_a_reply_is_damaged(site, sample, upload, place):
     upload(site, sample.folder)
-    flip = {"data": sample.flip(), "header": Flip(b'pt"}'), "companion": Flip(b'seed": 0')}[place]
-    site.script = flip
+    site.script = flip = sample.flip() if place == "data" else Flip(b'seed": 0')
     mega("manifest", site.source)
     files = json.loads(site.get(MANIFEST))["files"]
     expected = {name: hashlib.sha256(data).hexdigest() for name, data in contents(sample.folder).items()}

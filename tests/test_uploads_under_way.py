@@ -114,7 +114,7 @@ def test_loads_during_a_replacement_never_mix(site, minio, large_versions, tmp_p
                 return found
 
     with Wire(minio.env["AWS_ENDPOINT_URL"]) as link, ThreadPoolExecutor() as pool:
-        link.script = throttle(8_000_000)
+        link.script = throttle(12_000_000)
         warm = pool.submit(keep_loading, itertools.repeat(tmp_path / "cache"))
         cold = pool.submit(keep_loading, (tmp_path / f"cold-{number}" for number in itertools.count()))
         try:
