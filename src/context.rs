@@ -9,9 +9,10 @@ use mega_cache::{Cache, Counts, Hold, ModelId};
 use mega_remote::{Client, Meter, Settings};
 
 use crate::backends::destination::Destination;
+use crate::read_log::ReadLog;
 use crate::runtime::{Process, Task, blocking, locked};
 use crate::stats::Meters;
-use crate::{Device, Error, Options, Result, Stats};
+use crate::{Device, Error, Options, Result, Stats, os};
 
 /// Enough to fill 100 Gbit/s at the 50 MB/s of a poor connection to S3.
 const MOST_REQUESTS: usize = 256;
@@ -47,6 +48,7 @@ pub(crate) struct Context {
     pub repairs: AtomicU64,
     pub done: AtomicU64,
     pub total: AtomicU64,
+    pub reads: Mutex<ReadLog>,
     /// The bytes from the cache and from stores that its counters have.
     reported: Mutex<[u64; 2]>,
     destinations: tokio::sync::Mutex<HashMap<Device, Arc<Destination>>>,
@@ -59,12 +61,16 @@ struct Warnings {
     topics: HashSet<String>,
     /// Each with its topic.
     unread: Vec<(String, String)>,
+    announcements: Vec<String>,
 }
 
 impl Context {
     pub fn new(options: Options) -> Result<Self> {
         let budget = options.resolved_budget()?;
         let affordable = (budget / 2 / BYTES_PER_REQUEST) as usize;
+        // A request has a connection, and keeps the two files of an entry open.
+        os::allow_open_files(4 * MOST_REQUESTS);
+        let affordable = affordable.min(mega_cache::open_file_limit() / 4).max(1);
         let began = Instant::now();
         let meters = Meters::new(began, options.trace);
         let settings = Settings {
@@ -107,6 +113,7 @@ impl Context {
             reported: Mutex::default(),
             done: AtomicU64::new(0),
             total: AtomicU64::new(0),
+            reads: Mutex::default(),
             destinations: Default::default(),
             began,
             warnings: Mutex::default(),
@@ -204,6 +211,20 @@ impl Context {
             }
             warnings.unread.push((topic.into(), message));
         }
+    }
+
+    /// Tells the user why nothing seems to happen, once for each `topic`. Unlike a warning, it is of no use afterwards.
+    pub fn announce(&self, topic: &str, message: String) {
+        let mut warnings = locked(&self.warnings);
+        if warnings.topics.insert(format!("announced {topic}")) {
+            let message = crate::error::printable(&message);
+            tracing::warn!("{message}");
+            warnings.announcements.push(message);
+        }
+    }
+
+    pub fn take_announcements(&self) -> Vec<String> {
+        std::mem::take(&mut locked(&self.warnings).announcements)
     }
 
     /// For a loader that runs for days: what goes wrong again is said again, and work that failed is no longer pending.

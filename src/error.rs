@@ -54,6 +54,9 @@ pub struct Error {
     hint: String,
     #[serde(skip)]
     is_removal: bool,
+    /// Whether starting over is known to be of no use.
+    #[serde(skip)]
+    is_final: bool,
 }
 
 /// The result of an operation of this crate.
@@ -61,7 +64,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl AsRef<str>, hint: impl Into<String>) -> Self {
-        Self { kind, message: printable(message.as_ref()), hint: hint.into(), is_removal: false }
+        let message = printable(message.as_ref());
+        Self { kind, message, hint: String::new(), is_removal: false, is_final: false }.with_hint(&hint.into())
     }
 
     /// The class of the failure.
@@ -84,11 +88,22 @@ impl Error {
         self.is_removal
     }
 
+    pub(crate) fn into_final(self) -> Self {
+        Self { is_final: true, ..self }
+    }
+
+    pub(crate) fn is_final(&self) -> bool {
+        self.is_final
+    }
+
     pub(crate) fn is_lfs_pointer(&self) -> bool {
         self.message.ends_with(crate::formats::LFS_POINTER)
     }
 
     pub(crate) fn with_hint(self, hint: &str) -> Self {
+        // Any call can be the one that finds no descriptor left, and the usual advice for its failure is then wrong.
+        let lacks_descriptors = self.message.contains(&io::Error::from_raw_os_error(libc::EMFILE).to_string());
+        let hint = if lacks_descriptors { "raise the limit on open files, as with `ulimit -n 65536`" } else { hint };
         Self { hint: hint.into(), ..self }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::context::Context;
 use crate::model::Need;
+use crate::runtime::locked;
 use crate::{
     Audit, Backend, Cache, Chooser, ConvertOptions, Converted, Device, Error, ErrorKind, Exchange, File, HeldFolder,
     Loaded, Model, Options, PrefetchOptions, Progress, PushOptions, Pushed, ReadOptions, Result, Source, Stats, Tensor,
@@ -32,7 +33,8 @@ impl Loader {
 
     /// Pins the current version of a model and reads its headers. It is not evicted while it is open.
     pub async fn open(&self, source: impl Into<Source>) -> Result<Model> {
-        self.context.call("open", Model::open(self.context.clone(), self.staged(source), Need::Weights)).await
+        let source = self.staged(source);
+        self.persist("open", || Model::open(self.context.clone(), source.clone(), Need::Weights)).await
     }
 
     /// Pins the current version of any one file, to read ranges of it.
@@ -43,7 +45,8 @@ impl Loader {
     /// Pins the current version of a model, to trade its pieces with other nodes.
     #[doc(hidden)]
     pub async fn exchange(&self, source: impl Into<Source>) -> Result<Exchange> {
-        self.context.call("open", Exchange::open(self.context.clone(), self.staged(source))).await
+        let source = self.staged(source);
+        self.persist("open", || Exchange::open(self.context.clone(), source.clone())).await
     }
 
     /// The names directly in a folder, with the size of each that is a file.
@@ -104,7 +107,7 @@ impl Loader {
 
     /// The same, but the folder is not evicted until the result is dropped.
     pub async fn hold(&self, source: impl Into<Source>, options: PrefetchOptions) -> Result<HeldFolder> {
-        let source = self.staged(source);
+        let source = self.staged(source).needing_latest(options.needs_latest());
         let attempt = || {
             let (context, source, options) = (self.context.clone(), source.clone(), options.clone());
             async move { Model::open(context, source, Need::Everything).await?.prefetch(options).await }
@@ -140,7 +143,7 @@ impl Loader {
         folder: impl Into<PathBuf>,
         options: ConvertOptions,
     ) -> Result<Converted> {
-        let (source, folder) = (source.into(), folder.into());
+        let (source, folder) = (source.into().needing_latest(true), folder.into());
         self.persist("convert", || {
             Model::convert(self.context.clone(), source.clone(), folder.clone(), options.clone())
         })
@@ -163,7 +166,8 @@ impl Loader {
     /// Reads a model in a folder or a bucket, and writes its checksums beside it. Returns the manifest's path or URL,
     /// and the names of the files that it lists.
     pub async fn write_manifest(&self, source: impl Into<Source>) -> Result<(String, Vec<String>)> {
-        self.context.call("manifest", crate::push::write_manifest(self.context.clone(), source.into())).await
+        let source = source.into();
+        self.persist("manifest", || crate::push::write_manifest(self.context.clone(), source.clone())).await
     }
 
     /// Reads a source itself, not the cache's copy, and checks it against its manifest, or else against the checksums
@@ -210,6 +214,18 @@ impl Loader {
     pub fn take_warnings(&self) -> Vec<String> {
         self.context.take_warnings()
     }
+
+    /// What a call that is under way is waiting for. Each also goes to `tracing`.
+    #[doc(hidden)]
+    pub fn take_announcements(&self) -> Vec<String> {
+        self.context.take_announcements()
+    }
+
+    /// `verified`, `stale` and `routes` for all reads so far, with a revision. `None` if that is the `known` one.
+    #[doc(hidden)]
+    pub fn read_summary(&self, known: Option<u64>) -> Option<(u64, serde_json::Value)> {
+        locked(&self.context.reads).summary(known)
+    }
 }
 
 /// The failures after which a call has started over.
@@ -225,6 +241,7 @@ impl Setbacks {
     fn allow_another_try<T>(&mut self, result: &Result<T>) -> bool {
         let Err(error) = result else { return false };
         let (count, most) = match error.kind() {
+            _ if error.is_final() => return false,
             ErrorKind::Changed | ErrorKind::Corrupt => (&mut self.at_source, 1),
             _ if error.is_removal() => (&mut self.in_cache, 4),
             _ => return false,

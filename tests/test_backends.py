@@ -57,26 +57,24 @@ def test_a_backend_asked_for_by_name_works_or_fails(machine, model):
 
 
 def test_auto_goes_by_where_the_bytes_are_and_says_so(machine, model, cache):
-    def choices(*arguments, **env):
-        loaded = load(model.url, *arguments, **machine.env(**env))
+    def choices(*arguments, source=model.folder, **env):
+        loaded = load(source, *arguments, **machine.env(**env))
         assert loaded["tensors"] == model.digests and not warnings(loaded)
-        return {
-            (route["backend"], route["reason"], route["gds_mode"], loaded["verified"]) for route in loaded["routes"]
-        }
+        return {(route["backend"], route["reason"], route["gds_mode"]) for route in loaded["routes"]}
 
-    assert choices(*GPU) == {("nogds", "not yet sealed in the cache", None, True)}
+    assert choices(*GPU) == {("nogds", "in the page cache", None)}
     prefetch(model.url)
-    assert choices(*GPU) == {("nogds", "in the page cache", None, True)}
-    assert machine.counts()["cufile_opens"] == 0
     evict(cache)
-    assert choices(*GPU) == {("gds", "not in the page cache", "unknown", False)}
-    for faults in ("blind_mincore", "blind_mincore instant_disk"):
-        assert choices(*GPU, FAKE_FAULTS=faults) == {("gds", "not in the page cache", "unknown", False)}
-        evict(cache)
-    assert choices(*GPU, MEGA_GDS_COMPAT="off") == {("gds", "not in the page cache", "direct", False)}
-    assert choices(*GPU, MEGA_GDS_COMPAT="on") == {("nogds", "the settings rule GDS out", None, True)}
-    assert choices(*GPU, "--nogds", MEGA_BACKEND="gds") == {("nogds", "asked for", None, True)}
-    assert choices() == {("nogds", "the fastest way to host memory", None, True)}
+    assert choices(*GPU, source=model.url) == {("nogds", "it checks every block", None)}
+    assert machine.counts()["cufile_opens"] == 0
+    for faults in ("", "blind_mincore", "blind_mincore instant_disk"):
+        evict(model.folder)
+        assert choices(*GPU, FAKE_FAULTS=faults) == {("gds", "not in the page cache", "unknown")}
+    evict(model.folder)
+    assert choices(*GPU, MEGA_GDS_COMPAT="off") == {("gds", "not in the page cache", "direct")}
+    assert choices(*GPU, MEGA_GDS_COMPAT="on") == {("nogds", "the settings rule GDS out", None)}
+    assert choices(*GPU, "--nogds", MEGA_BACKEND="gds") == {("nogds", "asked for", None)}
+    assert choices() == {("nogds", "the fastest way to host memory", None)}
 
 
 @pytest.mark.parametrize(("faults", "env"), [(["compat"], {}), ([], {"MEGA_GDS_COMPAT": "on"})])

@@ -102,7 +102,7 @@ def test_rm_takes_all_versions_of_a_source_or_one_version(cache, mixed):
     assert removed["freed"] == pytest.approx(before - disk_use(cache), rel=0.01) and removed["freed"] > 2 * SMALL
     assert listed() == [part, new, pinned]
     os.utime("store/models/new/model-00001-of-00002.safetensors")
-    load("s3://models/new/")
+    load("s3://models/new/", MEGA_SETTLE_TIME=0)
     assert names(report("rm", "s3://models/new", "s3://models/new/")["removed"]) == ["new", "new"]
     assert listed() == [part, pinned]
 

@@ -323,7 +323,7 @@ def test_a_local_edit_that_keeps_size_and_time_is_seen(local):
     folder, digests = local
     fetched(folder, digests)
     flip_byte(min(folder.glob("*.safetensors")), 100_000)
-    assert SMALL / 2 < fetched(folder, read_digests(folder)) < 0.6 * SMALL
+    assert SMALL / 2 < fetched(folder, read_digests(folder), MEGA_SETTLE_TIME=0) < 0.6 * SMALL
     assert [model["old"] for model in listed()] == [False, True]
 
 

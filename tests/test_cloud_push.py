@@ -285,7 +285,7 @@ def test_a_missing_bucket_and_a_wrong_secret_are_named(cloud, dest, folder):
 @both
 def test_a_manifest_written_in_the_bucket_spares_the_first_push(cloud, dest, folder):
     cloud.upload(folder)
-    assert "mega manifest" in fails("not_found", "verify", dest)
+    assert mega("verify", dest)["verified"]
     assert mega("manifest", dest)["path"] == dest + MANIFEST
     assert_published(cloud, folder)
     assert moved(mega("push", folder, dest)) == {}

@@ -35,7 +35,7 @@ def test_each_is_asked_for_once_and_counts_as_fetched(store, crowd, layout):
 
     store.reset()
     loaded = load(crowd.url, MEGA_OFFLINE=1)
-    assert loaded["tensors"] == crowd.digests and loaded["verified"] and not store.log
+    assert loaded["tensors"] == crowd.digests and loaded["verified"] == (layout == "manifest") and not store.log
 
 
 def test_a_header_may_be_longer_than_what_is_noted_of_it(store):

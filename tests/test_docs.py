@@ -12,7 +12,7 @@ import zarr
 from support.command import PROGRAM, ROOT, mega, run
 from support.llamas import write_gguf_llama, write_llama
 
-JOBS = ["install", "serving", "rollout", "files", "diagnosing", "migrating"]
+JOBS = ["install", "checking", "serving", "rollout", "files", "diagnosing", "migrating"]
 BLOCK = re.compile(r"^(?P<skip><!-- not run -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -95,7 +95,7 @@ def anchors(page):
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     readme, pages, broken = ROOT / "README.md", sorted(ROOT.glob("docs/*.md")), []
-    for page in [readme, *pages]:
+    for page in [readme, ROOT / "CHANGELOG.md", *pages]:
         for link in re.findall(r"]\((?!https?://)([^)]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page

@@ -319,7 +319,7 @@ def test_a_file_that_two_versions_share_goes_with_the_last_of_them(store, cache,
     os.replace(publish("other").shard(2), a.shard(2))
     a.digests = read_digests(a.folder)
     store.reset()
-    folder = prefetch(a.url)
+    folder = prefetch(a.url, MEGA_SETTLE_TIME=0)
     assert store.moved < SMALL / 2 + HEADERS and disk_use(cache) < 1.7 * SMALL
     assert SMALL / 2 <= mega("cache", "prune")["freed"] < SMALL / 2 + HEADERS
     assert is_warm(a) and contents(folder) == contents(a.folder)

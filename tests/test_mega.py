@@ -343,7 +343,8 @@ def test_an_open_signed_model_recovers_from_damage_in_the_cache(store, cache):
         assert raw(model.get_tensor("w")) == raw(tensor)
 
 
-def test_a_crc_does_not_stand_for_a_hash_of_the_payload(tmp_path):
+def test_a_part_is_held_to_its_crc_and_the_whole_to_the_hash_of_the_payload(tmp_path):
     tensors = [stored(name, noise(4), checksum="crc32") for name in "ab"]
     write_mega(tmp_path / "m.mega", tensors, {"mega.hash.payload.sha256": "0" * 64})
-    assert not load(tmp_path / "m.mega", "--include", "a")["verified"]
+    assert load(tmp_path / "m.mega", "--include", "a")["routes"][0]["checked_by"] == "file"
+    assert "payload" in fails("corrupt", "load", tmp_path / "m.mega")

@@ -1,27 +1,17 @@
 """What `mega prefetch` leaves in the page cache."""
 
-import ctypes
 import errno
-import mmap
 import shutil
 
 import mega_loader
-import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.command import fails, mega, prefetch, run
-from support.machine import evict
+from support.machine import evict, in_memory
 from support.models import BLOCK, cached_files, contents
 from support.stores import published
 
 TRAIL = 32 * BLOCK
-
-
-def in_memory(path):
-    mapped = np.memmap(path, mode="r")
-    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), pages.ctypes) == 0
-    return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
 def resident(cache):

@@ -72,7 +72,8 @@ def is_bulk(call):
 def test_a_model_moves_once_and_is_then_warm_and_there_offline(cloud, large):
     source = cloud.upload(large.folder)
     cold = load(source)
-    assert cold["tensors"] == large.digests and cold["verified"] and not cold["stderr"]
+    assert cold["tensors"] == large.digests and not cold["stderr"]
+    assert cold["verified"] == (cloud.kind not in ("path", "http", "webhdfs"))
     assert large.size <= cold["stats"]["bytes_fetched"] <= 1.03 * large.size
     assert cloud.kind == "path" or large.size <= cloud.moved <= 1.03 * large.size
     assert {call.headers["accept-encoding"] for call in cloud.log if call.range} <= {"identity"}
@@ -149,7 +150,7 @@ def test_a_replaced_shard_is_noticed_and_alone_is_fetched(cloud, small, other):
     source, shard = cloud.upload(small.folder), other.folder / shard_name(2, 2)
     load(source)
     cloud.put(f"llama/{shard.name}", shard.read_bytes())
-    loaded = load(source)
+    loaded = load(source, MEGA_SETTLE_TIME=0)
     assert loaded["tensors"] == small.digests | read_digests(shard) != small.digests
     assert loaded["stats"]["bytes_fetched"] < 0.7 * small.size
 

@@ -58,15 +58,15 @@ def covered(spans):
 
 def test_counts_are_the_store_s_own_cold_and_warm(store, small):
     cold = mega("load", small.url)["stats"]
-    assert (cold["requests"], cold["bytes_fetched"], cold["retries"]) == (len(store.log), store.moved, 0)
-    assert counts(cold["network"]) == (len(store.log), store.moved, 0)
+    assert (cold["requests"], cold["bytes_fetched"], cold["retries"]) == (store.stats["requests"], store.moved, 0)
+    assert counts(cold["network"]) == (store.stats["requests"], store.moved, 0)
     assert counts(cold["calls"]) == (2, SIZE, 0)
     size = small.size + (small.folder / "model.safetensors.index.json").stat().st_size
     assert cold["disk_writes"]["bytes"] == size and cold["bytes_from_cache"] == 0
 
     store.reset()
     warm = mega("load", small.url)["stats"]
-    assert counts(warm["network"]) == (len(store.log), store.moved, 0) == (1, 0, 0)
+    assert counts(warm["network"]) == (store.stats["requests"], store.moved, 0) == (1, 0, 0)
     assert warm["bytes_from_cache"] == SIZE and warm["hashing"]["bytes"] == size
     assert warm["disk_reads"]["bytes"] >= size and counts(warm["disk_writes"]) == (0, 0, 0)
 
@@ -79,25 +79,25 @@ def test_each_refusal_is_one_error_of_the_network_and_none_of_the_call(store, sm
 
     store.script = refuse_two
     stats = mega("load", small.url)["stats"]
-    assert counts(stats["network"]) == (len(store.log), store.moved, 2)
+    assert counts(stats["network"]) == (store.stats["requests"] + 2, store.moved, 2)
     assert stats["retries"] == 2 and counts(stats["calls"]) == (2, SIZE, 0)
 
 
 def test_python_fills_stats_and_writes_a_trace(store, small):
     stats = {}
     load_state_dict(small.url, framework="numpy", stats=stats, trace="trace.json")
-    assert counts(stats["network"]) == (len(store.log), store.moved, 0)
+    assert counts(stats["network"]) == (store.stats["requests"], store.moved, 0)
     assert stats["calls"]["bytes"] == SIZE
-    assert len(read_trace()["network"]) == len(store.log)
-    assert stats.keys() == mega("inspect", small.url)["stats"].keys()
+    assert len(read_trace()["network"]) == store.stats["requests"]
+    assert stats.keys() == {*mega("inspect", small.url)["stats"], "verified", "stale", "routes"}
 
 
 def test_python_has_both_after_a_failure(store):
     stats = {}
     with pytest.raises(NotFoundError):
         load_state_dict("s3://models/absent/", framework="numpy", stats=stats, trace="trace.json")
-    assert counts(stats["calls"]) == (1, 0, 1) and counts(stats["network"]) == (len(store.log), 0, 0)
-    assert len(read_trace()["network"]) == len(store.log)
+    assert counts(stats["calls"]) == (1, 0, 1) and counts(stats["network"]) == (store.stats["requests"], 0, 0)
+    assert len(read_trace()["network"]) == store.stats["requests"]
 
 
 def test_an_open_model_counts_as_it_goes(small):

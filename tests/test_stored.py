@@ -15,7 +15,8 @@ def test_a_version_1_cache_opens(cache):
     shutil.copytree(SAMPLE / "cache", cache)
     for source in SOURCES:
         loaded = load(source, **OFFLINE)
-        assert loaded["tensors"] == read_digests(SAMPLE / "model") and loaded["verified"]
+        assert loaded["tensors"] == read_digests(SAMPLE / "model") and loaded["stale"]
+        assert loaded["verified"] == source.startswith("hf://")
     assert contents(prefetch(SOURCES[0], **OFFLINE)) == contents(SAMPLE / "model")
 
 

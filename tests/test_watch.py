@@ -9,12 +9,10 @@ import socket
 import subprocess
 import threading
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import pytest
-from support.command import fails, listed, mega, names, prefetch, run, start, wait_until
+from support.command import fails, listed, mega, names, prefetch, run
 from support.machine import on_two_cores
 from support.models import SMALL, contents, flip_byte, write_model
 
@@ -31,71 +29,6 @@ def write_list(*lines):
 
 def pinned():
     return sorted(names(model for model in listed() if model["pinned"]))
-
-
-class Watch:
-    """A running command, and the lines that it has printed."""
-
-    def __init__(self, process):
-        self.process, self.out, self.err = process, [], []
-        streams = [(self.out, process.stdout), (self.err, process.stderr)]
-        self.readers = [threading.Thread(target=lines.extend, args=[stream]) for lines, stream in streams]
-        for reader in self.readers:
-            reader.start()
-
-    def wait(self, condition):
-        wait_until(lambda: self.process.poll() is not None or condition())
-        assert self.process.poll() is None, self.err
-
-    def stop(self):
-        self.process.kill()
-        for reader in self.readers:
-            reader.join()
-
-    def said(self, text):
-        return sum(text in line for line in self.err)
-
-    def folders(self, count):
-        self.wait(lambda: len(self.out) >= count)
-        return [Path(line.rstrip("\n")) for line in self.out]
-
-    @property
-    def port(self):
-        self.wait(lambda: self.err)
-        return int(re.fullmatch(r"mega: listening on 127\.0\.0\.1:(\d+)\n", self.err[0])[1])
-
-    def get(self, path, method="GET"):
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", method=method)
-        try:
-            reply = urllib.request.urlopen(request, timeout=60)
-        except urllib.error.HTTPError as refusal:
-            reply = refusal
-        with reply:
-            return reply.status, reply.read().decode()
-
-    def is_ready(self):
-        return self.get("/ready")[0] == 200
-
-    def metrics(self):
-        status, text = self.get("/metrics")
-        assert status == 200, text
-        samples = (line.rpartition(" ") for line in text.splitlines() if not line.startswith("#"))
-        return {series: int(value) for series, _, value in samples}
-
-    def of(self, source, name, variant=""):
-        return self.metrics()[f'mega_watch_model_{name}{{source="{source}",variant="{variant}"}}']
-
-
-@pytest.fixture
-def watch():
-    with contextlib.ExitStack() as cleanup:
-
-        def watch(*arguments, listen=("--listen", "127.0.0.1:0"), **env):
-            watcher = Watch(cleanup.enter_context(start("prefetch", "--watch", *listen, *arguments, **env)))
-            cleanup.callback(watcher.stop)
-            return watcher
-
-        yield watch
 
 
 def wait_for_rounds(watcher, store, count=3):

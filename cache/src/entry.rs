@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::files::PAGE;
 use crate::fork::Unshared;
 use crate::table::ROW;
-use crate::{At, Cache, Claim, Crc, Fill, Key, Result, Want, block_count, block_range, os};
+use crate::{At, Cache, Claim, Crc, Fill, Key, Pooled, Result, Want, block_count, block_range, os};
 
 pub(crate) const PARTIAL: &str = "partial";
 pub(crate) const SEALED: &str = "sealed";
@@ -25,13 +25,15 @@ pub(crate) const STAMP: &str = "stamp";
 pub(crate) const IN_USE: Range<u64> = 1 << 62..(1 << 62) + 1;
 
 /// An open entry. Eviction spares it, and it stays readable if another process removes or replaces it.
+///
+/// Neither holds while its [pool](crate::DescriptorPool) has closed its files. A hold on its model then spares it, and
+/// if it is removed all the same, it has no blocks.
 #[derive(Debug)]
 pub struct Entry {
     pub(crate) cache: Cache,
     pub(crate) key: Key,
     pub(crate) size: u64,
-    pub(crate) data: Unshared,
-    pub(crate) table: Unshared,
+    files: Pooled<Files>,
     /// Of the data when it was opened, to tell it from other files.
     identity: fs::Metadata,
     /// Where its folder can be: a sealed one never moves back.
@@ -46,6 +48,41 @@ pub struct Entry {
     pub(crate) reserved: Vec<AtomicBool>,
     /// The number of an error from the disk. The kernel reports one only once, so a later sync would pass.
     pub(crate) failed_write: OnceLock<i32>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Files {
+    pub data: Unshared,
+    pub table: Unshared,
+}
+
+/// An entry's data, which stays open for as long as this lives.
+#[derive(Debug)]
+pub struct Data(Arc<Files>);
+
+impl Deref for Data {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.0.data
+    }
+}
+
+impl Files {
+    /// Opens them for writing, unless `read_only` gives a reason not to. It is set if that fails.
+    fn open(folder: &Path, read_only: &mut Option<ErrorKind>) -> io::Result<Self> {
+        let mut open = |name: &str| {
+            let path = folder.join(name);
+            if read_only.is_none() {
+                match File::options().read(true).write(true).open(&path) {
+                    Err(error) if error.kind() != ErrorKind::NotFound => *read_only = Some(error.kind()),
+                    other => return other,
+                }
+            }
+            File::open(&path)
+        };
+        Ok(Self { data: open(DATA)?.into(), table: open(TABLE)?.into() })
+    }
 }
 
 fn note_path(folder: &Path, name: &str) -> PathBuf {
@@ -65,7 +102,7 @@ impl Cache {
         for area in [SEALED, PARTIAL, SEALED] {
             match Entry::open(self, key, size, area) {
                 Ok(entry) => {
-                    os::try_lock(&entry.data, os::Lock::Shared, IN_USE);
+                    entry.mark_in_use();
                     if entry.folder().is_some() {
                         return Ok(Some(Arc::new(entry)));
                     }
@@ -126,26 +163,16 @@ impl Entry {
     pub(crate) fn open(cache: &Cache, key: &Key, size: u64, area: &str) -> io::Result<Self> {
         let (folder, is_writable) = (cache.path(area, key), area == PARTIAL && cache.access_if_present().is_ok());
         let mut read_only = (!is_writable).then_some(ErrorKind::PermissionDenied);
-        let mut open = |name: &str| {
-            let path = folder.join(name);
-            if read_only.is_none() {
-                match File::options().read(true).write(true).open(&path) {
-                    Err(error) if error.kind() != ErrorKind::NotFound => read_only = Some(error.kind()),
-                    other => return other,
-                }
-            }
-            File::open(&path)
-        };
-        let (data, table): (Unshared, _) = (open(DATA)?.into(), open(TABLE)?.into());
-        let (identity, areas) = (data.metadata()?, if area == SEALED { &[SEALED][..] } else { &[PARTIAL, SEALED] });
+        let files = Pooled::new(cache.descriptors(), 2);
+        let identity = files.get(|| Files::open(&folder, &mut read_only))?.data.metadata()?;
+        let areas = if area == SEALED { &[SEALED][..] } else { &[PARTIAL, SEALED] };
         let [checked, reserved] = [(); 2].map(|()| (0..block_count(size)).map(|_| AtomicBool::new(false)).collect());
         let (cache, key) = (cache.clone(), key.clone());
         Ok(Self {
             cache,
             key,
             size,
-            data,
-            table,
+            files,
             identity,
             areas,
             read_only,
@@ -156,9 +183,39 @@ impl Entry {
         })
     }
 
+    fn mark_in_use(&self) {
+        if let Ok(files) = self.files() {
+            os::try_lock(&files.data, os::Lock::Shared, IN_USE);
+        }
+    }
+
+    /// Fails only if they have been closed, and cannot be opened again.
+    pub(crate) fn files(&self) -> io::Result<Arc<Files>> {
+        let reopen = || {
+            let files = Files::open(&self.folder().ok_or(ErrorKind::NotFound)?, &mut self.read_only.clone())?;
+            os::try_lock(&files.data, os::Lock::Shared, IN_USE);
+            // The table is opened second, so the data must still be in the folder that it came from.
+            let meta = files.data.metadata()?;
+            let is_ours = os::same_file(&self.identity, &meta) && self.folder().is_some();
+            // The inode of a file that nobody has open can be given to the next one.
+            if is_ours && meta.created().ok() == self.identity.created().ok() {
+                Ok(files)
+            } else {
+                Err(ErrorKind::NotFound.into())
+            }
+        };
+        // The folder may be renamed under the first try.
+        self.files.get(|| reopen().or_else(|_: io::Error| reopen()))
+    }
+
     /// The object's bytes. Check what is read from it with [`Entry::check`].
-    pub fn file(&self) -> &File {
-        &self.data
+    pub fn file(&self) -> io::Result<Data> {
+        self.files().map(Data)
+    }
+
+    /// Of the data, as it is now.
+    pub fn metadata(&self) -> io::Result<fs::Metadata> {
+        self.files()?.data.metadata()
     }
 
     /// Where the data is now, unless it was removed or replaced.
@@ -185,27 +242,27 @@ impl Entry {
 
     /// Whether the data is past being written, so that a block that is missing has been lost.
     pub fn is_frozen(&self) -> bool {
-        self.data.metadata().is_ok_and(|meta| meta.permissions().readonly()) || self.is_in(SEALED)
+        self.metadata().is_ok_and(|meta| meta.permissions().readonly()) || self.is_in(SEALED)
     }
 
     /// Whether the entry is sealed and its data has not been touched since.
     pub fn is_sealed(&self) -> bool {
         let recorded = fs::read_to_string(self.cache.path(SEALED, &self.key).join(STAMP));
-        matches!((recorded, self.data.metadata()), (Ok(stamp), Ok(meta)) if os::fits_stamp(&meta, &stamp))
+        matches!((recorded, self.metadata()), (Ok(stamp), Ok(meta)) if os::fits_stamp(&meta, &stamp))
             && self.is_in(SEALED)
     }
 
     /// The table's row for `block`. One that cannot be read counts as empty.
     pub(crate) fn fill(&self, block: usize) -> Fill {
         let mut row = [0; ROW];
-        let read = os::read_at(&self.table, &mut row, (block * ROW) as u64);
+        let read = self.files().and_then(|files| os::read_at(&files.table, &mut row, (block * ROW) as u64));
         read.map_or(Fill::default(), |()| Fill::decode(row, &block_range(self.size, block)))
     }
 
     /// The whole table.
     pub fn fills(&self) -> Vec<Fill> {
         let mut rows = vec![[0; ROW]; self.checked.len()];
-        if os::read_at(&self.table, rows.as_flattened_mut(), 0).is_err() {
+        if self.files().and_then(|files| os::read_at(&files.table, rows.as_flattened_mut(), 0)).is_err() {
             return (0..rows.len()).map(|block| self.fill(block)).collect();
         }
         rows.iter().enumerate().map(|(block, row)| Fill::decode(*row, &block_range(self.size, block))).collect()
@@ -253,7 +310,8 @@ impl Entry {
 
     fn read_as(&self, fill: Fill, block: usize, into: &mut [u8]) -> bool {
         let range = block_range(self.size, block);
-        let good = os::read_at(&self.data, into, range.start).is_ok() && Crc::of(into) == fill.crc;
+        let read = self.files().and_then(|files| os::read_at(&files.data, into, range.start));
+        let good = read.is_ok() && Crc::of(into) == fill.crc;
         self.set_checked(block, good && fill.covers(&range));
         good
     }
@@ -282,6 +340,15 @@ impl Entry {
     /// Removes the entry from the cache, unless another has already taken its place.
     pub fn discard(&self) -> Result<()> {
         self.folder().map_or(Ok(()), |folder| self.cache.retire(&folder))
+    }
+
+    /// The same for data that is wrong, which also leaves the folders that have it until it has been fetched again.
+    pub fn discard_with_links(&self) -> Result<()> {
+        self.discard()?;
+        if self.metadata().is_ok_and(|meta| os::has_names(&meta)) {
+            self.pass_links_to(&*self.cache.create(&self.key, self.size)?)?;
+        }
+        Ok(())
     }
 
     /// Goes round this entry through a new file that starts with its good blocks.

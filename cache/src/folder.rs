@@ -60,7 +60,7 @@ impl Entry {
 
     /// Takes this data, which is damaged, out of the folders that have it. `fresh` takes its places when it is sealed.
     pub(crate) fn pass_links_to(&self, fresh: &Self) -> Result<()> {
-        let Some(ours) = self.data.metadata().ok().filter(os::has_names) else { return Ok(()) };
+        let Some(ours) = self.metadata().ok().filter(os::has_names) else { return Ok(()) };
         let (area, mut paths) = (self.cache.area(FOLDERS), Vec::new());
         walk(&area, &mut |path, meta| paths.extend(os::same_file(meta, &ours).then(|| path.to_owned())))?;
         let names: Vec<_> = paths.iter().filter_map(|path| path.strip_prefix(&area).ok()?.to_str()).collect();

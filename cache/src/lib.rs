@@ -10,6 +10,7 @@
 
 mod access;
 mod catalog;
+mod descriptors;
 mod entry;
 mod eviction;
 mod files;
@@ -35,11 +36,12 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub use catalog::{Belonging, Card, CardFile, ModelId};
-pub use entry::Entry;
+pub use descriptors::{DescriptorPool, Pooled};
+pub use entry::{Data, Entry};
 pub use eviction::{Pruning, Removed};
 pub use folder::is_safe_name;
 pub use ledger::{Counts, Hold};
-pub use os::{Disk, disk};
+pub use os::{Disk, disk, open_file_limit};
 pub use seal::{Seal, Unsealed};
 pub use space::{Shortfall, Want};
 pub use survey::{Model, Survey};
@@ -132,19 +134,25 @@ struct Shared {
     uncharged: AtomicU64,
     /// The ledger's pulse when a process was last taken to be stopped in its turn.
     stopped_pulse: AtomicU64,
+    descriptors: Arc<DescriptorPool>,
 }
 
 impl Cache {
     /// The cache in the folder `root`. With no `limit`, it leaves a tenth of its disk free. A process that keeps a lock
     /// on all of it for longer than `patience` is taken to be stopped.
     pub fn new(root: &Path, limit: Option<u64>, patience: Duration) -> Self {
-        let (uncharged, stopped_pulse) = Default::default();
-        Self(Arc::new(Shared { root: root.into(), limit, patience, uncharged, stopped_pulse }))
+        let (uncharged, stopped_pulse, descriptors) = Default::default();
+        Self(Arc::new(Shared { root: root.into(), limit, patience, uncharged, stopped_pulse, descriptors }))
     }
 
     /// Its folder.
     pub fn root(&self) -> &Path {
         &self.0.root
+    }
+
+    /// The pool that its entries' descriptors are in, for other files that may be as many.
+    pub fn descriptors(&self) -> &Arc<DescriptorPool> {
+        &self.0.descriptors
     }
 
     fn area(&self, name: &str) -> PathBuf {

@@ -50,6 +50,14 @@ pub fn disk(path: &Path) -> io::Result<Disk> {
     Ok(Disk { size: blocks.saturating_mul(room.f_frsize), free: room.f_bavail.saturating_mul(room.f_frsize) })
 }
 
+/// The soft limit on this process's descriptors.
+pub fn open_file_limit() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: 1024, rlim_max: 0 };
+    // SAFETY: `limit` is a valid `rlimit`, which a failure leaves as it is.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+    limit.rlim_cur.try_into().unwrap_or(usize::MAX)
+}
+
 pub(crate) fn is_root() -> bool {
     // SAFETY: the call takes nothing, and cannot fail.
     unsafe { libc::geteuid() == 0 }

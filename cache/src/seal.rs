@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::entry::{PARTIAL, SEALED, STAMP};
+use crate::entry::{Files, PARTIAL, SEALED, STAMP};
 use crate::files::sync_one;
 use crate::space::RESERVED;
 use crate::{At, Cache, Entry, Key, Result, block_range, os};
@@ -39,7 +39,7 @@ impl Unsealed {
     pub fn seal(self) {
         let Self { cache, key, data, checked } = self;
         let Ok(entry) = Entry::open(&cache, &key, data.len(), PARTIAL) else { return };
-        if entry.data.metadata().is_ok_and(|now| os::same_file(&now, &data) && os::stamp(&now) == os::stamp(&data)) {
+        if entry.metadata().is_ok_and(|now| os::same_file(&now, &data) && os::stamp(&now) == os::stamp(&data)) {
             entry.checked.iter().zip(checked).for_each(|(ours, then)| ours.store(then, Relaxed));
             let _ = entry.seal();
         }
@@ -60,15 +60,16 @@ impl Entry {
     /// Lends the sealed data, with its path. `None` if it is not sealed, or is written to meanwhile, as it can be where
     /// locks do nothing.
     pub fn with_sealed<T>(&self, borrow: impl FnOnce(&File, &Path) -> T) -> Option<T> {
-        let stamp = || self.data.metadata().ok().map(|meta| os::stamp(&meta));
+        let data = self.file().ok()?;
+        let stamp = || data.metadata().ok().map(|meta| os::stamp(&meta));
         let (before, path) = (stamp()?, self.data_path().filter(|_| self.is_sealed())?);
-        Some(borrow(&self.data, &path)).filter(|_| stamp() == Some(before))
+        Some(borrow(&data, &path)).filter(|_| stamp() == Some(before))
     }
 
     /// What it takes to seal this entry after it has been closed.
     pub fn to_seal_later(&self) -> Option<Unsealed> {
         let checked = self.checked.iter().map(|block| block.load(Relaxed)).collect();
-        Some(Unsealed { cache: self.cache.clone(), key: self.key.clone(), data: self.data.metadata().ok()?, checked })
+        Some(Unsealed { cache: self.cache.clone(), key: self.key.clone(), data: self.metadata().ok()?, checked })
     }
 
     /// Seals a complete entry, waiting for the disk. A sealed one whose stamp has moved is checked and stamped again.
@@ -81,22 +82,23 @@ impl Entry {
             return Ok(if frozen { Seal::Unfit } else { Seal::Incomplete });
         }
         let (label, _) = (self.label(), self.cache.access()?);
-        let meta = self.data.metadata().at("read", &label)?;
+        let files = self.files().at("open", &label)?;
+        let meta = files.data.metadata().at("read", &label)?;
         let mut buffer = Vec::new();
         let mut is_good = |block| (!frozen && self.is_checked(block)) || self.read(block, &mut buffer);
         if meta.len() != self.size || !(0..self.checked.len()).all(&mut is_good) {
             return Ok(Seal::Unfit);
         }
-        self.sync().at("write", &label)?;
+        self.sync(&files).at("write", &label)?;
 
         // Held to the end, so that no thread claims a block while this handle locks them all.
         let claims = self.claims();
         let all = 0..self.checked.len().max(1) as u64;
-        if !claims.is_empty() || !os::try_lock(&self.table, os::Lock::Sole, all.clone()) {
+        if !claims.is_empty() || !os::try_lock(&files.table, os::Lock::Sole, all.clone()) {
             return Ok(Seal::Busy);
         }
-        let outcome = self.publish(&meta);
-        os::unlock(&self.table, all);
+        let outcome = self.publish(&files.data, &meta);
+        os::unlock(&files.table, all);
         if matches!(outcome, Ok(Seal::Done)) {
             self.take_passed_links();
         }
@@ -106,39 +108,40 @@ impl Entry {
     /// Waits until the disk has `block`, and takes it out of the page cache. If that fails, so does sealing.
     pub fn page_out(&self, block: usize) {
         let range = block_range(self.size, block);
-        match os::finish_writeback(&self.data, range.clone()) {
-            None => os::drop_pages(&self.data, range),
+        let Ok(data) = self.file() else { return };
+        match os::finish_writeback(&data, range.clone()) {
+            None => os::drop_pages(&data, range),
             Some(number) => {
                 self.failed_write.get_or_init(|| number);
-                self.drop_unwritten();
+                self.drop_unwritten(&data);
             }
         }
     }
 
     /// Pages that could not be written count as clean, and would show the next sealer what the disk lacks. An error does
     /// not say which they are.
-    fn drop_unwritten(&self) {
-        os::finish_writeback(&self.data, 0..self.size);
-        os::drop_pages(&self.data, 0..self.size);
+    fn drop_unwritten(&self, data: &File) {
+        os::finish_writeback(data, 0..self.size);
+        os::drop_pages(data, 0..self.size);
     }
 
-    fn sync(&self) -> io::Result<()> {
+    fn sync(&self, files: &Files) -> io::Result<()> {
         let earlier = || self.failed_write.get().map_or(Ok(()), |number| Err(io::Error::from_raw_os_error(*number)));
-        self.data.sync_all().and_then(|()| earlier()).inspect_err(|_| self.drop_unwritten())?;
-        self.table.sync_all()
+        files.data.sync_all().and_then(|()| earlier()).inspect_err(|_| self.drop_unwritten(&files.data))?;
+        files.table.sync_all()
     }
 
     /// The last step of sealing. `checked` describes the data as it was when its blocks were checked.
-    fn publish(&self, checked: &fs::Metadata) -> Result<Seal> {
+    fn publish(&self, data: &File, checked: &fs::Metadata) -> Result<Seal> {
         let Some(folder) = self.folder() else { return Ok(Seal::Unfit) };
         let stamp = os::stamp(checked);
-        if !self.is_complete() || os::stamp(&self.data.metadata().at("read", &folder)?) != stamp {
+        if !self.is_complete() || os::stamp(&data.metadata().at("read", &folder)?) != stamp {
             return Ok(Seal::Busy);
         }
         let mut permissions = checked.permissions();
         permissions.set_readonly(true);
         // Only the owner may do this. For others, being in the sealed area is what freezes the data.
-        let _ = self.data.set_permissions(permissions);
+        let _ = data.set_permissions(permissions);
         let stamped = self.cache.publish_file(&folder.join(STAMP), stamp.as_bytes());
         if self.is_sealed() {
             return Ok(Seal::Done);

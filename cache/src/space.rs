@@ -70,7 +70,7 @@ pub(crate) fn unallocated(folder: &Path, data: &Metadata) -> u64 {
 
 impl Entry {
     fn unallocated(&self) -> u64 {
-        self.size.saturating_sub(self.data.metadata().map_or(0, |meta| os::allocated(&meta)))
+        self.size.saturating_sub(self.metadata().map_or(0, |meta| os::allocated(&meta)))
     }
 
     fn marks(&self) -> Vec<u8> {
@@ -93,7 +93,7 @@ impl Entry {
         self.check_writable()?;
         for run in blocks.chunk_by(|block, next| block + 1 == *next) {
             let range = block_range(self.size, run[0]).start..block_range(self.size, run[run.len() - 1]).end;
-            os::reserve(&self.data, range).at("reserve space for", &self.label())?;
+            self.files().and_then(|files| os::reserve(&files.data, range)).at("reserve space for", &self.label())?;
         }
         blocks.iter().for_each(|block| self.reserved[*block].store(true, Relaxed));
         if self.unallocated() == 0 || self.need(blocks) == 0 {

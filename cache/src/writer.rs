@@ -5,6 +5,7 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard, PoisonError};
 
+use crate::entry::Files;
 use crate::table::ROW;
 use crate::{At, Crc, Entry, Fill, Result, block_range, os};
 
@@ -28,6 +29,8 @@ pub enum Claim {
 #[derive(Debug)]
 pub struct Writer {
     entry: Arc<Entry>,
+    /// Closing them would give up the lock.
+    files: Arc<Files>,
     block: usize,
     crc: Crc,
     written: u32,
@@ -74,14 +77,15 @@ impl Entry {
 
     fn lock(self: &Arc<Self>, block: usize) -> Result<Option<Writer>> {
         self.check_writable()?;
+        let files = self.files().at("open", &self.label())?;
         let mut claims = self.claims();
-        if claims.contains(&block) || !os::try_lock(&self.table, os::Lock::Sole, block as u64..block as u64 + 1) {
+        if claims.contains(&block) || !os::try_lock(&files.table, os::Lock::Sole, block as u64..block as u64 + 1) {
             return Ok(None);
         }
         claims.insert(block);
         let Fill { len, crc } = self.fill(block);
         let (entry, crc, held) = (self.clone(), Crc::resume(crc), Vec::new());
-        Ok(Some(Writer { entry, block, crc, written: len, recorded: len, held, seen_all: len == 0 }))
+        Ok(Some(Writer { entry, files, block, crc, written: len, recorded: len, held, seen_all: len == 0 }))
     }
 }
 
@@ -91,11 +95,18 @@ impl Writer {
         self.written.into()
     }
 
+    /// How many bytes of the block it has taken, and their CRC. That holds after a failure too.
+    pub fn taken(&self) -> (u64, Crc) {
+        let mut crc = self.crc.clone();
+        crc.update(&self.held);
+        (self.written() + self.held.len() as u64, crc)
+    }
+
     /// The start of the block as an earlier run left it. If that fails its check, the block starts again, empty.
     pub fn resume(&mut self) -> Result<Vec<u8>> {
         // Not by the table's row as it is now: where locks do nothing, another writer may have moved that.
         let (mut start, offset) = (vec![0; self.written as usize], block_range(self.entry.size, self.block).start);
-        if os::read_at(&self.entry.data, &mut start, offset).is_err() || Crc::of(&start) != self.crc.value() {
+        if os::read_at(&self.files.data, &mut start, offset).is_err() || Crc::of(&start) != self.crc.value() {
             start.clear();
             self.restart()?;
         }
@@ -124,13 +135,14 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes what is held, and then `bytes`. After a failure both are gone.
+    /// Writes what is held, and then `bytes`. After a failure, what was held still is.
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let (range, held) = (block_range(self.entry.size, self.block), std::mem::take(&mut self.held));
         if self.written == 0 && !self.entry.reserved[self.block].swap(true, Relaxed) {
             self.entry.cache.charge_later(range.end - range.start);
         }
-        if let Err(error) = os::write_both_at(&self.entry.data, &held, bytes, range.start + self.written()) {
+        if let Err(error) = os::write_both_at(&self.files.data, &held, bytes, range.start + self.written()) {
+            self.held = held;
             return Err(error).at("write", &self.entry.label());
         }
         [&held, bytes].into_iter().for_each(|part| self.crc.update(part));
@@ -142,12 +154,12 @@ impl Writer {
 
     /// Sends the block on its way to the disk, so that dirty pages do not pile up.
     pub fn start_writeback(&self) {
-        os::start_writeback(&self.entry.data, block_range(self.entry.size, self.block));
+        os::start_writeback(&self.files.data, block_range(self.entry.size, self.block));
     }
 
     fn record(&mut self) -> Result<()> {
         let row = Fill { len: self.written, crc: self.crc.value() }.encode();
-        if let Err(error) = os::write_at(&self.entry.table, &row, (self.block * ROW) as u64) {
+        if let Err(error) = os::write_at(&self.files.table, &row, (self.block * ROW) as u64) {
             return Err(error).at("write", &self.entry.label());
         }
         self.recorded = self.written;
@@ -164,7 +176,7 @@ impl Drop for Writer {
         if self.written != self.recorded {
             let _ = self.record();
         }
-        os::unlock(&self.entry.table, self.block as u64..self.block as u64 + 1);
+        os::unlock(&self.files.table, self.block as u64..self.block as u64 + 1);
         self.entry.claims().remove(&self.block);
     }
 }

@@ -79,7 +79,7 @@ fn a_damaged_start_is_not_resumed() {
     let fixture = Fixture::new();
     let entry = fixture.open();
     win(&entry, 0).append(&fixture.block(0)[..100]).unwrap();
-    entry.file().write_all_at(b"lost", 10).unwrap();
+    entry.file().unwrap().write_all_at(b"lost", 10).unwrap();
     let mut writer = win(&entry, 0);
     assert_eq!((writer.resume().unwrap().len(), writer.written()), (0, 0));
 }
@@ -101,7 +101,7 @@ fn only_a_complete_and_unlocked_entry_is_sealed() {
 
 #[test]
 fn sealed_data_that_is_written_to_while_it_is_lent_does_not_count_but_data_that_is_removed_does() {
-    let write_late = |entry: &Entry| entry.file().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let write_late = |entry: &Entry| entry.file().unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     for (disturb, counts) in [(write_late as fn(&Entry), false), (|entry| entry.discard().unwrap(), true)] {
         let fixture = Fixture::new();
         let entry = fixture.open();
@@ -118,7 +118,7 @@ fn data_lost_in_a_power_cut_is_found_by_the_sealer_and_left_behind() {
     let fixture = Fixture::new();
     fixture.fill(&fixture.open(), &[0, 1, 2]);
     let entry = fixture.open();
-    entry.file().write_all_at(&[0; 4096], BLOCK_SIZE).unwrap();
+    entry.file().unwrap().write_all_at(&[0; 4096], BLOCK_SIZE).unwrap();
     assert_eq!(entry.seal().unwrap(), Seal::Unfit);
     assert_eq!(entry.replace().unwrap().filled(), SIZE - BLOCK_SIZE);
 }

@@ -54,7 +54,6 @@ spec:
           args:
             - run
             - s3://models/llama/ # EDIT
-            - --verify
             - --
             - /pod/sh
             - -ec

@@ -188,7 +188,8 @@ def prefetch(
     *,
     to: str | os.PathLike[str] | None = None,
     include: str | Iterable[str] = (),
-    verify: bool = False,
+    verify: bool = True,
+    no_verify: bool = False,
     pin: bool = False,
     max_bandwidth: str | int | None = None,
     **settings: Unpack[Settings],
@@ -196,9 +197,10 @@ def prefetch(
     """Brings a model and its config and tokenizer onto local disk, and returns a folder that any tool can read.
 
     The folder is in the cache, with read-only files, unless `to` names one to copy into. `include` holds globs of the
-    tensors to fetch. `verify` reads what is cached already, and fetches again what is damaged. `pin` keeps the model
-    from eviction. `max_bandwidth` is bytes a second, or a rate such as `"200MB/s"`.
+    tensors to fetch. What is cached already is read, and fetched again if it is damaged, unless `no_verify` is set
+    (or `verify` is false). `pin` keeps the model from eviction. `max_bandwidth` is bytes a second, or a rate such as
+    `"200MB/s"`.
     """
     globs = [include] if isinstance(include, str) else list(include)
     with Session(settings, max_bandwidth=max_bandwidth) as loader:
-        return loader.prefetch(one_source(source), to, globs, bool(verify), bool(pin))
+        return loader.prefetch(one_source(source), to, globs, bool(verify and not no_verify), bool(pin))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ._dtypes import block_shape, is_quantised
-from ._errors import InvalidArgumentError, UnsupportedError
+from ._errors import ChangedError, CorruptError, InvalidArgumentError, UnsupportedError
 from ._frameworks import make_framework
 from ._memory import is_a, laid_out, locate
 from ._session import Session, Settings, Sources, flatten
@@ -16,7 +16,7 @@ from ._session import Session, Settings, Sources, flatten
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._native import _Description, _Memory
+    from ._native import Model, _Description, _Memory
 
 
 def _place_of(name: str, tensor: Any) -> object:
@@ -80,31 +80,42 @@ def load_into(
 
     Returns the keys that the model lacks, and its keys that have no destination; with `strict`, either is an error.
     Names and shapes are checked before anything is written. After a later failure, the contents are unspecified.
+    If the model is replaced or arrives damaged, it starts over once.
     """
     destinations = dict(tensors.state_dict() if hasattr(tensors, "state_dict") else tensors)
     session = Session(settings, nogds=nogds, verify=verify)
-    with session as loader:
-        model = loader.open(flatten(filenames))
-    offered = model.tensors()
-    stored = {(key_mapping or str)(description[0]): description for description in offered}
-    if len(stored) < len(offered):
-        raise InvalidArgumentError("two tensors are mapped to one key", "change `key_mapping`")
+    sources, is_last_try = flatten(filenames), False
+    while True:
+        with session as loader:
+            model = loader.open(sources)
+        offered = model.tensors()
+        stored = {(key_mapping or str)(description[0]): description for description in offered}
+        if len(stored) < len(offered):
+            raise InvalidArgumentError("two tensors are mapped to one key", "change `key_mapping`")
+        chosen, missing, unexpected = _match(destinations, stored, strict)
+        try:
+            with session:
+                _fill(model, [(stored[key], destinations[key]) for key in chosen])
+            return missing, unexpected
+        except (ChangedError, CorruptError):
+            if is_last_try:
+                raise
+            is_last_try = True
 
-    chosen, missing, unexpected = _match(destinations, stored, strict)
-    direct, converted = _divide([(stored[key], destinations[key]) for key in chosen])
-    with session:
-        for memories in direct.values():
-            model.read_into(memories)
-        stream = model.stream(list(converted))
-        while loaded := stream.take():
-            tensor = converted[loaded.describe()[0]]
-            if is_a(tensor, "torch", "Tensor"):
-                tensor.detach().copy_(make_framework("pt").tensor(loaded))
-            elif is_a(tensor, "numpy", "ndarray"):
-                tensor[...] = make_framework("numpy").tensor(loaded)
-            else:
-                tensor.set(make_framework("numpy", tensor.dtype).tensor(loaded))
-    return missing, unexpected
+
+def _fill(model: Model, pairs: list[tuple[_Description, Any]]) -> None:
+    direct, converted = _divide(pairs)
+    for memories in direct.values():
+        model.read_into(memories)
+    stream = model.stream(list(converted))
+    while loaded := stream.take():
+        tensor = converted[loaded.describe()[0]]
+        if is_a(tensor, "torch", "Tensor"):
+            tensor.detach().copy_(make_framework("pt").tensor(loaded))
+        elif is_a(tensor, "numpy", "ndarray"):
+            tensor[...] = make_framework("numpy").tensor(loaded)
+        else:
+            tensor.set(make_framework("numpy", tensor.dtype).tensor(loaded))
 
 
 def save_file(

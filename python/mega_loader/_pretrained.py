@@ -103,6 +103,10 @@ def _is_url(source: str) -> bool:
     return source.startswith(("http://", "https://", "file://"))
 
 
+def _name_of(source: str) -> str:
+    return (unquote(source.partition("?")[0]) if _is_url(source) else source).rpartition("/")[2]
+
+
 def _below(source: str, *names: str) -> str:
     path = "/".join(name.strip("/") for name in names if name)
     if not path:
@@ -134,7 +138,7 @@ class _Weights:
 
     @classmethod
     def find(cls, folder: Path, source: str, given: Settings) -> _Weights:
-        name = (unquote(source.partition("?")[0]) if _is_url(source) else source).rpartition("/")[2]
+        name = _name_of(source)
         path = folder / name if (folder / name).is_file() else folder
         settings: Settings = {"variant": given.get("variant"), "cache_local": False}
         with Session(settings) as loader:
@@ -143,7 +147,6 @@ class _Weights:
         return cls(folder, path, settings, list(map(Path, files)), list(map(Path, indexes)))
 
     def have_a_config(self) -> bool:
-        """A source that names a weight file is held without its companions."""
         return any((self.folder / name).is_file() for name in ("config.json", "adapter_config.json"))
 
     def are_an_adapter(self) -> bool:
@@ -158,7 +161,8 @@ def _load(
     cls: Any, session: Session, source: str, settings: Settings, is_placed: bool, nogds: bool, kwargs: dict[str, Any]
 ) -> Any:
     with session as loader:
-        held = loader.hold(source)
+        # A GGUF file has its config inside. Any other must come with the config of its own version.
+        held = loader.hold(source, not _name_of(source).lower().endswith(".gguf"))
     try:
         weights = _Weights.find(held.path(), source, settings)
         state: dict[str, Any] = {}
@@ -169,9 +173,8 @@ def _load(
         elif weights.are_what_transformers_reads() and (not is_placed or weights.are_an_adapter()):
             loaded = cls.from_pretrained(str(weights.folder), **kwargs)
         else:
-            folder = weights.folder if weights.have_a_config() else _companions(session, source, "")
             state = load_state_dict(weights.path, framework="pt", borrow=True, **weights.settings)
-            loaded = _from_tensors(cls, folder, state, kwargs)
+            loaded = _from_tensors(cls, weights.folder, state, kwargs)
         model = loaded[0] if kwargs.get("output_loading_info") else loaded
         if is_placed:
             reading: Settings = {"backend": settings.get("backend"), "direct_io": settings.get("direct_io")}

@@ -29,6 +29,7 @@ class Settings(TypedDict, total=False):
     cache_limit: str | int | None
     cache_local: bool | None
     offline: bool | None
+    no_stale: bool | None
     backend: str | None
     direct_io: str | None
     endpoint_url: str | None
@@ -108,6 +109,8 @@ class Session:
         self.loader = _native.Loader(self.device, bool(borrow), verify=bool(verify), trace=trace is not None, **options)
         self._debug_log = debug_log or self.loader.configured[1]
         self._more_counts: Callable[[], dict[str, int]] = dict
+        self._revision: int | None = None
+        self._read_summary: dict[str, Any] = {}
         self._write_trace = None
         if trace is not None:
             # This finds a path that cannot be written.
@@ -116,7 +119,10 @@ class Session:
 
     def stats(self) -> dict[str, Any]:
         stats: dict[str, Any] = json.loads(self.loader.stats_json())
-        return stats | self._more_counts()
+        # It has a row for each file, and this may be called for each tensor.
+        if changed := self.loader.read_summary_json(self._revision):
+            self._revision, self._read_summary = changed[0], json.loads(changed[1])
+        return stats | self._read_summary | self._more_counts()
 
     def count_too(self, counts: Callable[[], dict[str, int]]) -> None:
         """Adds these to the statistics."""

@@ -49,7 +49,7 @@ class MegaModelLoader(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(plain)
 
     def download_model(self, model_config: Any) -> None:
-        prefetch(self._source(model_config), verify=bool(self._extra.get("verify")), **self._settings)
+        prefetch(self._source(model_config), verify=bool(self._extra.get("verify", True)), **self._settings)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         source = self._source(model_config)

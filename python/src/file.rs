@@ -3,27 +3,32 @@
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use mega_loader::HeldFolder;
+use mega_loader::{HeldFolder, ReadOptions};
 use pyo3::prelude::*;
 
 use crate::tensor::Memory;
 use crate::{Unforked, lend};
 
 #[pyclass(frozen, module = "mega_loader._native")]
-pub(crate) struct File(pub Unforked<mega_loader::File>);
+pub(crate) struct File {
+    pub file: Unforked<mega_loader::File>,
+    pub reading: ReadOptions,
+}
 
 #[pymethods]
 impl File {
     fn size(&self) -> u64 {
-        self.0.size()
+        self.file.size()
     }
 
     fn version(&self) -> String {
-        self.0.version()
+        self.file.version()
     }
 
     fn read_into(&self, py: Python<'_>, memory: Memory, offset: u64) -> PyResult<()> {
-        lend(py, vec![memory], |mut buffers| async move { self.0.pread(buffers.remove(0), offset).await.map(drop) })
+        lend(py, vec![memory], |mut buffers| async move {
+            self.file.pread_with(buffers.remove(0), offset, self.reading).await.map(drop)
+        })
     }
 }
 

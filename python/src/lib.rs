@@ -105,6 +105,18 @@ impl Loader {
     fn source(&self, sources: Vec<PathBuf>) -> Source {
         Source::from_iter(sources).variant(&self.variant)
     }
+
+    /// As [`wait`], for work that opens a model. It logs at once if that has to wait for an upload.
+    fn wait_aloud<T: Send>(&self, py: Python<'_>, work: impl Future<Output = Result<T, Error>> + Send) -> PyResult<T> {
+        let tick = |py: Python<'_>| {
+            for message in self.loader.take_announcements() {
+                let logger = py.import("logging")?.call_method1("getLogger", ("mega_loader",))?;
+                logger.call_method1("warning", ("%s", message))?;
+            }
+            py.check_signals()
+        };
+        py.detach(|| block_on_with(work, || Python::attach(tick)))?.map_err(exception)
+    }
 }
 
 #[pymethods]
@@ -113,7 +125,7 @@ impl Loader {
     #[pyo3(signature = (
         device, borrow, *, cache_dir=None, offline=None, backend=None, direct_io=None, endpoint_url=None, anonymous=false,
         variant=None, trusted_roots=None, verify=false, cache_limit=None, cache_local=None, max_bandwidth=None,
-        requester_pays=None, trace=false,
+        requester_pays=None, trace=false, no_stale=None,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -133,6 +145,7 @@ impl Loader {
         max_bandwidth: Option<&str>,
         requester_pays: Option<bool>,
         trace: bool,
+        no_stale: Option<bool>,
     ) -> PyResult<Self> {
         let make = || {
             let (mut options, mut reading) = (Options::from_env()?, ReadOptions::default());
@@ -143,6 +156,7 @@ impl Loader {
             options.cache_local = cache_local.unwrap_or(options.cache_local);
             (options.requester_pays, options.trace) = (requester_pays.unwrap_or(options.requester_pays), trace);
             options.offline = offline.unwrap_or(options.offline);
+            options.no_stale = no_stale.unwrap_or(options.no_stale);
             options.backend = backend.map_or(Ok(options.backend), str::parse)?;
             options.direct_io = direct_io.map_or(Ok(options.direct_io), str::parse)?;
             (options.endpoint_url, options.anonymous, options.trusted_roots) = (endpoint_url, anonymous, trusted_roots);
@@ -162,7 +176,7 @@ impl Loader {
     }
 
     fn open(&self, py: Python<'_>, sources: Vec<PathBuf>) -> PyResult<Model> {
-        let model = wait(py, self.loader.open(self.source(sources)))?;
+        let model = self.wait_aloud(py, self.loader.open(self.source(sources)))?;
         Ok(Model { model: model.into(), reading: self.reading })
     }
 
@@ -181,7 +195,7 @@ impl Loader {
             })
         };
         let chooser = if is_all { Chooser::All } else { Chooser::Unknown };
-        let loaded = wait(py, self.loader.load_with(self.source(sources), self.reading, choose, chooser));
+        let loaded = self.wait_aloud(py, self.loader.load_with(self.source(sources), self.reading, choose, chooser));
         match raised.filter(|error| loaded.is_ok() || !error.is_instance_of::<PyException>(py)) {
             Some(error) => Err(error),
             None => Ok(loaded?.tensors.into_iter().map(Tensor::new).collect()),
@@ -200,7 +214,7 @@ impl Loader {
         let mut options = PrefetchOptions::default();
         options.include = include.iter().map(|glob| glob.parse()).collect::<Result<_, _>>().map_err(exception)?;
         (options.to, options.verify, options.pin) = (to, verify, pin);
-        wait(py, self.loader.prefetch(self.source(vec![source]), options))
+        self.wait_aloud(py, self.loader.prefetch(self.source(vec![source]), options))
     }
 
     fn push(
@@ -217,7 +231,7 @@ impl Loader {
     }
 
     fn companions(&self, py: Python<'_>, source: PathBuf) -> PyResult<PathBuf> {
-        wait(py, self.loader.companions(self.source(vec![source])))
+        self.wait_aloud(py, self.loader.companions(self.source(vec![source])))
     }
 
     #[pyo3(signature = (sources, folder, *, format, basename, shard_size, alignment, metadata_json, shard_metadata, compression))]
@@ -243,7 +257,7 @@ impl Loader {
             serde_json::from_str(metadata_json).map_err(|error| PyValueError::new_err(error.to_string()))?;
         options.compression = compression.map(|(level, min_ratio)| Compression { level, min_ratio });
         (options.basename, options.alignment) = (basename, alignment);
-        let converted = wait(py, self.loader.convert(self.source(sources), folder, options))?;
+        let converted = self.wait_aloud(py, self.loader.convert(self.source(sources), folder, options))?;
         serde_json::to_string(&converted).map_err(|error| PyValueError::new_err(error.to_string()))
     }
 
@@ -257,18 +271,20 @@ impl Loader {
         lend(py, tensors, |tensors| async { self.loader.save_file(tensors, path, metadata).await.map(drop) })
     }
 
-    fn hold(&self, py: Python<'_>, source: PathBuf) -> PyResult<Held> {
+    fn hold(&self, py: Python<'_>, source: PathBuf, with_companions: bool) -> PyResult<Held> {
         let mut options = PrefetchOptions::default();
         options.verify = self.reading.verify;
-        wait(py, self.loader.hold(self.source(vec![source]), options)).map(Into::into)
+        let source = self.source(vec![source]);
+        let source = if with_companions { source.with_neighbours() } else { source };
+        self.wait_aloud(py, self.loader.hold(source, options)).map(Into::into)
     }
 
     fn exchange(&self, py: Python<'_>, source: PathBuf) -> PyResult<Exchange> {
-        Ok(Exchange(wait(py, self.loader.exchange(self.source(vec![source])))?.into()))
+        Ok(Exchange(self.wait_aloud(py, self.loader.exchange(self.source(vec![source])))?.into()))
     }
 
     fn open_file(&self, py: Python<'_>, source: PathBuf) -> PyResult<File> {
-        Ok(File(wait(py, self.loader.open_file(source))?.into()))
+        Ok(File { file: wait(py, self.loader.open_file(source))?.into(), reading: self.reading })
     }
 
     fn list(&self, py: Python<'_>, source: PathBuf) -> PyResult<Vec<(String, Option<u64>)>> {
@@ -289,6 +305,10 @@ impl Loader {
 
     fn stats_json(&self) -> String {
         json!(self.loader.stats()).to_string()
+    }
+
+    fn read_summary_json(&self, known: Option<u64>) -> Option<(u64, String)> {
+        self.loader.read_summary(known).map(|(revision, summary)| (revision, summary.to_string()))
     }
 }
 
@@ -356,7 +376,7 @@ impl Model {
     }
 
     fn read_into(&self, py: Python<'_>, tensors: Vec<Memory>) -> PyResult<()> {
-        lend(py, tensors, |tensors| async { self.model.read_into(tensors).await.map(drop) })
+        lend(py, tensors, |tensors| async { self.model.read_into_with(tensors, self.reading).await.map(drop) })
     }
 
     fn stream(&self, names: Vec<String>) -> PyResult<Stream> {

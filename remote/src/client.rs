@@ -14,7 +14,7 @@ use crate::reply::{Refusal, origin, read_body};
 use crate::retry::Patience;
 use crate::stores::{self, Request, Store, azure, google, s3::Account};
 use crate::transport::{Transport, Wire};
-use crate::{Error, ErrorKind, Link, Meter, Place, Result};
+use crate::{Error, ErrorKind, Link, Meter, OutageAlarm, Place, Result};
 
 /// How to talk to stores. The AWS and hub settings not named here are read where their own tools read them.
 #[derive(Clone, Debug)]
@@ -39,7 +39,11 @@ pub struct Settings {
 
 /// Connections, credentials and what has been learnt about the link. Clones share them.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client {
+    shared: Arc<Shared>,
+    /// Hears of an outage that this clone's requests meet.
+    pub(crate) alarm: Option<Arc<OutageAlarm>>,
+}
 
 struct Shared {
     settings: Settings,
@@ -68,7 +72,7 @@ impl Client {
         let (transport, link) =
             (Transport::default(), Link::new(settings.max_concurrency, settings.max_bandwidth, meter));
         let (aws, google, azure) = Default::default();
-        Self(Arc::new(Shared { settings, transport, link, aws, google, azure }))
+        Self { shared: Arc::new(Shared { settings, transport, link, aws, google, azure }), alarm: None }
     }
 
     /// The place that `url` names. Sends no request.
@@ -96,29 +100,35 @@ impl Client {
 
     /// The link that this client's requests share.
     pub fn link(&self) -> &Arc<Link> {
-        &self.0.link
+        &self.shared.link
+    }
+
+    pub(crate) fn report_outage(&self, cause: &Error) {
+        if let Some(alarm) = &self.alarm {
+            alarm.raise(cause);
+        }
     }
 
     pub(crate) fn settings(&self) -> &Settings {
-        &self.0.settings
+        &self.shared.settings
     }
 
     pub(crate) async fn aws(&self) -> Result<Arc<Account>> {
-        self.0.aws.get_or_try_init(async || Account::load(self.settings()).await.map(Arc::new)).await.cloned()
+        self.shared.aws.get_or_try_init(async || Account::load(self.settings()).await.map(Arc::new)).await.cloned()
     }
 
     pub(crate) async fn google(&self) -> Result<Arc<google::Account>> {
-        self.0.google.get_or_try_init(async || google::Account::load(self.settings()).map(Arc::new)).await.cloned()
+        self.shared.google.get_or_try_init(async || google::Account::load(self.settings()).map(Arc::new)).await.cloned()
     }
 
     pub(crate) async fn azure(&self) -> Result<Arc<azure::Account>> {
-        self.0.azure.get_or_try_init(async || azure::Account::load(self.settings()).map(Arc::new)).await.cloned()
+        self.shared.azure.get_or_try_init(async || azure::Account::load(self.settings()).map(Arc::new)).await.cloned()
     }
 
     /// Sends `call` once. Replies that speak of the object's version or size (412, 416) are left to the caller.
     pub(crate) async fn send(&self, call: Call<'_>) -> Result<Response> {
         let Call { store, subject, request, headers, wait } = call;
-        let (began, wire) = (Instant::now(), Wire { transport: &self.0.transport, link: self.link(), subject });
+        let (began, wire) = (Instant::now(), Wire { transport: &self.shared.transport, link: self.link(), subject });
         let silence = async {
             match &request.write {
                 Some((_, payload)) if payload.len() > 0 => {
@@ -130,7 +140,7 @@ impl Client {
         let response = tokio::select! {
             biased;
             sent = store.exchange(wire, &request, &headers) => sent?,
-            () = silence => return Err(Error::broken(subject, &origin(&request.url), format_args!("no answer for {wait:.1?}"))),
+            () = silence => return Err(Error::silent(subject, &origin(&request.url), wait)),
         };
         let status = response.status();
         if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS {

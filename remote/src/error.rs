@@ -30,6 +30,8 @@ pub(crate) enum Retry {
     Later,
     /// No connection could be made. That is more often a wrong address than an outage.
     Unconnected,
+    /// There was no answer for some time. The store may only be slow.
+    Silent,
 }
 
 /// A failed remote operation.
@@ -66,6 +68,11 @@ impl Error {
         let message = format!("cannot reach `{subject}` at {origin}: {cause}");
         let hint = "check the endpoint and the network, then run again; what was fetched is kept";
         Self::new(ErrorKind::Unreachable, message, hint).retry(Retry::Later)
+    }
+
+    /// `origin` has sent nothing about `subject` for the time `waited`.
+    pub(crate) fn silent(subject: &str, origin: &str, waited: std::time::Duration) -> Self {
+        Self::broken(subject, origin, format_args!("no answer for {waited:.1?}")).retry(Retry::Silent)
     }
 
     pub(crate) fn changed(subject: &str, evidence: impl std::fmt::Display) -> Self {

@@ -5,11 +5,13 @@
 //! to address and sign a request and what a refusal means; retries, redirects and the checks on a reply are shared.
 //! An [`Uploader`] writes to a folder in a bucket.
 
+mod checksum;
 mod client;
 mod error;
 mod link;
 mod meter;
 mod object;
+mod outage;
 mod payload;
 mod place;
 mod reply;
@@ -21,11 +23,13 @@ mod window;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use checksum::{Algorithm, Assumption, Checksum, Published};
 pub use client::{Client, Settings};
 pub use error::{Error, ErrorKind, Result};
 pub use link::{Link, Slot, Traffic};
 pub use meter::{Meter, Operation, Reading, Span};
 pub use object::{Digest, Fetched, Object, ObjectInfo, Version};
+pub use outage::OutageAlarm;
 pub use place::{Document, Listing, Place};
 pub use reply::is_html;
 pub use upload::{Condition, Part, Put, Upload, Uploader};

@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::pin::pin;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use crc_fast::CrcAlgorithm;
 use http::header::{CONTENT_TYPE, IF_MATCH, RANGE};
 use http::{HeaderMap, HeaderValue};
 use reqwest::Response;
 use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
 use url::Url;
 
 use crate::client::Call;
@@ -18,11 +19,16 @@ use crate::error::Retry;
 use crate::reply::{compression, content_range, etag, header, origin};
 use crate::retry::Patience;
 use crate::stores::Request;
+use crate::stores::bucket::{Bucket, Dialect};
+use crate::stores::s3::checksums;
 use crate::transport::failure;
-use crate::{Error, ErrorKind, Place, Result, locked};
+use crate::{Algorithm, Checksum, Error, ErrorKind, Place, Published, Result, locked};
 
 /// How often a body's pace is looked at.
 const TICK: Duration = Duration::from_millis(50);
+
+/// No part but the last may be smaller than 5 MiB, so an object up to this size has only one.
+const SMALL: u64 = 4 << 20;
 
 /// How a gzip stream starts.
 const GZIP: &[u8] = b"\x1f\x8b\x08";
@@ -35,6 +41,15 @@ pub enum Digest {
     Sha256(String),
     /// Git's name for the bytes as a blob.
     GitBlob(String),
+}
+
+impl Digest {
+    fn checksum(&self) -> Option<Checksum> {
+        match self {
+            Self::Sha256(hex) => Checksum::from_hex(Algorithm::Sha256, hex),
+            Self::GitBlob(hex) => Checksum::from_hex(Algorithm::GitBlob, hex),
+        }
+    }
 }
 
 /// What tells one version of an object from another. The cache stores this, so its serialised form is fixed.
@@ -77,6 +92,29 @@ pub struct ObjectInfo {
     pub size: u64,
     /// The pin.
     pub version: Version,
+    /// When it was written, in seconds since 1970 by the store's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modified: Option<u64>,
+    /// The store's clock when it told of this version. `None` for a version that the cache remembers.
+    #[serde(skip)]
+    pub seen_at: Option<SystemTime>,
+    /// What came with the listing. [`Object::checksum`] may know more.
+    #[serde(skip)]
+    pub(crate) checksum: Published,
+}
+
+impl ObjectInfo {
+    /// A file that a store has just told of, with no checksum.
+    pub(crate) fn new(name: String, size: u64, version: Version, modified: Option<SystemTime>) -> Self {
+        let modified = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        let modified = modified.map(|since| since.as_secs());
+        Self { name, size, version, modified, seen_at: Some(SystemTime::now()), checksum: Published::Nothing }
+    }
+
+    /// The same version, under the path `name`.
+    pub fn named(self, name: String) -> Self {
+        Self { name, ..self }
+    }
 }
 
 /// How a fetch ended.
@@ -98,6 +136,8 @@ pub struct Object {
     shortcut: Mutex<Option<Url>>,
     /// For an unpinned object, the length and CRC of the longest start seen so far. Each new stream must repeat it.
     seen: Mutex<(u64, u64)>,
+    /// Set once there is nothing more to ask.
+    checksum: OnceCell<Published>,
 }
 
 enum Failure<E> {
@@ -114,7 +154,47 @@ impl<E> From<Error> for Failure<E> {
 impl Object {
     pub(crate) fn new(place: Place, info: ObjectInfo) -> Self {
         let one_stream = AtomicBool::new(matches!(info.version, Version::Unpinned { .. }));
-        Self { subject: place.to_string(), place, info, one_stream, shortcut: Mutex::default(), seen: Mutex::default() }
+        let checksum = OnceCell::new_with(match (&info.version, &info.checksum) {
+            (Version::Commit { digest, .. }, _) => Some(digest.checksum().into()),
+            // Nothing would tie a checksum to the version that is read.
+            (Version::Unpinned { .. } | Version::Hashed { .. }, _) => Some(Published::Nothing),
+            (_, Published::OnRequest) if info.size == 0 => Some(Published::Nothing),
+            (_, Published::OnRequest) => None,
+            (_, known) => Some(known.clone()),
+        });
+        let (shortcut, seen) = Default::default();
+        Self { subject: place.to_string(), place, info, one_stream, shortcut, seen, checksum }
+    }
+
+    /// What is known of its checksum so far.
+    pub fn checksum(&self) -> &Published {
+        self.checksum.get().unwrap_or(&Published::OnRequest)
+    }
+
+    /// Asks the store for the checksum, if that takes a request and has not been done.
+    pub async fn ask_for_checksum(&self) -> Result<&Published> {
+        let ask = || async {
+            let Some(bucket) = self.place.store.as_bucket() else { return Ok(Published::Nothing) };
+            let _slot = self.place.client.link().slot_for(0).await;
+            bucket.checksum(&self.place, &self.info).await.map(Published::from)
+        };
+        self.checksum.get_or_try_init(ask).await
+    }
+
+    /// Whether a fetch of the whole object would learn its checksum, before the first byte, with no request more.
+    pub fn fetch_tells_checksum(&self) -> bool {
+        self.teller_of_checksum().is_some()
+    }
+
+    fn teller_of_checksum(&self) -> Option<&dyn Bucket> {
+        let is_due = !self.checksum.initialized() && self.info.size <= SMALL;
+        self.place.store.as_bucket().filter(|bucket| is_due && bucket.dialect() == Dialect::S3)
+    }
+
+    /// Asks where each of the `count` parts that the object was uploaded in ends. `None` if the store does not tell.
+    pub async fn part_ends(&self, count: usize) -> Result<Option<Vec<u64>>> {
+        let Some(bucket) = self.place.store.as_bucket() else { return Ok(None) };
+        bucket.part_ends(&self.place, &self.info, count as u64).await
     }
 
     /// The version that is read.
@@ -192,12 +272,19 @@ impl Object {
         let asked = if self.is_unpinned() { 0..range.end.max(locked(&self.seen).0) } else { range.clone() };
         let mut headers = HeaderMap::new();
         let mut add = |name, value: String| headers.extend(HeaderValue::try_from(value).map(|value| (name, value)));
-        add(RANGE, format!("bytes={}-{}", asked.start, asked.end - 1));
+        // S3 sends the checksum only in a reply to a request without a range.
+        let teller = self.teller_of_checksum().filter(|_| asked == (0..self.info.size));
+        if teller.is_none() {
+            add(RANGE, format!("bytes={}-{}", asked.start, asked.end - 1));
+        }
         if let Some(tag) = self.info.version.tag() {
             add(IF_MATCH, format!("\"{tag}\""));
         }
 
-        let request = store.request(&self.place.path, Some(&self.info.version)).await?;
+        let request = match teller {
+            Some(bucket) => bucket.address(&self.place.path, None, checksums::checksum_mode(), None).await?,
+            None => store.request(&self.place.path, Some(&self.info.version)).await?,
+        };
         let home = request.url.origin();
         let shortcut = locked(&self.shortcut).clone();
         let request = shortcut.clone().map_or(request, Request::anonymous);
@@ -208,11 +295,22 @@ impl Object {
         *locked(&self.shortcut) =
             checked.as_ref().ok().map(|(_, to)| to.url().clone()).filter(|to| to.has_host() && to.origin() != home);
         match checked {
-            Ok((holds, response)) => Ok((response, holds)),
+            Ok((holds, response)) => {
+                if teller.is_some() {
+                    // If a HEAD is under way, its answer is the same.
+                    _ = self.checksum.set(checksums::of_small_object(response.headers(), self.info.size).into());
+                }
+                Ok((response, holds))
+            }
             // Signed addresses expire. Only the store's own address has the last word.
             Err(error) if shortcut.is_some() && error.retry == Retry::Never => Err(error.retry(Retry::Now)),
             Err(error) if error.kind == ErrorKind::NotFound && !matches!(self.info.version, Version::Commit { .. }) => {
                 Err(Error::changed(&self.subject, "it was deleted"))
+            }
+            // It may be only the checksum that is refused.
+            Err(error) if teller.is_some() && error.retry == Retry::Never && error.refusal.is_some() => {
+                _ = self.checksum.set(Published::Nothing);
+                Err(error.retry(Retry::Now))
             }
             Err(error) => Err(error),
         }
@@ -285,7 +383,7 @@ impl Object {
                     tick.as_mut().reset((Instant::now() + TICK).into());
                     (silence, watched) = (silence + TICK, watched + TICK);
                     if silence > stall {
-                        return Err(broken(&format!("silent for {stall:?}")).into());
+                        return Err(Error::silent(&self.subject, &origin(&url), stall).into());
                     }
                     if let Some(slow) = link.is_straggler(at - watched_from.0, link.bytes() - watched_from.2, watched, end - at) {
                         link.note_rate(at - watched_from.0, watched_from.1.elapsed());

@@ -10,9 +10,14 @@ use http::{HeaderMap, HeaderValue};
 
 use crate::client::Call;
 use crate::error::Retry;
-use crate::reply::{compression, content_range, etag, header, origin, read_body};
+use crate::reply::{compression, content_range, date, etag, header, origin, read_body};
+use crate::stores::bucket::Dialect;
+use crate::stores::s3::checksums::etag_as_md5;
 use crate::stores::{Store, bucket};
-use crate::{Client, Error, ErrorKind, Object, ObjectInfo, Result, Version, is_html, nonce};
+use crate::{
+    Algorithm, Checksum, Client, Error, ErrorKind, Object, ObjectInfo, OutageAlarm, Published, Result, Version,
+    is_html, nonce,
+};
 
 /// Enough of a file to tell it from a web page.
 const PROBE: usize = 256;
@@ -90,10 +95,25 @@ impl Place {
         Self { is_tentative: self.store.as_bucket().is_none(), ..self.clone() }
     }
 
+    /// The same place, whose requests tell `alarm` of an outage.
+    pub fn with_alarm(&self, alarm: &Arc<OutageAlarm>) -> Self {
+        let mut place = self.clone();
+        place.client.alarm = Some(alarm.clone());
+        place
+    }
+
     async fn retrying<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
+        if self.is_tentative { self.retrying_optional(attempt).await } else { self.client.retrying(attempt).await }
+    }
+
+    /// Retries a request that a server may not know. After a few answers of 500 or 502, it fails as `Unsupported`.
+    pub(crate) async fn retrying_optional<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
         let failures = AtomicU32::new(0);
         let judge = |error: Error| match error.refusal {
-            Some((500 | 502, _)) if self.is_tentative && failures.fetch_add(1, Relaxed) >= 4 => {
+            Some((500 | 502, _)) if failures.fetch_add(1, Relaxed) >= 4 => {
                 Error { kind: ErrorKind::Unsupported, ..error.retry(Retry::Never) }
             }
             _ => error,
@@ -137,11 +157,11 @@ impl Place {
                 let listed = folder.list().await?.unwrap_or_default().files.into_iter().find(|info| info.name == last);
                 let message = format!("`{file}` was not found{}", file.whereabouts());
                 let missing = || Error::new(ErrorKind::NotFound, message, "check the URL");
-                listed.map(|info| (info.size, info.version)).ok_or_else(missing)
+                listed.ok_or_else(missing)
             }
             None => self.retrying(|| file.probe()).await,
         };
-        found.map(|(size, version)| ObjectInfo { name: name.into(), size, version })
+        found.map(|info| info.named(name.into()))
     }
 
     /// Reads whichever version of the file `name` is there, up to about `limit` bytes.
@@ -167,7 +187,7 @@ impl Place {
     }
 
     /// Learns size and version from a ranged GET, which works where HEAD is forbidden, as on presigned URLs.
-    async fn probe(&self) -> Result<(u64, Version)> {
+    async fn probe(&self) -> Result<ObjectInfo> {
         let (client, store, subject) = (&self.client, &*self.store, &self.to_string());
         let request = store.request(&self.path, None).await?;
         let headers = HeaderMap::from_iter(HeaderValue::try_from(format!("bytes=0-{}", PROBE - 1)).map(|v| (RANGE, v)));
@@ -197,7 +217,18 @@ impl Place {
             Some(tag) => Version::Etag(tag.into()),
             None => Version::unpinned(header(&headers, ETAG).or(header(&headers, LAST_MODIFIED)).unwrap_or_default()),
         };
-        Ok((size.unwrap_or(start.len() as u64), version))
+        let modified = header(&headers, LAST_MODIFIED).and_then(|text| httpdate::parse_http_date(text).ok());
+        let info = ObjectInfo::new(String::new(), size.unwrap_or(start.len() as u64), version, modified);
+        Ok(ObjectInfo { seen_at: Some(date(&headers)), checksum: self.checksum_in(&headers), ..info })
+    }
+
+    /// What a reply with a range says of the whole object's checksum. A web address may be a presigned one.
+    fn checksum_in(&self, reply: &HeaderMap) -> Published {
+        if self.store.as_bucket().is_some_and(|bucket| bucket.dialect() != Dialect::Azure) {
+            return Published::OnRequest;
+        }
+        let azure = header(reply, "x-ms-blob-content-md5").and_then(|text| Checksum::from_base64(Algorithm::Md5, text));
+        azure.or_else(|| etag_as_md5(reply)).into()
     }
 }
 

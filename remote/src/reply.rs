@@ -1,9 +1,10 @@
 //! Reading what a server sent: headers, small bodies and refusals.
 
 use std::ops::Range;
+use std::time::SystemTime;
 
 use http::HeaderMap;
-use http::header::{AsHeaderName, CONTENT_ENCODING, CONTENT_RANGE, ETAG, IF_MATCH, RANGE};
+use http::header::{AsHeaderName, CONTENT_ENCODING, CONTENT_RANGE, DATE, ETAG, IF_MATCH, RANGE};
 use reqwest::{Response, ResponseBuilderExt};
 use url::Url;
 
@@ -18,6 +19,11 @@ pub(crate) fn origin(url: &Url) -> String {
 
 pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
+}
+
+/// The store's clock when it sent a reply, or else ours.
+pub(crate) fn date(headers: &HeaderMap) -> SystemTime {
+    header(headers, DATE).and_then(|text| httpdate::parse_http_date(text).ok()).unwrap_or_else(SystemTime::now)
 }
 
 /// An ETag without its quotes, unless it is weak and so says nothing about bytes.
@@ -84,7 +90,7 @@ pub(crate) async fn read_body(reply: &mut Response, enough: usize, subject: &str
             Ok(Ok(Some(chunk))) => body.extend_from_slice(&chunk),
             Ok(Ok(None)) => break,
             Ok(Err(error)) => return Err(failure(subject, reply.url(), error)),
-            Err(_) => return Err(Error::broken(subject, &origin(reply.url()), format_args!("silent for {stall:?}"))),
+            Err(_) => return Err(Error::silent(subject, &origin(reply.url()), stall)),
         }
     }
     Ok(body)

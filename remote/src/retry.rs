@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::error::Retry;
+use crate::outage::FAILING_FOR;
 use crate::{Client, Error, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -12,15 +13,17 @@ pub(crate) struct Patience<'a> {
     client: &'a Client,
     since: Instant,
     failures: u32,
+    /// When the first failure since the last progress came, not counting silence.
+    failing_since: Option<Instant>,
 }
 
 impl<'a> Patience<'a> {
     pub fn new(client: &'a Client) -> Self {
-        Self { client, since: Instant::now(), failures: 0 }
+        Self { client, since: Instant::now(), failures: 0, failing_since: None }
     }
 
     pub fn note_progress(&mut self) {
-        (self.since, self.failures) = (Instant::now(), 0);
+        *self = Self::new(self.client);
     }
 
     /// Failed attempts since the last progress.
@@ -45,12 +48,36 @@ impl<'a> Patience<'a> {
         tracing::debug!("retrying: {error}");
         // The first retry of a broken connection, or after a mend, has nothing to wait for.
         let free = if error.retry == Retry::Now { 3 } else { u32::from(error.kind != crate::ErrorKind::Throttled) };
-        if let Some(doublings) = self.failures.checked_sub(free) {
-            let pause = (FIRST_PAUSE * (1 << doublings.min(10))).min(LONGEST_PAUSE);
-            tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0).min(budget - waited)).await;
+        let pause = self.failures.checked_sub(free).map_or(Duration::ZERO, |doublings| {
+            let longest = (FIRST_PAUSE * (1 << doublings.min(10))).min(LONGEST_PAUSE);
+            longest.mul_f64(0.5 + fastrand::f64() / 2.0).min(budget - waited)
+        });
+        let next_try = Instant::now() + pause;
+        if let Some(down_at) = self.counts_as_down_at(&error).filter(|time| *time <= next_try) {
+            sleep_until(down_at).await;
+            self.client.report_outage(&error);
         }
+        sleep_until(next_try).await;
         self.failures += 1;
         link.note_retry();
         Ok(())
+    }
+
+    /// When the store counts as down, unless an attempt succeeds before then.
+    fn counts_as_down_at(&mut self, error: &Error) -> Option<Instant> {
+        match error.retry {
+            Retry::Never | Retry::Now => None,
+            Retry::Silent => Some(self.since + self.client.settings().stall_timeout),
+            Retry::Later | Retry::Unconnected => {
+                Some(*self.failing_since.get_or_insert_with(Instant::now) + FAILING_FOR)
+            }
+        }
+    }
+}
+
+/// Unlike a timer, this does not wait for the next tick if `time` has passed.
+async fn sleep_until(time: Instant) {
+    if time > Instant::now() {
+        tokio::time::sleep_until(time.into()).await;
     }
 }

@@ -151,11 +151,11 @@ impl Destination {
         reopened.map_err(|error| unsupported(&format!("direct I/O does not work: {error}"), "use the nogds backend"))
     }
 
-    /// Chooses for a file that is whole on local disk. The cache's are not `in_place`. Can take long.
-    pub fn choose(&self, file: &File, path: &Path, in_place: bool) -> Choice {
+    /// Chooses for a file that is whole on local disk. Under `auto`, it must be one that has no checksums. Can take long.
+    pub fn choose(&self, file: &File, path: &Path) -> Choice {
         let (backend, reason) = match self.options.backend {
             Backend::NoGds | Backend::Unified => return Choice::NoGds(ASKED_FOR),
-            Backend::Auto if in_place && self.usrbio_mount(path).is_some() => (Backend::ThreeFs, "on a 3FS mount"),
+            Backend::Auto if self.usrbio_mount(path).is_some() => (Backend::ThreeFs, "on a 3FS mount"),
             Backend::Auto if self.uplink.is_none() => return Choice::NoGds("the fastest way to host memory"),
             Backend::Auto if !self.may_use_gds() => return Choice::NoGds("the settings rule GDS out"),
             Backend::Auto if self.options.direct_io == DirectIo::Auto && nogds::is_mostly_resident(file) => {

@@ -9,10 +9,11 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use mega_cache::BLOCK_SIZE;
+use mega_cache::{BLOCK_SIZE, Pooled};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::{Target, scatter};
+use crate::context::Context;
 use crate::ranges::length;
 use crate::stats::Meters;
 use crate::{DirectIo, os};
@@ -29,7 +30,7 @@ pub(crate) const SCRATCH: u64 = BLOCK_SIZE;
 pub(crate) struct Reader {
     mode: DirectIo,
     meters: Arc<Meters>,
-    direct: OnceLock<io::Result<Arc<File>>>,
+    direct: Pooled<File>,
     /// Never touched: it is there to ask which pages are resident.
     map: OnceLock<Option<MmapRaw>>,
     direct_failed: AtomicBool,
@@ -64,8 +65,14 @@ pub(crate) enum Failure {
 }
 
 impl Reader {
-    pub fn new(mode: DirectIo, meters: Arc<Meters>) -> Self {
-        Self { mode, meters, direct: OnceLock::new(), map: OnceLock::new(), direct_failed: AtomicBool::new(false) }
+    pub fn new(context: &Context) -> Self {
+        Self {
+            mode: context.options.direct_io,
+            meters: context.meters.clone(),
+            direct: Pooled::new(context.cache.descriptors(), 1),
+            map: OnceLock::new(),
+            direct_failed: AtomicBool::new(false),
+        }
     }
 
     /// Reads `range`, which lies in one block and covers `targets`, and shows all its bytes to `see`, in order.
@@ -100,12 +107,12 @@ impl Reader {
     /// The direct read that [`Reader::read`] would make for `range`, which starts on a sector.
     pub fn as_direct(&self, file: &File, range: Range<u64>) -> Option<Direct> {
         let direct = (self.may_go_direct() && self.is_on_disk(file, &range)).then(|| self.direct(file))?;
-        Some(Direct { file: direct.ok()?.clone(), range })
+        Some(Direct { file: direct.ok()?, range })
     }
 
     /// Whether `read` is this reader's, and of `range`.
     pub fn has_planned(&self, read: &Direct, range: &Range<u64>) -> bool {
-        read.range == *range && matches!(self.direct.get(), Some(Ok(direct)) if Arc::ptr_eq(direct, &read.file))
+        read.range == *range && self.direct.holds(&read.file)
     }
 
     /// What follows a direct read of `bytes` at `start`.
@@ -128,16 +135,16 @@ impl Reader {
         self.mode == DirectIo::On || map().is_some_and(|map| !os::is_resident(file, map, page))
     }
 
-    fn direct(&self, file: &File) -> Result<&Arc<File>, &io::Error> {
-        self.direct.get_or_init(|| os::reopen_direct(file, false).map(Arc::new)).as_ref()
+    fn direct(&self, file: &File) -> io::Result<Arc<File>> {
+        self.direct.get(|| os::reopen_direct(file, false))
     }
 
     fn read_direct<'a>(&self, file: &File, range: &Range<u64>, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
-        let direct = self.direct(file).map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+        let direct = self.direct(file)?;
         let start = range.start / SECTOR * SECTOR;
         let (skip, needed) = ((range.start - start) as usize, (range.end - start) as usize);
         let into = &mut scratch[..needed.next_multiple_of(SECTOR as usize)];
-        self.meters.disk_reads.attempt(needed, || read_at_least(direct, into, start, needed))?;
+        self.meters.disk_reads.attempt(needed, || read_at_least(&direct, into, start, needed))?;
         Ok(&scratch[skip..needed])
     }
 }

@@ -45,6 +45,9 @@ pub(super) struct Common {
     /// Send no credentials
     #[arg(long, global = true)]
     anonymous: bool,
+    /// Fail, rather than use a cached version that the store has not confirmed as the latest
+    #[arg(long, global = true)]
+    no_stale: bool,
     /// Read a local source through the cache, for a slow mount such as NFS or FUSE
     #[arg(long, global = true)]
     cache_local: bool,
@@ -272,9 +275,12 @@ pub(super) struct Run {
 
 #[derive(Args)]
 pub(super) struct Fetching {
-    /// Read what is cached already, and fetch again what is damaged
-    #[arg(long)]
+    /// Read what is cached already, and fetch again what is damaged (the default)
+    #[arg(long, overrides_with = "no_verify")]
     verify: bool,
+    /// Hand cached files over on their size and time, without reading them
+    #[arg(long, overrides_with = "verify")]
+    no_verify: bool,
     /// Keep it from eviction afterwards
     #[arg(long)]
     pin: bool,
@@ -285,7 +291,7 @@ pub(super) struct Fetching {
 
 impl Fetching {
     pub fn options(&self) -> PrefetchOptions {
-        PrefetchOptions { verify: self.verify, pin: self.pin, ..PrefetchOptions::default() }
+        PrefetchOptions { verify: self.verify || !self.no_verify, pin: self.pin, ..PrefetchOptions::default() }
     }
 }
 
@@ -302,6 +308,7 @@ impl Cli {
         }
         options.direct_io = self.common.direct_io.unwrap_or(options.direct_io);
         options.requester_pays |= self.common.requester_pays;
+        options.no_stale |= self.common.no_stale;
         options.trace = self.common.trace.is_some();
         options.cache_local |= self.common.cache_local;
         options.tuning.debug_log |= self.common.verbose;

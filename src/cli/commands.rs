@@ -12,8 +12,8 @@ use super::list::{self, Wanted};
 use crate::error::{printable, size, some_of};
 use crate::runtime::{Process, all, blocking};
 use crate::{
-    Backend, Chooser, ConvertOptions, Device, Error, GdsMode, Loader, Model, Pattern, ReadOptions, Result, Route,
-    Stage, Stats, Tensor, TensorInfo, block_on, os,
+    Backend, CheckedBy, Chooser, ConvertOptions, Device, Error, GdsMode, HeldFolder, Loader, Model, Pattern,
+    ReadOptions, Result, Route, Stage, Stats, Tensor, TensorInfo, block_on, os,
 };
 
 /// A result, for programs and for people.
@@ -70,6 +70,7 @@ impl Session<'_> {
             tensor["sha256"] = digest.into();
         }
         let checks = if loaded.verified { "verified" } else { "not verified" };
+        let stale = if loaded.stale { ", stale" } else { "" };
         let files: Vec<_> = loaded.routes.iter().map(|route| route.file.clone()).collect();
         let (what, backend, device) = (contents(&infos, &files), loaded.backend.to_string(), options.device);
         let how = match loaded.routes.iter().find_map(|route| route.gds_mode) {
@@ -79,11 +80,18 @@ impl Session<'_> {
             }
             _ => backend.clone(),
         };
-        text += &format!("loaded {what} to {device} in {:.2} s ({how}, {checks})\n{}", stats.seconds, traffic(&stats));
+        text += &format!(
+            "loaded {what} to {device} in {:.2} s ({how}, {checks}{stale})\n{}",
+            stats.seconds,
+            traffic(&stats)
+        );
         text += &bottleneck(&stats, device);
-        let (verified, routes): (_, Vec<_>) = (loaded.verified, loaded.routes.iter().map(describe_route).collect());
-        let json =
-            json!({"backend": backend, "verified": verified, "routes": routes, "tensors": tensors, "stats": stats});
+        text += advice_on_checks(&loaded.routes, arguments);
+        let routes: Vec<_> = loaded.routes.iter().map(Route::to_json).collect();
+        let json = json!({
+            "backend": backend, "verified": loaded.verified, "stale": loaded.stale, "routes": routes, "tensors": tensors,
+            "stats": stats,
+        });
         Ok(Report { json, text })
     }
 
@@ -99,9 +107,9 @@ impl Session<'_> {
         let (mut models, mut text, mut held) = (Vec::new(), String::new(), Vec::new());
         for model in wanted {
             let folder = self.console.watch(self.loader.hold(model.source(), arguments.options()))?;
-            let folder = held.push_mut(folder).path();
-            models.push(json!({"source": model.shown(), "path": folder.to_string_lossy()}));
-            text += &format!("{}\n", folder.display());
+            models.push(describe_folder(&model, &folder));
+            text += &format!("{}\n", folder.path().display());
+            held.push(folder);
         }
         Ok(Report { json: json!({"models": models, "stats": self.loader.stats()}), text })
     }
@@ -136,7 +144,8 @@ impl Session<'_> {
         text += &format!("\n{}\n", contents(&infos, &files));
         let (tensors, stats) = (describe(&infos), self.loader.stats());
         let json = json!({
-            "backend": null, "verified": false, "tensors": tensors, "metadata": metadata, "stats": stats,
+            "backend": null, "verified": false, "stale": model.is_stale(), "tensors": tensors, "metadata": metadata,
+            "stats": stats,
         });
         Ok(Report { json, text })
     }
@@ -158,9 +167,22 @@ impl Session<'_> {
     }
 }
 
-fn describe_route(route: &Route) -> Value {
-    let mode = route.gds_mode.map(|mode| format!("{mode:?}").to_lowercase());
-    json!({"file": route.file, "backend": route.backend.to_string(), "reason": route.reason, "gds_mode": mode})
+pub(super) fn describe_folder(model: &Wanted, folder: &HeldFolder) -> Value {
+    json!({"source": model.shown(), "path": folder.path().to_string_lossy(), "stale": folder.is_stale()})
+}
+
+/// What would make a load verified.
+fn advice_on_checks(routes: &[Route], arguments: &Load) -> &'static str {
+    match routes.iter().find(|route| route.checked_by == CheckedBy::None) {
+        None => "",
+        Some(route) if !arguments.verify && !matches!(route.backend, Backend::NoGds | Backend::Unified) => {
+            "this backend checks nothing; --verify checks the files first\n"
+        }
+        Some(_) if !arguments.verify && !arguments.include.is_empty() => {
+            "no checksum covers these parts; `mega manifest` adds ones that do, and --verify reads the whole files\n"
+        }
+        Some(_) => "the source has no checksums to compare with; `mega manifest` or `mega push` adds them\n",
+    }
 }
 
 fn digests(tensors: Vec<Tensor>) -> Result<Vec<String>> {

@@ -64,8 +64,10 @@ impl Console {
     }
 
     pub fn show_warnings(&self) {
-        for warning in self.loader.take_warnings() {
-            let show = || say(&format!("warning: {warning}"));
+        let announcements = self.loader.take_announcements().into_iter().map(|text| format!("mega: {text}"));
+        for line in announcements.chain(self.loader.take_warnings().into_iter().map(|text| format!("warning: {text}")))
+        {
+            let show = || say(&line);
             self.bar.as_ref().map_or_else(show, |bar| bar.suspend(show));
         }
     }

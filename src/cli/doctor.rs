@@ -196,7 +196,7 @@ fn examine_backends(checks: &mut Checks, context: &Context, sample: Option<&Samp
 fn try_backend(destination: &Destination, backend: Backend, sample: Option<&Sample>) -> Result<&'static str> {
     let mut filling = Filling::new(destination.allocate(&[SECTOR])?.remove(0));
     let mut targets = vec![Target { offset: 0, window: filling.window() }];
-    let choice = sample.map(|sample| (destination.choose(&sample.file, &sample.path, true), sample.path.clone()));
+    let choice = sample.map(|sample| (destination.choose(&sample.file, &sample.path), sample.path.clone()));
     match (choice, &destination.uplink) {
         (Some((Choice::Unusable(_, error), _)), _) => return Err(error),
         (Some((Choice::Driver(_, engine, file, _), path)), _) => {

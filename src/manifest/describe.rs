@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use mega_cache::{BLOCK_SIZE, Crc};
+use mega_remote::{Assumption, Checksum};
 use sha2::{Digest, Sha256};
 use twox_hash::XxHash3_128;
 
@@ -11,7 +12,7 @@ use super::{ChunkHash, Hash, Sha, Sums};
 use crate::Result;
 use crate::formats::{Edges, Header, parse_header};
 use crate::runtime::blocking;
-use crate::transfer::{ModelFile, scan};
+use crate::transfer::{Block, FileHasher, ModelFile, published_checksum, scan, scan_twice, with_true_parts};
 
 pub(crate) struct Described {
     pub sums: Sums,
@@ -68,20 +69,66 @@ fn header_ranges(mut edges: Edges, header: &Header) -> Vec<(u64, u64, Sha)> {
     edges.parts().map(|(offset, bytes)| (offset, bytes.len() as u64, Sha::of(bytes))).collect()
 }
 
+/// All that is computed of a file as it goes by.
+struct Hashes {
+    whole: Sha256,
+    chunker: Chunker,
+    blocks: Vec<Sha>,
+    crcs: Vec<u32>,
+    /// For the store's checksum.
+    published: Option<FileHasher>,
+}
+
+impl Hashes {
+    fn new(file: &ModelFile, header: Option<&Header>, checksum: Option<&Checksum>) -> Self {
+        let chunker = Chunker::new(chunk_sizes(file.size, header));
+        let published = checksum.map(|checksum| FileHasher::new(checksum, file.size));
+        Self { whole: Sha256::new(), chunker, blocks: Vec::new(), crcs: Vec::new(), published }
+    }
+
+    fn take(&mut self, block: &Block) {
+        self.whole.update(&*block.bytes);
+        self.chunker.take(&block.bytes);
+        self.blocks.push(block.sha256);
+        self.crcs.push(Crc::of(&block.bytes));
+        if let Some(hasher) = &mut self.published {
+            hasher.update(&block.bytes);
+        }
+    }
+
+    fn matches_store(&mut self) -> bool {
+        self.published.take().is_some_and(FileHasher::matches)
+    }
+}
+
+/// Every node will hold the file to these hashes, so they must not be of bytes that were damaged on the way.
+async fn hash(file: &Arc<ModelFile>, header: Option<&Header>, is_counted: bool) -> Result<Hashes> {
+    let start = |checksum| Hashes::new(file, header, checksum);
+    if file.info().is_none() {
+        return scan(file, is_counted, start(None), Hashes::take).await;
+    }
+    let Some(checksum) = published_checksum(file).await? else {
+        return scan_twice(file, is_counted, start(None), Hashes::take).await;
+    };
+    let mut hashes = scan(file, is_counted, start(Some(&checksum)), Hashes::take).await?;
+    if hashes.matches_store() {
+        return Ok(hashes);
+    }
+    let corrected = with_true_parts(file, &checksum).await?;
+    let mut hashes = scan_twice(file, false, start(corrected.as_ref().or(Some(&checksum))), Hashes::take).await?;
+    if hashes.matches_store() || checksum.assumption == Some(Assumption::EtagIsMd5) {
+        return Ok(hashes);
+    }
+    Err(file.reject("it does not match the checksum that its store has"))
+}
+
 /// Reads `file` at its source. `header` is its own, if it is a weight file.
 pub(crate) async fn describe(
     file: &Arc<ModelFile>,
     header: Option<Arc<Header>>,
     is_counted: bool,
 ) -> Result<Described> {
-    let state = (Sha256::new(), Chunker::new(chunk_sizes(file.size, header.as_deref())), Vec::new(), Vec::new());
-    let (whole, chunker, blocks, crcs) = scan(file, is_counted, state, |(whole, chunker, blocks, crcs), block| {
-        whole.update(&*block.bytes);
-        chunker.take(&block.bytes);
-        blocks.push(block.sha256);
-        crcs.push(Crc::of(&block.bytes));
-    })
-    .await?;
+    let Hashes { whole, chunker, blocks, crcs, .. } = hash(file, header.as_deref(), is_counted).await?;
     let parsed = file.edges().cloned().zip(header);
     let header = blocking(|| parsed.map(|(edges, header)| header_ranges(edges, &header)).unwrap_or_default()).await;
     let sums = Sums {

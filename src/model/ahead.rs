@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use super::pin::Pinned;
 use super::{Loaded, Model, Need, ReadOptions, Source};
 use crate::context::Context;
-use crate::runtime::Task;
-use crate::transfer::ModelFile;
+use crate::runtime::{Task, locked};
+use crate::transfer::{ModelFile, Verdict};
 use crate::{Backend, Device, Result};
 
 /// Readers stop after the block that they are at, unless the disk hangs.
@@ -102,6 +102,9 @@ impl Ahead {
         let is_same = |(a, b): (&Arc<ModelFile>, &Arc<ModelFile>)| {
             (&a.name, &a.key, a.entry_key(), a.sums().is_some()) == (&b.name, &b.key, b.entry_key(), b.sums().is_some())
                 && b.check_not_rejected().is_ok()
+                // The guess cannot ask the store for a checksum, so it checks only what has passed before.
+                && !b.is_due_for_check()
+                && (a.is_due_for_check() || a.verifier.has_passed() == b.verifier.has_passed())
         };
         self.guess.0.pins[0].files.is_pipeline == model.0.pins[0].files.is_pipeline
             && guessed.len() == real.len()
@@ -113,7 +116,11 @@ impl Ahead {
         if self.is_of(&model)
             && let Some(loaded) = self.adopt(&model.0.context).await
         {
-            return model.confirm(false).await.map(|()| Some(loaded));
+            model.confirm(false).await?;
+            for route in &loaded.routes {
+                locked(&model.0.context.reads).note(route, Verdict::Final(route.checked_by));
+            }
+            return Ok(Some(Loaded { stale: model.is_stale(), ..loaded }));
         }
         // Its memory and its room in the cache may be needed for the real one.
         let files: Vec<_> = self.guess.weights().iter().map(Arc::downgrade).collect();

@@ -111,8 +111,8 @@ impl Model {
         let mut outcome = Outcome::default();
         outcome.fetched = report.fetched;
         for shard in shards {
-            let (file, reason) = (self.0.shards[shard].file.label.clone(), "put together on the host".into());
-            outcome.note(shard, Route { file, backend: Backend::NoGds, reason, gds_mode: None }, !report.unverified);
+            let route = Route::new(&self.0.shards[shard].file.label, Backend::NoGds, "put together on the host");
+            outcome.note(shard, route, true);
         }
         let proven: Vec<_> = outcome.routes.keys().filter(|shard| outcome.can_skip_checks(self, **shard)).collect();
         let wanted = |work: &Work| !proven.contains(&&work.assembly.pick.shard);

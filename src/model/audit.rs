@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::block_range;
+use mega_remote::{Assumption, Checksum};
 use serde::Serialize;
 
 use super::folder::Folder;
@@ -19,7 +20,7 @@ use crate::formats::Header;
 use crate::manifest::{Chunker, Manifest, Sums, placed};
 use crate::ranges::{merge, touches};
 use crate::runtime::all;
-use crate::transfer::{DigestCheck, ModelFile, TRIES, files_at_once, scan};
+use crate::transfer::{FileHasher, ModelFile, TRIES, files_at_once, published_checksum, scan, with_true_parts};
 use crate::{Error, ErrorKind, Result};
 
 /// What was found of a source.
@@ -139,8 +140,10 @@ async fn check(
         header => header.unwrap_or_default(),
     };
     let finding = match finding {
-        None if !file.has_digest() && !header.as_deref().is_some_and(has_checks) => return Ok(None),
-        None => against_itself(&file, header.clone()).await?,
+        None => match published_checksum(&file).await? {
+            None if !header.as_deref().is_some_and(has_checks) => return Ok(None),
+            checksum => against_itself(&file, header.clone(), checksum).await?,
+        },
         found => found,
     };
     let Some((problem, ranges)) = finding else { return Ok(Some(None)) };
@@ -175,11 +178,18 @@ async fn against_manifest(file: &Arc<ModelFile>, sums: &Sums) -> Result<Option<F
     Ok(Some((problem, differing.map(|((range, _), _)| range).filter(is_in_bad).collect())))
 }
 
-/// Against the file's own checksums and the hub's hash. What fails only in some reads was damaged on the way.
-async fn against_itself(file: &Arc<ModelFile>, header: Option<Arc<Header>>) -> Result<Option<Finding>> {
+/// Against the file's own checksums, and its store's or the hub's. What fails only in some reads was damaged on the way.
+async fn against_itself(
+    file: &Arc<ModelFile>,
+    header: Option<Arc<Header>>,
+    mut checksum: Option<Checksum>,
+) -> Result<Option<Finding>> {
     let mut lasting: Option<Vec<Option<usize>>> = None;
     for round in 0..if file.info().is_some() { 3 } else { 1 } {
-        let state = (header.clone().map(Pass::new), DigestCheck::new(file));
+        if let Some(assumed) = checksum.as_ref().filter(|_| round == 1) {
+            checksum = with_true_parts(file, assumed).await?.or(checksum);
+        }
+        let state = (header.clone().map(Pass::new), checksum.as_ref().map(|it| FileHasher::new(it, file.size)));
         let (pass, digest) = scan(file, round == 0, state, |(pass, digest), block| {
             pass.iter_mut().for_each(|pass| pass.take(block.range.clone(), &block.bytes));
             digest.iter_mut().for_each(|digest| digest.update(&block.bytes));
@@ -189,7 +199,7 @@ async fn against_itself(file: &Arc<ModelFile>, header: Option<Arc<Header>>) -> R
             Some(pass) => pass.finish(file).await?.0,
             None => Vec::new(),
         };
-        failed.extend(digest.is_some_and(|digest| !digest.passes()).then_some(None));
+        failed.extend(digest.is_some_and(|digest| !digest.matches()).then_some(None));
         failed.retain(|subject| lasting.as_ref().is_none_or(|earlier| earlier.contains(subject)));
         if lasting.insert(failed).is_empty() {
             return Ok(None);
@@ -197,7 +207,10 @@ async fn against_itself(file: &Arc<ModelFile>, header: Option<Arc<Header>>) -> R
     }
     let extents = lasting.into_iter().flatten().flatten();
     let ranges = extents.filter_map(|extent| Some(header.as_ref()?.extents[extent].range.clone()));
-    Ok(Some(("fails its checksums".into(), ranges.collect())))
+    let ranges: Vec<_> = ranges.collect();
+    let is_doubtful = ranges.is_empty() && checksum.is_some_and(|it| it.assumption == Some(Assumption::EtagIsMd5));
+    let problem = if is_doubtful { "does not match its ETag, which looks like an MD5" } else { "fails its checksums" };
+    Ok(Some((problem.into(), ranges)))
 }
 
 impl Place {

@@ -66,8 +66,8 @@ impl Model {
                         memories[*place] =
                             Some(if let Some(gpu) = gpu { Memory::shared_with(gpu, view) } else { Memory::Host(view) });
                     }
-                    let reason = if demanded { ASKED_FOR } else { "borrowed" }.into();
-                    outcome.note(shard, Route { file: file.label.clone(), backend, reason, gds_mode: None }, false);
+                    let reason = if demanded { ASKED_FOR } else { "borrowed" };
+                    outcome.note(shard, Route::new(&file.label, backend, reason), false);
                 }
             }
         }

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use mega_cache::{Crc, Entry, Fill, blocks_of};
 use tokio::sync::OnceCell;
@@ -18,7 +18,7 @@ use super::shard::Shard;
 use super::{Model, ReadOptions};
 use crate::formats::Header;
 use crate::runtime::{all, blocking, locked};
-use crate::transfer::{self, Goal, Plan, Proof};
+use crate::transfer::{self, Goal, Plan, Proof, Recheck};
 use crate::{Error, Result, os};
 
 pub(super) const BAD_CHECKSUM: &str = "fails its checksum";
@@ -35,6 +35,8 @@ pub(super) struct Checks {
     audited: OnceCell<()>,
     /// Whether a proof has ever been lost, so that those two no longer show that there is one.
     is_doubted: AtomicBool,
+    /// Why the cache's copy could not be checked or repaired, if that has happened.
+    cache_failure: OnceLock<Error>,
 }
 
 impl Checks {
@@ -42,11 +44,12 @@ impl Checks {
         Self {
             summed: header.extents.iter().filter(|extent| is_summed(extent)).count(),
             is_wide: header.has_wide_checks(),
-            proof: Proof::new(transfer::CHECKSUMS),
+            proof: Proof::default(),
             passed: Mutex::default(),
             proven: OnceCell::new(),
             audited: OnceCell::new(),
             is_doubted: AtomicBool::new(false),
+            cache_failure: OnceLock::new(),
         }
     }
 }
@@ -70,6 +73,11 @@ impl Shard {
     pub fn doubt(&self) {
         self.checks.proof.set(Vec::new(), self.file.entry().as_deref());
         self.checks.is_doubted.store(true, Relaxed);
+    }
+
+    /// If this is set, a check has gone round the cache, whose copy must then be read only by paths that check it.
+    pub fn cache_failure(&self) -> Option<&Error> {
+        self.checks.cache_failure.get()
     }
 
     pub fn failure(&self, extent: usize) -> Error {
@@ -107,22 +115,41 @@ impl Shard {
         Ok(fetched)
     }
 
-    /// Caches the file, which checks the hub's hash of it, and checks its own checksums. Returns whether it fetched.
+    /// Caches the file, which compares it with its published checksum, and checks its own. Returns whether it fetched.
     /// With `audit`, the file or the cache's copy is read whatever is known of it.
     async fn check(&self, audit: bool) -> Result<bool> {
-        let (context, is_remote, mut fetched) = (&self.file.context, self.file.info().is_some(), false);
-        let is_due = audit || !self.has_proof() || self.file.awaits_digest();
-        if if is_remote { is_due } else { audit && self.file.sums().is_some() } {
-            let plan = if self.file.is_on_disk() { Plan::whole(&self.file).quietly() } else { Plan::whole(&self.file) };
-            match transfer::run(context, vec![plan], Goal::Cache { verify: audit }).await {
-                Err(error) if transfer::is_cache_failure(&error) => context.warn_uncached(&error),
-                report => fetched = report?.fetched,
-            }
+        let (file, mut fetched) = (&self.file, false);
+        let is_remote = file.info().is_some();
+        let needs_transfer = match is_remote {
+            true => audit || !self.has_proof() || file.awaits_check(),
+            false => audit && file.sums().is_some(),
+        };
+        if needs_transfer {
+            let plan = if file.is_on_disk() { Plan::whole(file).quietly() } else { Plan::whole(file) };
+            let recheck = if audit { Recheck::All } else { Recheck::Unsealed };
+            fetched = match transfer::run(&file.context, vec![plan], Goal::Cache(recheck)).await {
+                Err(error) if is_remote && transfer::is_cache_failure(&error) => {
+                    file.context.warn_uncached(&error);
+                    self.checks.cache_failure.get_or_init(|| error);
+                    audit && self.check_past_cache().await?
+                }
+                report => report?.fetched,
+            };
         }
         if self.has_checks() && (!self.is_proven() || audit && !is_remote) {
             fetched |= self.pass().await?;
         }
         Ok(fetched)
+    }
+
+    /// Compares the file with its manifest or its published checksum, keeping nothing. Returns whether it may have fetched.
+    async fn check_past_cache(&self) -> Result<bool> {
+        if self.file.sums().is_some() {
+            transfer::run(&self.file.context, vec![Plan::whole(&self.file).quietly()], Goal::Memory).await?;
+        } else {
+            transfer::compare_at_source(&self.file).await?;
+        }
+        Ok(true)
     }
 
     /// Reads the file from front to back, and checks every checksum. Returns whether it fetched.
@@ -161,8 +188,8 @@ fn digest_of_blocks(entry: &Entry, fills: &[Fill], range: &Range<u64>) -> Option
 }
 
 impl Model {
-    /// Checks every weight file against all that is on record for it: its own checksums, a manifest, the hub's hash,
-    /// and the cache's CRCs. Each call reads them anew. What is damaged only in the cache is fetched again.
+    /// Checks every weight file against all that is on record for it: its own checksums, a manifest, the hub's or the
+    /// store's checksum, and the cache's CRCs. Each call reads them anew. What is damaged only in the cache is fetched again.
     pub async fn verify(&self) -> Result<()> {
         let model = self.clone();
         let work = async move {
@@ -191,7 +218,8 @@ impl Model {
         let needs_proof = |(shard, places): &(usize, Vec<usize>)| {
             let shard = &self.0.shards[*shard];
             let is_remote = shard.file.info().is_some();
-            // The hub's hash is checked on the way only where one transfer takes all of the file.
+            // Any checksum of a whole file is compared once its last block has been read. The hub's is worth comparing
+            // before the first tensor is handed out, since it would take a second pass anyway.
             let is_divided = || {
                 piecemeal
                     || places.iter().any(|place| self.locate(&requests[*place]).is_none())
@@ -200,7 +228,7 @@ impl Model {
             let is_due = || {
                 shard.checks.is_wide && (is_remote || !is_unseen)
                     || is_remote && is_unseen && shard.has_checks()
-                    || shard.file.awaits_digest() && is_divided()
+                    || shard.file.has_digest() && shard.file.awaits_check() && is_divided()
             };
             options.verify || settings.trusted_roots.is_some() || self.wants_all(requests, places) && is_due()
         };

@@ -26,6 +26,10 @@ fn records() -> Key {
     Key::of(["lists"])
 }
 
+fn key_of(pins: &[Pinned]) -> Key {
+    version_key(&Vec::from_iter(pins.iter().flat_map(|pin| pin.files.needed(Need::Weights))))
+}
+
 impl Company {
     /// `None` for a single source. Unless `pins` are known to belong together, each is made to look at its source again.
     pub fn of(context: &Arc<Context>, pins: &mut [Pinned]) -> Result<Option<Self>> {
@@ -33,9 +37,7 @@ impl Company {
             return Ok(None);
         }
         check_commits(pins)?;
-        let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.needed(Need::Weights)).collect();
-        let (key, all_local) = (version_key(&files), files.iter().all(|file| file.info().is_none()));
-        let is_recorded = all_local || context.cache.record(&records(), &key).is_some();
+        let is_recorded = Self::is_recorded(context, pins);
         for pin in pins.iter_mut().filter(|_| !is_recorded) {
             if pin.recalled {
                 let kind = if context.options.offline { ErrorKind::Offline } else { ErrorKind::Unreachable };
@@ -47,7 +49,13 @@ impl Company {
             }
             pin.doubt();
         }
-        Ok(Some(Self { context: context.clone(), key, is_recorded: is_recorded.into() }))
+        Ok(Some(Self { context: context.clone(), key: key_of(pins), is_recorded: is_recorded.into() }))
+    }
+
+    /// Whether these versions have been confirmed together. Local files need no record.
+    pub fn is_recorded(context: &Context, pins: &[Pinned]) -> bool {
+        pins.iter().all(|pin| matches!(pin.files.folder, Place::Local(_)))
+            || context.cache.record(&records(), &key_of(pins)).is_some()
     }
 
     /// Call this when every pin has been confirmed.

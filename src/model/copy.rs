@@ -1,4 +1,5 @@
-//! Takes each shard by the backend that suits it. Under `auto`, one that a driver fails on goes by nogds instead.
+//! Takes each shard by the backend that suits it. Drivers check nothing, so `auto` gives them only local files that
+//! have no checksums, and takes nogds instead if one fails.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -70,7 +71,7 @@ impl Model {
                     context.from_cache.fetch_add(size, Relaxed);
                 }
                 let gds_mode = if backend == Backend::Gds { Some(destination.gds()?.driver.mode()) } else { None };
-                let route = Route { file: file(shard).label.clone(), backend, reason: reason.into(), gds_mode };
+                let route = Route { gds_mode, ..Route::new(&file(shard).label, backend, reason) };
                 outcome.note(shard, route, false);
             }
         }
@@ -90,8 +91,7 @@ impl Model {
         outcome.fetched |= report.fetched;
         let backend = if context.options.backend == Backend::Unified { Backend::Unified } else { Backend::NoGds };
         for (shard, reason) in by_nogds {
-            let route = Route { file: file(shard).label.clone(), backend, reason, gds_mode: None };
-            outcome.note(shard, route, !report.unverified);
+            outcome.note(shard, Route::new(&file(shard).label, backend, reason), true);
         }
         Ok(())
     }
@@ -104,14 +104,14 @@ impl Model {
         let (model, destination) = (self.clone(), destination.clone());
         let choose = move |shard: usize| {
             let (file, backend) = (&model.0.shards[shard].file, model.0.context.options.backend);
-            let chosen =
-                file.with_whole(|whole, path| (destination.choose(whole, path, file.info().is_none()), path.into()));
+            let has_checksums = file.info().is_some() || file.sums().is_some() || model.0.shards[shard].has_checks();
+            if backend == Backend::Auto && has_checksums {
+                return Ok((shard, Choice::NoGds("it checks every block"), Default::default()));
+            }
+            let chosen = file.with_whole(|whole, path| (destination.choose(whole, path), path.into()));
             let (choice, path) = match chosen {
                 Ok(chosen) => chosen,
                 Err(error) if backend.needs_whole_files() => return Err(error),
-                Err(_) if backend == Backend::Auto => {
-                    (Choice::NoGds("not yet sealed in the cache"), Default::default())
-                }
                 Err(_) => (Choice::NoGds(ASKED_FOR), Default::default()),
             };
             Ok((shard, choice, path))

@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::ranges::length;
 use crate::runtime::blocking;
 use crate::transfer::{ModelFile, reserve_whole};
-use crate::{Dtype, Error, HeldFolder, Result, Tensor, TensorInfo};
+use crate::{Dtype, Error, ErrorKind, HeldFolder, Result, Tensor, TensorInfo};
 
 /// Large enough to hide the cost of a message, and small enough for many to be in memory.
 const PIECE: u64 = 4 * BLOCK_SIZE;
@@ -67,7 +67,7 @@ impl Exchange {
 
     /// Whether the version is the cache's word rather than the store's.
     pub fn is_recalled(&self) -> bool {
-        self.model.0.pins.iter().any(|pin| pin.recalled)
+        self.model.is_stale()
     }
 
     /// The bytes of each piece.
@@ -143,14 +143,23 @@ impl Exchange {
     /// Prefetches what is left of `source`, which must still be at this version.
     pub async fn finish(&self, source: Source, options: PrefetchOptions) -> Result<HeldFolder> {
         let (context, version) = (self.model.0.context.clone(), self.version());
-        let source = source.staged(context.options.cache_local);
-        let work = async move {
-            let model = Model::open(context, source, Need::Everything).await?;
-            if Self::new(model.clone(), Need::Everything).version() != version {
-                return Err(Error::changed(&model.folder().to_string()));
+        let source = source.staged(context.options.cache_local).needing_latest(options.needs_latest());
+        let attempt = move || {
+            let (context, source, version, options) =
+                (context.clone(), source.clone(), version.clone(), options.clone());
+            async move {
+                let model = Model::open(context, source, Need::Everything).await?;
+                if Self::new(model.clone(), Need::Everything).version() != version {
+                    return Err(Error::changed(&model.folder().to_string()));
+                }
+                model.prefetch(options).await
             }
-            model.prefetch(options).await
         };
-        self.model.0.context.call("prefetch", work).await
+        let context = &self.model.0.context;
+        match context.call("prefetch", attempt()).await {
+            // A piece that reached another node damaged is found out only now. Its file comes from the store this time.
+            Err(error) if error.kind() == ErrorKind::Corrupt => context.call("prefetch", attempt()).await,
+            finished => finished,
+        }
     }
 }

@@ -12,13 +12,14 @@ use crate::runtime::blocking;
 use crate::transfer::{self, ModelFile, Plan};
 use crate::{Result, os};
 
-/// Copies `files`, which are those of `model` that are whole.
+/// Copies `files`, which are those of `model` that are whole. With `verify`, the copies that are there are read too.
 pub(super) async fn copy_to(
     context: &Arc<Context>,
     model: &Files,
     files: &[Arc<ModelFile>],
     variant: Option<&str>,
     to: &Path,
+    verify: bool,
 ) -> Result<PathBuf> {
     let folder = os::absolute(to)?;
     if files.iter().all(|file| file.is_at(&folder.join(&file.name))) && !files.is_empty() {
@@ -29,11 +30,22 @@ pub(super) async fn copy_to(
     let check = async |files: Vec<&Arc<ModelFile>>| {
         transfer::store(context, files.into_iter().map(|file| Plan::whole(file).quietly()).collect(), true).await
     };
-    let checked = outdated(&folder, files);
+    let mut checked = outdated(&folder, files);
+    let mut damaged = Vec::new();
+    for file in files.iter().filter(|file| verify && !contains(&checked, file)) {
+        if !transfer::is_intact_copy(file, &folder.join(&file.name)).await? {
+            let path = folder.join(&file.name).display().to_string();
+            context.warn(&path, format!("`{path}` is damaged, and is copied again"));
+            damaged.push(file.clone());
+        }
+    }
+    checked.extend(damaged.iter().cloned());
     check(checked.iter().collect()).await?;
     let destination = Arc::new(Destination::lock(context, folder.clone()).await?);
-    let (stale, old) = (outdated(&folder, files), read_ledger(&folder));
-    check(stale.iter().filter(|file| !checked.iter().any(|other| Arc::ptr_eq(file, other))).collect()).await?;
+    let (outdated, old) = (outdated(&folder, files), read_ledger(&folder));
+    let stale: Vec<_> =
+        files.iter().filter(|file| contains(&outdated, file) || contains(&damaged, file)).cloned().collect();
+    check(stale.iter().filter(|file| !contains(&checked, file)).collect()).await?;
 
     let superseded = superseded(&folder, &old, model);
     if !model.beside && files.len() == model.needed(Need::Everything).len() {
@@ -48,6 +60,10 @@ pub(super) async fn copy_to(
         new.insert(staged.push_mut(name).clone(), blocking(stage).await?);
     }
     blocking(move || destination.swap(new, &superseded, &staged)).await.map(|()| folder)
+}
+
+fn contains(files: &[Arc<ModelFile>], file: &Arc<ModelFile>) -> bool {
+    files.iter().any(|other| Arc::ptr_eq(file, other))
 }
 
 /// Those of `files` of which the folder has no untouched copy.

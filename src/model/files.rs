@@ -1,6 +1,7 @@
 //! The files of one version of one model, and the second look that shows whether they still are.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use mega_cache::Key;
 use mega_remote::Version;
@@ -33,6 +34,8 @@ pub(super) struct Files {
     pub looks: Vec<Look>,
     /// Reads of headers that began while the index was on its way.
     pub head_start: Vec<Task<()>>,
+    /// The question about uploads in parts to its shards, if that began then too.
+    pub since_last_part: Option<Task<Result<Option<Duration>>>>,
 }
 
 /// What was made of one folder.

@@ -162,7 +162,7 @@ impl Folder {
                     .filter(|_| self.has_versions && !name.contains('/'))
                     .map(|files| files.get(name));
                 let info = match listed {
-                    Some(Some(Some(info))) => ObjectInfo { name: path, ..info.clone() },
+                    Some(Some(Some(info))) => info.clone().named(path),
                     // Where the two disagree, it may be the listing that is wrong.
                     Some(_) if manifest.as_ref().is_some_and(|manifest| manifest.files.contains_key(&path)) => {
                         root.stat(&path).await?

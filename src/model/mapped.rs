@@ -12,7 +12,7 @@ use memmap2::Mmap;
 use super::Model;
 use crate::runtime::blocking;
 use crate::transfer::{self, Plan};
-use crate::{Device, Error, ErrorKind, ReadOptions, Registrations, Result};
+use crate::{Device, Error, ErrorKind, Registrations, Result};
 
 /// A range of bytes in a local file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct Location {
     pub range: Range<u64>,
 }
 
-/// Files, mapped read-only. Their bytes are not checked, and they must not be written to or truncated while this or a
+/// Files, mapped read-only. Their bytes are not checked again, and they must not be written to or truncated while this or a
 /// view of it lives. The cache's never are.
 #[derive(Debug, Default)]
 pub struct Mapping {
@@ -48,7 +48,7 @@ impl DeviceView {
 }
 
 impl Model {
-    /// Brings the weight files onto local disk, and maps them.
+    /// Brings the weight files onto local disk, checks them as a prefetch does, and maps them.
     pub async fn map(&self) -> Result<Mapping> {
         let requests = self.request_all(&self.tensors().map(|info| &info.name).collect::<Vec<_>>())?;
         if let Some(request) = requests.iter().find(|request| self.locate(request).is_none()) {
@@ -59,9 +59,12 @@ impl Model {
         let model = self.clone();
         let work = async move {
             let plans = model.0.shards.iter().map(|shard| Plan::whole(&shard.file)).collect();
-            let fetched = transfer::store(&model.0.context, plans, false).await?.fetched;
-            let to_prove = model.to_prove(&requests, ReadOptions { borrow: true, ..ReadOptions::default() }, false);
-            model.confirm(model.prove(to_prove, false).await? || fetched).await?;
+            let fetched = transfer::store(&model.0.context, plans, true).await?.fetched;
+            let (remote, local) =
+                (0..model.0.shards.len()).partition(|shard| model.0.shards[*shard].file.info().is_some());
+            let fetched_more = model.prove(remote, false).await?;
+            model.prove(local, true).await?;
+            model.confirm(fetched || fetched_more).await?;
             blocking(move || model.map_stored()).await
         };
         self.spawn(work)?.await

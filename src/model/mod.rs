@@ -23,9 +23,11 @@ mod prefetch;
 mod publication;
 mod raw;
 mod read;
+mod recall;
 mod record;
 mod request;
 mod resolve;
+mod settle;
 mod shard;
 mod signature;
 mod source;
@@ -66,8 +68,8 @@ pub use self::source::Source;
 pub use self::stream::TensorStream;
 use crate::context::Context;
 use crate::formats::{Header, Stored};
-use crate::runtime::{Task, all};
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, fetch_crowd, forget_header, read_header};
+use crate::runtime::{Task, all, locked};
+use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, fetch_crowd, forget_header, read_header, reread_header};
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 /// Which of a model's files matter.
@@ -118,9 +120,8 @@ impl Model {
         }
         let roots = context.options.trusted_roots.as_deref().map(Roots::parse).transpose()?;
         crate::os::allow_open_files(4 * addresses.len());
-        (selection.is_in_list, selection.publications) = (addresses.len() > 1, Default::default());
-        let pins = addresses.into_iter().map(|address| Pinned::open(context.clone(), address, selection.clone(), need));
-        let mut pins = all(pins.collect(), 64).await?;
+        selection.is_in_list = addresses.len() > 1;
+        let mut pins = settle::open_settled(&context, &addresses, &selection, need).await?;
         let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.needed(need)).collect();
         let footprint = files.iter().filter(|file| file.info().is_some()).map(|file| file.size).sum();
         files.iter().for_each(|file| file.footprint.store(footprint, Relaxed));
@@ -133,9 +134,18 @@ impl Model {
             pin.remember(false).await?;
         }
         let company = Company::of(&context, &mut pins)?;
+        if pins.iter().any(|pin| pin.recalled) {
+            locked(&context.reads).note_stale();
+        }
         context.settle().await;
         let (has_read, has_fetched) = Default::default();
         Ok(Self(Arc::new(Inner { context, pins, company, shards, by_name, has_read, has_fetched })))
+    }
+
+    /// Whether this is a cached version that the store has not confirmed as the latest: it is down, an upload is under
+    /// way, or mega is offline.
+    pub fn is_stale(&self) -> bool {
+        self.0.pins.iter().any(|pin| pin.recalled)
     }
 
     /// The tensors, file by file. Reading them in this order is fastest.
@@ -259,6 +269,9 @@ async fn read_shards(
         pin.remember(false).await?;
     }
     fetch_crowd(&crowd).await?;
+    for (_, file) in files.iter().filter(|_| selection.is_wanted_whole) {
+        file.verifier.expect_whole();
+    }
     let is_raw = selection.is_raw;
     let header = async |file: Arc<ModelFile>| match is_raw {
         true => Ok(Arc::new(Header::raw(file.size))),
@@ -280,6 +293,8 @@ async fn read_shards(
     }
     let by_name = check_splits(&shards).and_then(|()| name_tensors(&shards, pins));
     // A header or an index may have been damaged on the way, and must not fail the next run too.
+    let rereads = shards.iter().filter(|_| by_name.is_err()).map(|shard| reread_header(&shard.file));
+    let reread = all(rereads.collect(), HEADERS_AT_ONCE).await;
     for file in pins.iter().filter(|_| by_name.is_err()).flat_map(|pin| pin.files.needed(Need::Weights)) {
         if file.fetches.load(Relaxed) > 0 {
             file.discard();
@@ -287,6 +302,7 @@ async fn read_shards(
             forget_header(&file);
         }
     }
+    reread?;
     Ok((shards, by_name?))
 }
 

@@ -5,29 +5,24 @@
 //! this is recorded as confirmed, and only a confirmed one is loaded without the store.
 
 use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
 use mega_cache::{Belonging, Card, Hold, Key, ModelId};
 use tokio::sync::Mutex;
 
 use super::Need;
 use super::files::Files;
+use super::recall::{Found, guess, recall, resolve_or_recall};
 use super::record::{Recalled, Records};
-use super::resolve::{Resolved, Resolver};
+use super::resolve::Resolver;
 use super::source::{Address, Place, Selection};
 use crate::context::Context;
 use crate::formats::{Index, parse_index};
-use crate::runtime::{all, blocking, locked};
-use crate::transfer::{ModelFile, offline, read_document};
-use crate::{Error, ErrorKind, Result, os};
+use crate::runtime::{all, blocking};
+use crate::transfer::{ModelFile, read_document};
+use crate::{Error, ErrorKind, Result};
 
-/// A store that is silent for this long is taken to be down, if the cache has the model.
-const OUTAGE_AFTER: Duration = Duration::from_secs(2);
-/// Files are opened by the thousand, so for this long the next ones do not wait for it again.
-const OUTAGE_LASTS: Duration = Duration::from_secs(10);
 /// Many small reads share one second look in this time.
 const CONFIRM_EVERY: Duration = Duration::from_secs(1);
 
@@ -43,6 +38,8 @@ pub(super) struct Pinned {
     pub hold: Option<Arc<Hold>>,
     /// Whether the version came from the records rather than from the store.
     pub recalled: bool,
+    /// Whether it was known to be one version when it was opened.
+    pub was_confirmed: bool,
     /// Whether the files are of one version whatever a second look would show.
     is_bound: bool,
     /// The files that were not all in the cache at the start.
@@ -55,11 +52,6 @@ struct State {
     /// Confirmed with every byte on disk, after which nothing more can be learnt.
     settled: bool,
     last_look: Option<Instant>,
-}
-
-enum Found {
-    InStore(Resolved),
-    InCache(Recalled),
 }
 
 impl Pinned {
@@ -78,13 +70,38 @@ impl Pinned {
             _ if context.is_tentative => Found::InCache(guess(&place, records.as_ref()).await?),
             None => Found::InStore(resolver.resolve(&place).await?),
             Some(records) if context.options.offline => Found::InCache(recall(&context, &place, records, need)?),
-            Some(records) => resolve_or_recall(&resolver, &place, records).await?,
+            Some(records) => resolve_or_recall(&resolver, records).await?,
         };
+        Self::new(context, &selection, need, records, found).await
+    }
+
+    /// The last version of the same source that is whole in the cache.
+    pub async fn last_whole(&self, selection: &Selection) -> Result<Option<Self>> {
+        let Some((records, _)) = &self.records else { return Ok(None) };
+        let Some(version) = records.newest_whole(self.need) else { return Ok(None) };
+        Self::new(self.context.clone(), selection, self.need, Some(records.clone()), Found::InCache(version))
+            .await
+            .map(Some)
+    }
+
+    /// The shards of the last version of the same source that was confirmed.
+    pub fn last_confirmed_shards(&self) -> Vec<Arc<ModelFile>> {
+        let version = self.records.as_ref().and_then(|(records, _)| records.all().find(|version| version.confirmed));
+        version.map(|version| version.files.shards).unwrap_or_default()
+    }
+
+    async fn new(
+        context: Arc<Context>,
+        selection: &Selection,
+        need: Need,
+        records: Option<Records>,
+        found: Found,
+    ) -> Result<Self> {
         let (recalled, confirmed, (files, indexes)) = match found {
             Found::InStore(resolved) => {
                 (false, records.as_ref().is_some_and(|records| records.is_confirmed(&resolved.0)), resolved)
             }
-            Found::InCache(Recalled { files, confirmed }) => {
+            Found::InCache(Recalled { files, confirmed, .. }) => {
                 // The real open reads them, and holds the shards to them.
                 let unread = files.indexes.iter().filter(|_| !context.is_tentative);
                 let indexes = all(unread.map(|file| read_document(file, parse_index)).collect(), 16).await?;
@@ -103,8 +120,21 @@ impl Pinned {
         let unfinished =
             files.needed(need).iter().filter(|file| !file.is_on_disk()).map(|file| file.key.clone()).collect();
         let state = Mutex::new(State { confirmed, settled: confirmed && files.are_on_disk(need), last_look: None });
-        let variant = selection.variant;
-        Ok(Self { context, need, variant, files, indexes, records, hold, is_bound, recalled, unfinished, state })
+        let variant = selection.variant.clone();
+        Ok(Self {
+            context,
+            need,
+            variant,
+            files,
+            indexes,
+            records,
+            hold,
+            is_bound,
+            recalled,
+            was_confirmed: confirmed,
+            unfinished,
+            state,
+        })
     }
 
     fn id(&self) -> Option<&ModelId> {
@@ -197,80 +227,5 @@ impl Pinned {
         self.put(true, false).await?;
         self.records.iter().filter(|_| whole).for_each(|(records, _)| records.drop_earlier_unpinned(&self.files));
         Ok(())
-    }
-}
-
-async fn resolve_or_recall(resolver: &Resolver<'_>, place: &Place, records: &Records) -> Result<Found> {
-    let Resolver { context, need, .. } = *resolver;
-    let signs_of_life = || {
-        let traffic = context.client.link().traffic();
-        (traffic.answers, traffic.bytes)
-    };
-    let store = place.to_string().split('/').take(3).collect::<Vec<_>>().join("/");
-    let is_down =
-        locked(&context.outage).as_ref().is_some_and(|(down, at)| *down == store && at.elapsed() < OUTAGE_LASTS);
-    if let Some(version) = (is_down && resolver.selection.is_raw).then(|| records.newest_whole(need)).flatten() {
-        return Ok(Found::InCache(version));
-    }
-    let mut resolving = pin!(resolver.resolve(place));
-    loop {
-        let before = signs_of_life();
-        let failure = match tokio::time::timeout(OUTAGE_AFTER, &mut resolving).await {
-            Ok(Err(error)) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Throttled) => Some(error),
-            Ok(answered) => return answered.map(Found::InStore),
-            Err(_) if signs_of_life() == before => None,
-            Err(_) => continue,
-        };
-        if let Some(version) = records.newest_whole(need) {
-            let cause = failure.map_or(format!("no answer for {OUTAGE_AFTER:?}"), |error| error.to_string());
-            let message = format!("cannot check `{place}` for a newer version ({cause}); using the cached one");
-            context.warn(&if resolver.selection.is_raw { store.clone() } else { place.to_string() }, message);
-            *locked(&context.outage) = Some((store, Instant::now()));
-            return Ok(Found::InCache(version));
-        }
-        failure.map_or(Ok(()), Err)?;
-    }
-}
-
-/// The latest version, if it is whole and the store can say that it is still the current one.
-async fn guess(place: &Place, records: Option<&Records>) -> Result<Recalled> {
-    let unfit = || offline([place.to_string()]);
-    let latest = records.and_then(|records| records.all().next()).filter(|it| it.confirmed).ok_or_else(unfit)?;
-    let weights = latest.files.needed(Need::Weights);
-    // Its files will be open twice.
-    if weights.iter().any(|file| file.is_unpinned()) || !os::allow_open_files(6 * weights.len() + 300) {
-        return Err(unfit());
-    }
-    // Opening a thousand entries takes one core as long as a round trip.
-    let check = |share: &[Arc<ModelFile>]| {
-        let share = share.to_vec();
-        blocking(move || share.iter().all(|file| file.is_on_disk()))
-    };
-    let verdicts = join_all(weights.chunks(weights.len().div_ceil(os::cores()).max(64)).map(check)).await;
-    (latest.files.can_serve(Need::Weights) && !verdicts.contains(&false)).then_some(latest).ok_or_else(unfit)
-}
-
-/// The version to use offline: a whole one, or else the latest, of which the wanted part may be there.
-fn recall(context: &Context, place: &Place, records: &Records, need: Need) -> Result<Recalled> {
-    let Some(latest) = records.all().next() else {
-        context.cache.check_readable()?;
-        return Err(offline([place.to_string()]));
-    };
-    match records.newest_whole(need) {
-        Some(whole) => {
-            let keys = |files: &Files| files.shards.iter().map(|shard| shard.key.clone()).collect::<Vec<_>>();
-            if keys(&whole.files) != keys(&latest.files) {
-                let message =
-                    format!("the cache has only part of the latest version of `{place}`; using an earlier one");
-                context.warn(&place.to_string(), message);
-            }
-            Ok(whole)
-        }
-        None if need != Need::Weights && latest.files.companions.is_none() => {
-            Err(offline([format!("{place}")])
-                .with_hint("its config and tokenizer files come only with `mega prefetch`"))
-        }
-        None if !latest.files.can_serve(need) => Err(offline([format!("the weights of {place}")])),
-        None => Ok(latest),
     }
 }

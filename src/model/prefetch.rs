@@ -4,30 +4,59 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use mega_cache::{Belonging, Hold};
+use mega_cache::{Belonging, Hold, Key};
 
+use super::files::Files;
 use super::pin::Pinned;
+use super::record::version_key;
 use super::source::Place;
-use super::{Model, Need, Pattern, Source, export};
+use super::{Model, Need, Pattern, Source, export, settle};
 use crate::context::Context;
+use crate::manifest::MANIFEST;
 use crate::runtime::blocking;
-use crate::transfer::{self, Goal, ModelFile, Plan, Trail};
+use crate::transfer::{self, Goal, ModelFile, Plan, Recheck, Trail};
 use crate::{DirectIo, Error, Result};
 
 /// How to prefetch. Start from the default, and set fields.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PrefetchOptions {
     /// Copy the files to this folder too, and return it. Changes made there cannot reach the cache.
     pub to: Option<PathBuf>,
     /// Fetch only the blocks of tensors that match one of these. The folder then lacks the shards that are not whole.
     pub include: Vec<Pattern>,
-    /// Read what is cached already, and fetch again what fails its CRC. Otherwise its size and time are checked.
+    /// Read what is cached already, and fetch again what fails its CRC. This is the default; without it, only its
+    /// size and time are checked.
     pub verify: bool,
     /// Keep the model from eviction, until it is unpinned.
     pub pin: bool,
     /// Nothing is about to read the files, so they need not stay in the page cache.
     pub(crate) is_for_later: bool,
+    /// For a watch: a stale version will do, though it is not pinned.
+    pub(crate) accepts_stale: bool,
+    /// For a watch: the [version](HeldFolder::version) that has been verified lately, and need not be again.
+    pub(crate) verified: Option<Key>,
+}
+
+impl Default for PrefetchOptions {
+    fn default() -> Self {
+        Self {
+            to: None,
+            include: Vec::new(),
+            verify: true,
+            pin: false,
+            is_for_later: false,
+            accepts_stale: false,
+            verified: None,
+        }
+    }
+}
+
+impl PrefetchOptions {
+    /// A pin or a copy outlasts an outage, and would put an old version in the place of a newer one.
+    pub(crate) fn needs_latest(&self) -> bool {
+        (self.pin || self.to.is_some()) && !self.accepts_stale
+    }
 }
 
 /// A model's local folder, which is not evicted while this lives.
@@ -36,15 +65,21 @@ pub struct HeldFolder {
     path: PathBuf,
     first_shard: String,
     hold: Option<Arc<Hold>>,
-    /// Whether its version is the cache's word rather than the store's.
+    is_stale: bool,
+    /// Names its files together.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
-    pub(crate) is_recalled: bool,
+    pub(crate) version: Key,
 }
 
 impl HeldFolder {
     /// Where it is.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether it holds a cached version that the store has not confirmed as the latest.
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
     }
 
     /// The first of its weight files, for tools that take a file.
@@ -68,6 +103,8 @@ impl Model {
             return Err(Error::argument("a prefetch makes one folder, from one source", "prefetch them one by one"));
         };
         let mut files = pin.files.needed(Need::Everything);
+        let version = version_key(&files);
+        let verify = options.verify && options.verified.as_ref() != Some(&version);
         let is_shard = |file: &Arc<ModelFile>| self.0.shards.iter().any(|shard| Arc::ptr_eq(&shard.file, file));
         let spares_memory = options.is_for_later && options.to.is_none() && context.options.direct_io != DirectIo::Off;
         let (trail, mut fetched) = (spares_memory.then(Arc::<Trail>::default), false);
@@ -76,7 +113,8 @@ impl Model {
             files.iter().for_each(|file| file.footprint.store(0, Relaxed));
             let plans =
                 self.plan_included(&options.include)?.into_iter().map(|plan| plan.leaving(trail.as_ref())).collect();
-            fetched = transfer::run(context, plans, Goal::Cache { verify: options.verify }).await?.fetched;
+            let recheck = if verify { Recheck::Unseen } else { Recheck::Unsealed };
+            fetched = transfer::run(context, plans, Goal::Cache(recheck)).await?.fetched;
             let left_out: Vec<_> = files.extract_if(.., |file| is_shard(file) && !file.is_on_disk()).collect();
             if !left_out.is_empty() {
                 let names = crate::error::some_of(left_out.iter().map(|file| &file.name));
@@ -88,30 +126,33 @@ impl Model {
         let is_counted = |file: &Arc<ModelFile>| !options.include.is_empty() && is_shard(file);
         let plan = |file| if is_counted(file) { Plan::whole(file).quietly() } else { Plan::whole(file) };
         let plans = files.iter().map(|file| plan(file).leaving(trail.as_ref())).collect();
-        fetched |= transfer::store(context, plans, options.verify).await?.fetched;
+        fetched |= transfer::store(context, plans, verify).await?.fetched;
         // A local file would be read for nothing, since there is nowhere to note that it has passed.
         let is_signed = context.options.trusted_roots.is_some();
-        let is_audited = matches!(pin.files.folder, Place::Local(_)) && (options.verify || options.to.is_some());
+        let is_audited = matches!(pin.files.folder, Place::Local(_)) && (verify || options.to.is_some());
         let is_due = |file: &ModelFile| is_signed || file.is_on_disk() && (file.info().is_some() || is_audited);
         let due = (0..self.0.shards.len()).filter(|shard| is_due(&self.0.shards[*shard].file));
         fetched |= self.prove(due.collect(), is_audited).await?;
+        if is_audited {
+            check_local_companions(context, &pin.files).await?;
+        }
         self.confirm(fetched).await?;
         context.meters.calls.add_bytes(files.iter().map(|file| file.size).sum());
         let (cache, entries) = (context.cache.clone(), Vec::from_iter(files.iter().filter_map(|file| file.entry())));
         blocking(move || cache.sync_sealed(&entries)).await?;
 
         let path = match (options.to, &pin.files.folder) {
-            (Some(to), _) => export::copy_to(context, &pin.files, &files, pin.variant.as_deref(), &to).await?,
+            (Some(to), _) => export::copy_to(context, &pin.files, &files, pin.variant.as_deref(), &to, verify).await?,
             (None, Place::Local(folder)) => folder.clone(),
             (None, Place::Remote(_)) => link(context, pin, files).await?,
         };
         pin.remember(true).await?;
-        if options.pin {
+        if options.pin && (!pin.recalled || context.options.offline) {
             pin.pin_in_cache().await?;
         }
         context.settle().await;
         let (first_shard, hold) = (pin.files.shards[0].name.clone(), pin.hold.clone());
-        Ok(HeldFolder { path, first_shard, hold, is_recalled: pin.recalled })
+        Ok(HeldFolder { path, first_shard, hold, is_stale: pin.recalled, version })
     }
 
     fn plan_included(&self, patterns: &[Pattern]) -> Result<Vec<Plan>> {
@@ -130,10 +171,19 @@ impl Model {
     }
 }
 
+/// Checks the config and tokenizer files of a local folder against its manifest. One that is newer than that is an edit.
+async fn check_local_companions(context: &Arc<Context>, files: &Files) -> Result<()> {
+    let Place::Local(folder) = &files.folder else { return Ok(()) };
+    let modified = |name: &str| folder.join(name).metadata().and_then(|meta| meta.modified()).ok();
+    let is_covered = |file: &&Arc<ModelFile>| file.sums().is_some() && modified(&file.name) <= modified(MANIFEST);
+    let plans = files.companions.iter().flatten().filter(is_covered).map(|file| Plan::whole(file).quietly());
+    transfer::run(context, plans.collect(), Goal::Cache(Recheck::All)).await.map(drop)
+}
+
 /// Brings only the companions onto local disk, and returns their folder.
 pub(crate) async fn companions(context: Arc<Context>, source: Source) -> Result<PathBuf> {
     let (address, selection) = source.with_neighbours().single()?;
-    let pin = Pinned::open(context.clone(), address, selection, Need::Companions).await?;
+    let pin = settle::open_settled(&context, &[address], &selection, Need::Companions).await?.remove(0);
     if let Place::Local(folder) = &pin.files.folder {
         return Ok(folder.clone());
     }
@@ -147,7 +197,7 @@ pub(crate) async fn companions(context: Arc<Context>, source: Source) -> Result<
 }
 
 /// An unpinned file is a new entry on each run. Going by its content keeps the folder, whose links then move on.
-fn folder_key(files: &[Arc<ModelFile>]) -> mega_cache::Key {
+fn folder_key(files: &[Arc<ModelFile>]) -> Key {
     let part = |file: &Arc<ModelFile>| match file.entry().filter(|_| file.is_unpinned()) {
         Some(entry) => format!(
             "{} {}",
@@ -156,7 +206,7 @@ fn folder_key(files: &[Arc<ModelFile>]) -> mega_cache::Key {
         ),
         None => format!("{} {}", file.key, file.name),
     };
-    mega_cache::Key::of(files.iter().map(part))
+    Key::of(files.iter().map(part))
 }
 
 async fn link(context: &Context, pin: &Pinned, files: Vec<Arc<ModelFile>>) -> Result<PathBuf> {

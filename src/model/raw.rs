@@ -39,7 +39,12 @@ impl File {
     /// Fills all of `buffer`, on the host or a GPU, with the bytes from `offset` on, and gives it back. After a failure
     /// its content is unspecified.
     pub async fn pread(&self, buffer: Tensor, offset: u64) -> Result<Tensor> {
-        let options = ReadOptions { device: buffer.device(), ..ReadOptions::default() };
+        self.pread_with(buffer, offset, ReadOptions::default()).await
+    }
+
+    /// As [`File::pread`], with the `verify` of `options`. Its other fields do not apply.
+    pub async fn pread_with(&self, buffer: Tensor, offset: u64, options: ReadOptions) -> Result<Tensor> {
+        let options = ReadOptions { device: buffer.device(), borrow: false, ..options };
         self.read_range(offset, buffer.info, options, Some(vec![buffer.data])).await
     }
 

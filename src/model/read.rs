@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 
+use serde_json::{Value, json};
+
 use super::Model;
 use super::assemble::{Assembly, Output};
 use super::request::{Request, by_shard};
 use crate::backends::Target;
 use crate::backends::memory::{Filling, Memory};
-use crate::formats::Checksum;
 use crate::ranges::clash;
-use crate::runtime::{all, blocking};
-use crate::{Backend, Cut, Device, Error, ErrorKind, GdsMode, Result, Tensor, os};
+use crate::runtime::{all, blocking, locked};
+use crate::transfer::{Evidence, Verdict};
+use crate::{Backend, CheckedBy, Cut, Device, Error, ErrorKind, GdsMode, Result, Tensor, os};
 
 /// How to read tensors. Start from the default, and set fields.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,9 +39,11 @@ pub struct Loaded {
     pub routes: Vec<Route>,
     /// The backend that most files took.
     pub backend: Backend,
-    /// Whether every byte passed the strongest check on record for it. For a store that publishes no checksums, that is
-    /// its pin, and then the cache's CRC.
+    /// Whether every byte was compared with a checksum that its source publishes: as it arrived, and by the cache's CRC
+    /// since. Each route says whose.
     pub verified: bool,
+    /// Whether they are of a cached version that the store has not confirmed as the latest.
+    pub stale: bool,
 }
 
 /// How one file was read.
@@ -54,13 +58,28 @@ pub struct Route {
     pub reason: String,
     /// For the `gds` backend, whether that was by DMA.
     pub gds_mode: Option<GdsMode>,
+    /// Whose checksums the bytes that were read from it were compared with.
+    pub checked_by: CheckedBy,
+}
+
+impl Route {
+    /// For bytes that have yet to be checked.
+    pub(super) fn new(file: &str, backend: Backend, reason: impl Into<String>) -> Self {
+        Self { file: file.into(), backend, reason: reason.into(), gds_mode: None, checked_by: CheckedBy::None }
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
+        let Self { file, backend, reason, gds_mode, checked_by } = self;
+        let mode = gds_mode.map(|mode| format!("{mode:?}").to_lowercase());
+        json!({"file": file, "backend": backend.to_string(), "reason": reason, "gds_mode": mode, "checked_by": checked_by})
+    }
 }
 
 /// What happened to the shards of one read.
 #[derive(Default)]
 pub(super) struct Outcome {
     pub routes: BTreeMap<usize, Route>,
-    /// Shards of which some bytes went round the cache's CRCs, or a published hash of the file.
+    /// Shards of which some bytes were mapped or read by a driver, and so went round all checks.
     unchecked: HashSet<usize>,
     /// The shards and extents that have passed their checksums in memory.
     pub passed: BTreeSet<(usize, usize)>,
@@ -103,6 +122,11 @@ impl Model {
     /// Overwrites `tensors`, which are on one device, with the model's of the same names, dtypes and shapes, and gives
     /// them back. Earlier work on the device is waited for first. After a failure their content is unspecified.
     pub async fn read_into(&self, tensors: Vec<Tensor>) -> Result<Loaded> {
+        self.read_into_with(tensors, ReadOptions::default()).await
+    }
+
+    /// As [`Model::read_into`], with the `verify` of `options`. Its other fields do not apply.
+    pub async fn read_into_with(&self, tensors: Vec<Tensor>, options: ReadOptions) -> Result<Loaded> {
         let requests = self.request_all(&tensors.iter().map(|tensor| &tensor.info.name).collect::<Vec<_>>())?;
         let device = tensors.first().map(Tensor::device).unwrap_or_default();
         for (Request { info: stored, .. }, given @ Tensor { info, .. }) in requests.iter().zip(&tensors) {
@@ -122,7 +146,7 @@ impl Model {
             ));
         }
         let given = Some(tensors.into_iter().map(|tensor| tensor.data).collect());
-        self.read_at_once(requests, ReadOptions { device, ..ReadOptions::default() }, given).await
+        self.read_at_once(requests, ReadOptions { device, borrow: false, ..options }, given).await
     }
 
     pub(super) async fn read_at_once(
@@ -143,11 +167,18 @@ impl Model {
         &self,
         requests: Vec<Request>,
         to_prove: BTreeSet<usize>,
-        options: ReadOptions,
+        mut options: ReadOptions,
         given: Option<Vec<Memory>>,
     ) -> Result<Loaded> {
         let destination = self.0.context.destination(options.device).await?;
-        let fetched_early = self.prove(to_prove, options.verify).await?;
+        let fetched_early = self.prove(to_prove.clone(), options.verify).await?;
+        let unfit_cache = to_prove.iter().find_map(|shard| self.0.shards[*shard].cache_failure());
+        if let Some(error) = unfit_cache.filter(|_| options.verify) {
+            if !matches!(self.0.context.options.backend, Backend::Auto | Backend::NoGds) {
+                return Err(error.clone().and("; so the cache's copy cannot be verified for this backend"));
+            }
+            options.borrow = false;
+        }
         let (mut memories, mut outcome): (Vec<_>, _) = (requests.iter().map(|_| None).collect(), Outcome::default());
         let fetches = |shard: usize| self.0.shards[shard].file.fetches.load(Relaxed);
         let shards = by_shard(&requests, 0..requests.len()).into_keys();
@@ -186,13 +217,19 @@ impl Model {
             .iter()
             .filter(|(shard, before)| fetches(*shard) != *before)
             .for_each(|(shard, _)| self.0.shards[*shard].doubt());
-        let verified = self.conclude(&requests, options, &outcome)?;
+        let mut verdicts = self.conclude(&requests, options, &outcome)?;
         self.confirm(fetched_early || outcome.fetched).await?;
+        for (shard, route) in &mut outcome.routes {
+            let verdict = verdicts.remove(shard).expect("each route is of a shard that was asked for");
+            route.checked_by = verdict.so_far();
+            locked(&self.0.context.reads).note(route, verdict);
+        }
         let tensor = |(request, data): (Request, Option<_>)| Some(Tensor { info: request.info, data: data? });
         self.0.context.meters.calls.add_bytes(requests.iter().map(|request| request.info.size).sum());
         let routes: Vec<_> = outcome.routes.into_values().collect();
         let tensors = requests.into_iter().zip(memories).filter_map(tensor).collect();
-        Ok(Loaded { tensors, backend: commonest(&routes), routes, verified })
+        let verified = !routes.is_empty() && routes.iter().all(|route| route.checked_by != CheckedBy::None);
+        Ok(Loaded { tensors, backend: commonest(&routes), routes, verified, stale: self.is_stale() })
     }
 
     /// Sorts requests, each with its memory, into those that are copied straight from an offset in their file, by place,
@@ -264,9 +301,14 @@ impl Model {
         Ok(checked.into_iter().map(|(copy, _)| copy).collect())
     }
 
-    /// Records what has passed. Returns whether every byte has passed the strongest check on record for it.
-    fn conclude(&self, requests: &[Request], options: ReadOptions, outcome: &Outcome) -> Result<bool> {
-        let mut verified = true;
+    /// Records what has passed. Returns what each shard's verifier makes of the bytes that were read from it.
+    fn conclude(
+        &self,
+        requests: &[Request],
+        options: ReadOptions,
+        outcome: &Outcome,
+    ) -> Result<BTreeMap<usize, Verdict>> {
+        let mut verdicts = BTreeMap::new();
         for (number, places) in by_shard(requests, 0..requests.len()) {
             let (shard, passed) = (&self.0.shards[number], outcome.passed.range((number, 0)..(number + 1, 0)));
             if passed.clone().next().is_some() {
@@ -282,30 +324,18 @@ impl Model {
                     "check that MEGA_CACHE_DIR can be written, and has room",
                 ));
             }
-            // Whether the bytes are those of the local file, or of the store and of a hash that it publishes.
-            let is_intact = options.verify && !shard.file.awaits_digest() || !outcome.unchecked.contains(&number);
-            let is_listed = shard.file.sums().is_some();
-            let is_pinned =
-                is_listed || shard.file.info().is_some() && (!header.expects_checksums || shard.file.has_digest());
-            let has_hash = header.payload_checks.iter().any(|(_, checksum)| matches!(checksum, Checksum::Sha256(_)));
-            let is_hash_unchecked = has_hash && !is_proven || (is_listed || shard.file.has_digest()) && !is_intact;
+            let were_seen = options.verify || !outcome.unchecked.contains(&number);
             let is_covered = |extent: usize| {
-                let (checksum, has_passed) =
-                    (header.extents[extent].checksum, outcome.passed.contains(&(number, extent)));
-                match checksum {
-                    _ if is_listed && is_intact => true,
-                    Some(Checksum::Sha256(_)) if has_passed => true,
-                    Some(Checksum::Crc32(_)) if has_passed => !is_hash_unchecked,
-                    None if header.payload_checks.is_empty() => is_intact && is_pinned,
-                    _ => is_intact && is_proven,
-                }
+                let has_checksum = header.extents[extent].checksum.is_some() || !header.payload_checks.is_empty();
+                outcome.passed.contains(&(number, extent)) || has_checksum && is_proven && were_seen
             };
-            let is_verified = |request: &Request| {
+            let has_passed = |request: &Request| {
                 header.touched(self.stored(request.pick), &request.view.spans()).into_iter().all(is_covered)
             };
-            verified &= places.iter().all(|place| is_verified(&requests[*place]));
+            let passed_own_checksums = shard.has_checks() && places.iter().all(|place| has_passed(&requests[*place]));
+            verdicts.insert(number, shard.file.verifier.verdict(Evidence { were_seen, passed_own_checksums }));
         }
-        Ok(verified)
+        Ok(verdicts)
     }
 }
 

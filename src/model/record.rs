@@ -31,9 +31,13 @@ struct Record {
     /// The checksum of its manifest, which is a record of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     manifest: Option<String>,
+    /// Whether the store has said since that it has no such model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    withdrawn: bool,
 }
 
 /// The records of one source.
+#[derive(Clone)]
 pub(super) struct Records {
     context: Arc<Context>,
     source: Remote,
@@ -46,6 +50,8 @@ pub(super) struct Recalled {
     pub files: Files,
     /// Whether a second look at the source has shown the files to belong together.
     pub confirmed: bool,
+    /// Whether the model has been deleted from its store since, so that it is not to be used.
+    pub withdrawn: bool,
 }
 
 /// Names `files` together, whatever their order.
@@ -77,6 +83,10 @@ impl Records {
     pub fn source_of(context: &Context, id: &ModelId) -> Option<String> {
         let bytes = (id.source != publication::records()).then(|| context.cache.record(&id.source, &id.version))??;
         serde_json::from_slice::<Record>(&bytes).ok().map(|record| record.source)
+    }
+
+    pub fn source(&self) -> &Remote {
+        &self.source
     }
 
     pub fn id(&self, files: &Files) -> ModelId {
@@ -138,9 +148,30 @@ impl Records {
             companions: files.companions.as_ref().map(infos),
             confirmed,
             manifest: files.publication.remember(&self.context, durable)?,
+            withdrawn: false,
         };
         let bytes = serde_json::to_vec_pretty(&record).expect("a record is plain data");
         Ok(self.context.cache.put_record(&self.key, &Self::version(files), &bytes, durable)?)
+    }
+
+    /// Marks all versions as deleted from the store. One that turns up there again is [put](Self::put) afresh.
+    pub fn withdraw(&self) {
+        // The oldest first, so that they keep their order.
+        for bytes in self.context.cache.records(&self.key).into_iter().rev() {
+            let (Ok(record), Some(version)) = (serde_json::from_slice::<Record>(&bytes), self.decode(&bytes)) else {
+                continue;
+            };
+            if version.withdrawn {
+                continue;
+            }
+            let bytes =
+                serde_json::to_vec_pretty(&Record { withdrawn: true, ..record }).expect("a record is plain data");
+            let key = Self::version(&version.files);
+            // On a full disk, a record can still be removed.
+            if self.context.cache.put_record(&self.key, &key, &bytes, true).is_err() {
+                self.context.cache.remove_record(&self.key, &key);
+            }
+        }
     }
 
     pub fn remove(&self, files: &Files) {
@@ -154,7 +185,7 @@ impl Records {
 
     /// The most recent version that can be loaded with no word from the store.
     pub fn newest_whole(&self, need: Need) -> Option<Recalled> {
-        self.all().find(|version| version.confirmed && version.files.are_on_disk(need))
+        self.all().find(|version| version.confirmed && !version.withdrawn && version.files.are_on_disk(need))
     }
 
     fn decode(&self, bytes: &[u8]) -> Option<Recalled> {
@@ -172,12 +203,13 @@ impl Records {
             indexes: each(record.pipeline.unwrap_or_else(|| record.index.into_iter().collect()))?,
             looks: Vec::new(),
             head_start: Vec::new(),
+            since_last_part: None,
             shards: each(record.shards).filter(|shards| !shards.is_empty() || has_companions)?,
             companions: record.companions.map_or(Some(None), |infos| each(infos).map(Some))?,
             folder: Place::Remote(folder.clone()),
             publication: publication.clone(),
         };
-        Some(Recalled { files, confirmed: record.confirmed })
+        Some(Recalled { files, confirmed: record.confirmed, withdrawn: record.withdrawn })
     }
 
     /// Each look at an unpinned file makes a new entry. Once `current` is whole, the earlier ones only take space.

@@ -339,6 +339,7 @@ fn nothing(folder: &Folder) -> Files {
         companions: None,
         looks: vec![Look { prefix, listed, choice: None }],
         head_start: Vec::new(),
+        since_last_part: None,
     }
 }
 

@@ -36,17 +36,39 @@ pub(crate) struct Selection {
     pub is_staged: bool,
     /// Whether all its tensors are about to be read through the cache.
     pub is_wanted_whole: bool,
+    /// Whether the work must not take a cached version for the latest without the store's word, unless it is offline.
+    needs_latest: bool,
     pub(super) publications: Shared,
 }
 
+impl Selection {
+    /// Whether the cache's last version will do while the store is down, or an upload is under way.
+    pub(super) fn may_be_stale(&self, context: &Context) -> bool {
+        !self.needs_latest && !context.options.no_stale
+    }
+
+    /// For another look at the same source, which may have a new manifest.
+    pub(super) fn afresh(&self) -> Self {
+        Self { publications: Shared::default(), ..self.clone() }
+    }
+}
+
 impl Source {
-    pub(crate) fn with_neighbours(mut self) -> Self {
+    /// A weight file that it names brings the config and tokenizer files beside it, of the same version.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_neighbours(mut self) -> Self {
         self.selection.has_neighbours = true;
         self
     }
 
     pub(crate) fn staged(mut self, is_staged: bool) -> Self {
         self.selection.is_staged = is_staged;
+        self
+    }
+
+    pub(crate) fn needing_latest(mut self, needs_latest: bool) -> Self {
+        self.selection.needs_latest = needs_latest;
         self
     }
 
@@ -59,7 +81,7 @@ impl Source {
         let address = self.addresses.pop().filter(|_| self.addresses.is_empty());
         let address =
             address.ok_or_else(|| Error::argument("this takes one source, not a list", "give one path or URL"))?;
-        Ok((address, Selection { publications: Shared::default(), ..self.selection }))
+        Ok((address, self.selection.afresh()))
     }
 
     /// Chooses among the sets of weights in a folder: a precision such as `fp16`, or a quantisation such as `Q4_K_M`.

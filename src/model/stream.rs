@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::request::Request;
+use super::request::{Request, by_shard};
 use super::{Loaded, Model, ReadOptions};
 use crate::runtime::Task;
 use crate::{Result, Tensor};
@@ -22,6 +22,9 @@ pub struct TensorStream {
 
 impl Model {
     /// Reads the tensors called `names` as they are taken. Nothing is read before the first is asked for.
+    ///
+    /// A store's checksum covers a whole file, so damage may be found only after some of that file's tensors have been
+    /// yielded. The stream then fails before it ends: discard all that it gave.
     pub fn stream<S: AsRef<str>>(&self, names: &[S], options: ReadOptions) -> Result<TensorStream> {
         let requests = self.request_all(names)?;
         let to_prove = self.to_prove(&requests, options, true);
@@ -34,6 +37,11 @@ impl Model {
         to_prove: BTreeSet<usize>,
         options: ReadOptions,
     ) -> TensorStream {
+        for (shard, places) in by_shard(&requests, 0..requests.len()) {
+            if self.wants_all(&requests, &places) {
+                self.0.shards[shard].file.verifier.expect_whole();
+            }
+        }
         let (reading, ready) = (VecDeque::new(), Vec::new().into_iter());
         TensorStream { model: self.clone(), options, unread: requests.into(), reading, ready, to_prove }
     }

@@ -62,7 +62,7 @@ pub(super) async fn survey(context: &Context, folder: &Uploader) -> Result<Surve
             return Ok(all(stats.collect(), AT_ONCE).await?.into_iter().flatten().collect());
         };
         Ok::<Vec<_>, Error>(
-            listing.files.into_iter().map(|info| ObjectInfo { name: [parent, &info.name].concat(), ..info }).collect(),
+            listing.files.into_iter().map(|info| info.clone().named([parent, &info.name].concat())).collect(),
         )
     };
     let objects = all(parents.into_iter().map(list).collect(), AT_ONCE).await?.concat();

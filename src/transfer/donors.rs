@@ -132,7 +132,7 @@ impl ModelFile {
                 let (into, offset) = (&mut bytes[to], at.saturating_add(from.start as u64));
                 match &mut bounce {
                     Some(bounce) => read_through(bounce, donor, offset, into),
-                    None => read_exact(donor.entry.file(), into, offset).is_ok(),
+                    None => donor.entry.file().and_then(|data| read_exact(&data, into, offset)).is_ok(),
                 }
             })
         };
@@ -148,11 +148,12 @@ impl ModelFile {
 
 /// Reads as a load does: directly, unless the bytes are in the page cache. `offset` is from a note, and may be anything.
 fn read_through(bounce: &mut [u8], donor: &Cached, offset: u64, into: &mut [u8]) -> bool {
+    let Ok(data) = donor.entry.file() else { return false };
     let step = bounce.len() - SECTOR as usize;
     super::is_within_limit(offset)
         && (offset..).step_by(step).zip(into.chunks_mut(step)).all(|(start, piece)| {
             let range = start..start + piece.len() as u64;
             let mut copy = |at: u64, bytes: &[u8]| piece[(at - start) as usize..][..bytes.len()].copy_from_slice(bytes);
-            donor.reader.read(donor.entry.file(), range, &mut [], bounce, &mut copy).is_ok()
+            donor.reader.read(&data, range, &mut [], bounce, &mut copy).is_ok()
         })
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use mega_cache::{BLOCK_SIZE, Crc, Entry};
 
-use super::{Goal, ModelFile, Plan, Report, TRIES, is_cache_failure, run};
+use super::verify::conclude::ask_early;
+use super::{Goal, ModelFile, Plan, Recheck, Report, TRIES, is_cache_failure, run};
 use crate::backends::Target;
 use crate::backends::host::Buffer;
 use crate::backends::memory::{Filling, Memory};
@@ -24,7 +25,8 @@ const PARSED_IN_PLACE: usize = 16 << 10;
 
 pub(crate) async fn read_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
     file.check_not_rejected()?;
-    file.header.get_or_init(|| fetch_header(file.clone())).await.clone()
+    let header = async { file.header.get_or_init(|| fetch_header(file.clone())).await.clone() };
+    tokio::try_join!(header, ask_early(&file)).map(|(header, ())| header)
 }
 
 async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
@@ -65,7 +67,10 @@ async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
                 let pieces = all(ranges.iter().map(|range| read_small(&file, range.clone())).collect(), 64).await?;
                 ranges.iter().zip(pieces).for_each(|(range, piece)| edges.add_piece(range.start, piece));
             }
-            Err(Stop::Refused(refusal)) => return Err(refuse(&file, refusal)),
+            Err(Stop::Refused(refusal)) => {
+                reread(&file, &edges).await?;
+                return Err(refuse(&file, refusal));
+            }
         }
     };
     if let Some(remote) = file.as_remote().filter(|_| !file.is_at_source) {
@@ -88,6 +93,29 @@ async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
 pub(super) fn note_head(file: &ModelFile, head: &[u8]) {
     let [note, _] = encode(&Edges { head: head.into(), ..Edges::new(file.size) });
     file.entry().map(|entry| entry.set_note(NOTES[0], &note));
+}
+
+/// Call this before blaming the file for what its header says. Fails as `corrupt` if that was damaged on the way.
+pub(crate) async fn reread_header(file: &Arc<ModelFile>) -> Result<()> {
+    let Some(edges) = file.edges() else { return Ok(()) };
+    reread(file, edges).await
+}
+
+async fn reread(file: &Arc<ModelFile>, edges: &Edges) -> Result<()> {
+    let is_checked = file.sums().is_some() || file.verifier.has_passed();
+    if is_checked || file.as_remote().is_none() || file.context.options.offline || file.needs_one_stream() {
+        return Ok(());
+    }
+    for (offset, bytes) in edges.parts() {
+        if file.read_at_source(offset..offset + bytes.len() as u64).await? != *bytes {
+            return Err(file.reject_header());
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn has_noted_header(file: &ModelFile) -> bool {
+    file.entry().and_then(|entry| entry.note(NOTES[0])).is_some_and(|note| !note.is_empty())
 }
 
 /// Makes the next run read the header again.
@@ -158,7 +186,7 @@ async fn read_unchecked(file: &Arc<ModelFile>, range: Range<u64>) -> Result<Vec<
     let far_in_a_stream = file.needs_one_stream() && range.start > BLOCK_SIZE;
     if far_in_a_stream && !file.is_at_source {
         // Reaching it costs the whole file, which may as well be kept.
-        let cached = run(&file.context, vec![Plan::whole(file).quietly()], Goal::Cache { verify: false }).await;
+        let cached = run(&file.context, vec![Plan::whole(file).quietly()], Goal::Cache(Recheck::Unsealed)).await;
         cached.err().filter(|error| !is_cache_failure(error)).map_or(Ok(()), Err)?;
     }
     if let (Some(entry), wanted) = (file.entry(), range.clone())

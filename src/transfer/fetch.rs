@@ -6,12 +6,14 @@ use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
-use mega_cache::Writer;
+use mega_cache::{Crc, Writer};
 use mega_remote::Slot;
 use sha2::{Digest, Sha256};
 
 use super::plan::Job;
-use super::{Goal, ModelFile};
+use super::verify::BlockHasher;
+use super::verify::conclude::mismatch;
+use super::{Goal, ModelFile, TRIES};
 use crate::backends::host::HUGE_PAGE;
 use crate::backends::scatter_far;
 use crate::backends::upload::Gathered;
@@ -23,7 +25,7 @@ pub(super) struct Request {
     goal: Goal,
     /// In file order.
     blocks: VecDeque<Block>,
-    /// The jobs whose blocks have failed the manifest.
+    /// The jobs whose blocks have failed their check.
     rejected: Vec<Job>,
 }
 
@@ -35,6 +37,10 @@ struct Block {
     unsent: Option<Gathered>,
     /// Of its bytes so far, if there is a manifest.
     hash: Option<Sha256>,
+    /// For the store's checksum of the file.
+    hasher: Option<BlockHasher>,
+    /// Of its bytes so far, if the verifier wants it and there is no writer to compute it.
+    crc: Option<Crc>,
 }
 
 impl Request {
@@ -44,7 +50,15 @@ impl Request {
 
     pub fn push(&mut self, job: Job, writer: Option<Box<Writer>>) {
         let hash = self.file.sums().map(|_| Sha256::new());
-        self.blocks.push_back(Block { at: job.range().start, job, writer, unsent: None, hash });
+        self.blocks.push_back(Block {
+            at: job.range().start,
+            job,
+            writer,
+            unsent: None,
+            hash,
+            hasher: None,
+            crc: None,
+        });
     }
 
     pub fn block_count(&self) -> usize {
@@ -88,7 +102,7 @@ impl Request {
                     return Err(self.file.reject_header());
                 }
                 Some(start) => {
-                    block.hash.iter_mut().for_each(|hash| hash.update(&start));
+                    block.checksum(&start);
                     block.deliver(&start, true)?;
                 }
                 None => block.writer = None,
@@ -101,37 +115,53 @@ impl Request {
         if !self.file.agrees_with_header(offset, bytes) {
             return Err(self.file.reject_header());
         }
-        let (end, meters) = (offset + bytes.len() as u64, &self.file.context.meters);
+        let end = offset + bytes.len() as u64;
         while let Some(block) = self.blocks.front_mut().filter(|block| block.at < end) {
-            let part = &bytes[(block.at - offset) as usize..(block.job.range().end.min(end) - offset) as usize];
-            block.hash.iter_mut().for_each(|hash| meters.hashing.time(part.len(), || hash.update(part)));
+            let block_end = block.job.range().end;
+            let part = &bytes[(block.at - offset) as usize..(block_end.min(end) - offset) as usize];
+            block.checksum(part);
             // Before the last bytes are written, or another process could take a bad block for a whole one.
-            if let Some(hash) = block.hash.take_if(|_| block.job.range().end <= end) {
+            if let Some(hash) = block.hash.take_if(|_| block_end <= end) {
                 let verdict = self.file.judge(block.job.block, Hash(hash.finalize().into()), block.job.mismatches + 1);
                 if !verdict.as_ref().is_ok_and(|is_good| *is_good) {
-                    let Block { job, writer, .. } = self.blocks.pop_front().expect("it is the front");
-                    self.goal.tolerate(&self.file.context, writer.map_or(Ok(()), |mut writer| writer.restart()))?;
-                    let label = &self.file.label;
-                    self.file
-                        .context
-                        .warn("mismatch", format!("part of `{label}` arrived damaged, and is fetched again"));
-                    self.rejected.push(verdict.map(|_| Job { mismatches: job.mismatches + 1, ..job })?);
+                    self.reject_first()?;
+                    verdict?;
                     continue;
                 }
             }
-            let write = |writer: &mut Box<Writer>| meters.disk_writes.attempt(part.len(), || writer.append(part));
-            if self.goal.tolerate(&self.file.context, block.writer.as_mut().map_or(Ok(()), write))?.is_none() {
-                block.writer = None;
-            }
+            block.write(part, self.goal)?;
             block.deliver(part, false)?;
-            if let Some(Block { job, writer, .. }) = self.blocks.pop_front_if(|block| block.at == block.job.range().end)
-            {
-                if let Some(writer) = writer.filter(|_| matches!(self.goal, Goal::Cache { .. })) {
-                    meters.disk_writes.time(0, || writer.start_writeback());
-                }
-                job.finish(false);
+            if block.at == block_end {
+                self.finish_first()?;
             }
         }
+        Ok(())
+    }
+
+    /// Hands on the first block, which has all its bytes, unless the verifier has seen others in their place.
+    fn finish_first(&mut self) -> Result<()> {
+        let block = self.blocks.front_mut().expect("there is a block");
+        let crc = block.writer.as_ref().map(|writer| writer.taken().1).or(block.crc.take());
+        if crc.is_some_and(|crc| !self.file.verifier.admit(block.job.block, crc.value(), block.hasher.take())) {
+            let is_hopeless = block.job.mismatches + 1 >= TRIES;
+            self.reject_first()?;
+            return if is_hopeless { Err(mismatch(&self.file)) } else { Ok(()) };
+        }
+        let Block { job, writer, .. } = self.blocks.pop_front().expect("there is a block");
+        if let Some(writer) = writer.filter(|_| matches!(self.goal, Goal::Cache(_))) {
+            self.file.context.meters.disk_writes.time(0, || writer.start_writeback());
+        }
+        job.finish(false);
+        Ok(())
+    }
+
+    /// Empties the first block in the cache, and has it fetched again.
+    fn reject_first(&mut self) -> Result<()> {
+        let Block { job, writer, .. } = self.blocks.pop_front().expect("there is a block");
+        let (context, label) = (&self.file.context, &self.file.label);
+        self.goal.tolerate(context, writer.map_or(Ok(()), |mut writer| writer.restart()))?;
+        context.warn("mismatch", format!("part of `{label}` arrived damaged, and is fetched again"));
+        self.rejected.push(Job { mismatches: job.mismatches + 1, ..job });
         Ok(())
     }
 }
@@ -146,6 +176,41 @@ async fn make_pages(targets: Vec<Range<usize>>) -> Infallible {
 }
 
 impl Block {
+    /// Adds its next bytes to its checksums.
+    fn checksum(&mut self, bytes: &[u8]) {
+        let file = &self.job.file;
+        // Not any earlier, since the reply that brings a small file also brings its checksum.
+        if self.at == self.job.range().start {
+            self.hasher = file.verifier.block_hasher(self.job.block);
+            self.crc = (self.writer.is_none() && file.verifier.wants_blocks()).then(Crc::default);
+        }
+        if bytes.is_empty() || self.hash.is_none() && self.hasher.is_none() && self.crc.is_none() {
+            return;
+        }
+        let _hashing = file.context.meters.hashing.start(bytes.len() as u64);
+        if let Some(hash) = &mut self.hash {
+            hash.update(bytes);
+        }
+        if let Some(hasher) = &mut self.hasher {
+            hasher.update(bytes);
+        }
+        if let Some(crc) = &mut self.crc {
+            crc.update(bytes);
+        }
+    }
+
+    /// Gives its next bytes to the cache. If that fails and `goal` allows it, the block goes on without the cache.
+    fn write(&mut self, bytes: &[u8], goal: Goal) -> Result<()> {
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        let context = &self.job.file.context;
+        if goal.tolerate(context, context.meters.disk_writes.attempt(bytes.len(), || writer.append(bytes)))?.is_none() {
+            let (taken, mut crc) = writer.taken();
+            crc.update(&bytes[(self.job.range().start + taken - self.at) as usize..]);
+            (self.writer, self.crc) = (None, Some(crc));
+        }
+        Ok(())
+    }
+
     fn deliver(&mut self, bytes: &[u8], from_cache: bool) -> Result<()> {
         let (end, is_last) = (self.at + bytes.len() as u64, self.at + bytes.len() as u64 == self.job.range().end);
         let copies =

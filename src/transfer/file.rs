@@ -1,16 +1,18 @@
 //! One version of one file of a model, and its copy on local disk.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::UNIX_EPOCH;
 
-use mega_cache::{Entry, Key, block_range};
+use mega_cache::{Entry, Key, Pooled, block_range};
 use mega_remote::{Object, ObjectInfo, Place, Version};
 use tokio::sync::OnceCell;
 
-use super::Proof;
 use super::listed::{Listed, contradiction};
+use super::verify::Verifier;
 use crate::backends::nogds::Reader;
 use crate::context::Context;
 use crate::formats::{Edges, Header};
@@ -33,6 +35,7 @@ pub(crate) struct ModelFile {
     /// Equal for two files exactly when they are the same version at the same address.
     pub key: Key,
     pub(super) origin: Origin,
+    pub verifier: Verifier,
     /// How many requests for its blocks have been made.
     pub fetches: AtomicU64,
     /// The size of the model that it is part of. Nothing is evicted for a model that cannot fit.
@@ -43,7 +46,7 @@ pub(crate) struct ModelFile {
     pub(super) edges: OnceLock<Edges>,
     /// Read once.
     pub(super) header: OnceCell<Result<Arc<Header>>>,
-    /// Its failure to match its published hash. Tensors that were read before may be wrong, so every read repeats it.
+    /// Its failure to match its published checksum. Tensors that were read before may be wrong, so every read repeats it.
     pub(super) rejected: OnceLock<Error>,
     pub(super) listed: Option<Listed>,
     pub(super) is_at_source: bool,
@@ -57,17 +60,29 @@ pub(super) enum Origin {
 pub(super) struct Local {
     path: PathBuf,
     stamp: String,
-    pub file: File,
+    file: Pooled<File>,
     pub reader: Reader,
 }
 
+impl Local {
+    /// If it has had to be closed, fails unless its path still leads to it.
+    pub fn file(&self) -> Result<Arc<File>> {
+        let reopen = || match File::open(&self.path)? {
+            file if os::stamp(&file.metadata()?) == self.stamp => Ok(file),
+            _ => Err(NotFound.into()),
+        };
+        self.file.get(reopen).map_err(|error| match error.kind() {
+            NotFound => Error::changed(&self.path.display().to_string()),
+            _ => Error::io("open", self.path.display(), &error),
+        })
+    }
+}
+
 pub(super) struct Remote {
-    pub object: Object,
+    pub object: Arc<Object>,
     cached: Mutex<Option<Arc<Cached>>>,
     /// Taken before `cached`, and held while an entry is copied.
     replacing: Mutex<()>,
-    /// That the file matches its published hash.
-    pub proof: Proof,
 }
 
 /// A remote file's entry in the cache.
@@ -87,9 +102,9 @@ impl ModelFile {
             let hint = "name a weight file, an index, or the folder that holds them";
             return Err(Error::new(ErrorKind::InvalidFormat, format!("`{label}` is not an ordinary file"), hint));
         }
-        let file = File::open(&path).map_err(failed)?;
-        let meta = file.metadata().map_err(failed)?;
-        let (stamp, reader) = (os::stamp(&meta), Reader::new(context.options.direct_io, context.meters.clone()));
+        let file = Pooled::new(context.cache.descriptors(), 1);
+        let meta = file.get(|| File::open(&path)).and_then(|file| file.metadata()).map_err(failed)?;
+        let (stamp, reader) = (os::stamp(&meta), Reader::new(context));
         let key = Key::of([&label, &stamp]);
         let (origin, listed) = (
             Origin::Local(Local { path, stamp, file, reader }),
@@ -113,16 +128,18 @@ impl ModelFile {
 
     /// A remote file that is read with no part for the cache.
     pub fn at_source(context: &Arc<Context>, folder: &Place, info: ObjectInfo) -> Result<Arc<Self>> {
-        Self::pinned(context, folder, info).map(|file| Arc::new(Self { is_at_source: true, ..file }))
+        Self::pinned(context, folder, info)
+            .map(|file| Arc::new(Self { is_at_source: true, verifier: Verifier::default(), ..file }))
     }
 
     fn pinned(context: &Arc<Context>, folder: &Place, info: ObjectInfo) -> Result<Self> {
         let (name, label, size) = (info.name.clone(), folder.join(&info.name).to_string(), info.size);
-        let object = folder.object(info);
+        let object = Arc::new(folder.object(info));
         let key = Key::of(object.identity());
-        let remote =
-            Remote { object, cached: Mutex::default(), replacing: Mutex::default(), proof: Proof::new("verified") };
+        let verifier = Verifier::by_store(&object);
+        let remote = Remote { object, cached: Mutex::default(), replacing: Mutex::default() };
         Self::new(context, name, label, size, key, Origin::Remote(Box::new(remote)))
+            .map(|file| Self { verifier, ..file })
     }
 
     /// A file of the wrong size fails when it is read, since it may be a companion that nobody wants.
@@ -132,7 +149,8 @@ impl ModelFile {
                 let how = format!("in size: it should have {} bytes, and has {}", sums.size, self.size);
                 self.rejected = contradiction(&self.label, &how).into();
             }
-            listed => self.listed = listed,
+            Some(listed) => (self.listed, self.verifier) = (Some(listed), Verifier::by_manifest()),
+            None => {}
         }
         Arc::new(self)
     }
@@ -149,6 +167,7 @@ impl ModelFile {
             size,
             key,
             origin,
+            verifier: Verifier::default(),
             fetches: AtomicU64::new(0),
             footprint: AtomicU64::new(0),
             came_early: AtomicBool::new(false),
@@ -177,12 +196,48 @@ impl ModelFile {
         self.info().is_some_and(|info| matches!(info.version, Version::Unpinned { .. }))
     }
 
+    /// When it was written, in seconds since 1970. `None` also for a local file whose time says nothing of its version:
+    /// a link, as in a hub snapshot, or a read-only one, as in a prefetched folder.
+    pub fn modified(&self) -> Option<u64> {
+        match &self.origin {
+            Origin::Remote(remote) => remote.object.info().modified,
+            Origin::Local(local) => {
+                let meta = fs::symlink_metadata(&local.path).ok()?;
+                let since = meta.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
+                (meta.is_file() && !meta.permissions().readonly()).then_some(since.as_secs())
+            }
+        }
+    }
+
+    /// Whether it is a file of a commit, which the hub has a hash of.
+    pub fn has_digest(&self) -> bool {
+        self.info().is_some_and(|info| matches!(info.version, Version::Commit { .. }))
+    }
+
+    /// Whether it has, or may have, a published checksum that neither this run nor another has compared it with.
+    pub fn is_due_for_check(&self) -> bool {
+        if let Some(entry) = self.entry() {
+            self.verifier.read_notes(&entry);
+        }
+        self.verifier.is_due()
+    }
+
+    /// Whether the cache's copy must not be sealed or lent yet: it is due, or has other blocks than those that passed.
+    pub fn awaits_check(&self) -> bool {
+        self.is_due_for_check()
+            || self.entry().is_some_and(|entry| !self.verifier.contradicted_blocks(&entry).is_empty())
+    }
+
+    pub fn check_not_rejected(&self) -> Result<()> {
+        self.rejected.get().cloned().map_or(Ok(()), Err)
+    }
+
     pub(super) fn needs_one_stream(&self) -> bool {
         self.as_remote().is_some_and(|remote| remote.object.needs_one_stream())
     }
 
     pub(super) fn hold(&self, entry: Arc<Entry>) -> Arc<Cached> {
-        let reader = Reader::new(self.context.options.direct_io, self.context.meters.clone());
+        let reader = Reader::new(&self.context);
         Arc::new(Cached { entry, reader, seal_is_scheduled: AtomicBool::new(false) })
     }
 
@@ -214,6 +269,7 @@ impl ModelFile {
         let _alone = locked(&remote.replacing);
         if self.cached().is_some_and(|current| Arc::ptr_eq(&current, old)) {
             let fresh = self.hold(old.entry.replace()?);
+            self.verifier.move_note(&fresh.entry);
             *locked(&remote.cached) = Some(fresh);
         }
         Ok(())
@@ -252,8 +308,8 @@ impl ModelFile {
     /// process has removed, replaced or written to that entry since.
     pub fn with_whole<T>(&self, borrow: impl FnOnce(&File, &Path) -> T) -> Result<T> {
         let lent = match &self.origin {
-            Origin::Local(local) => Some(borrow(&local.file, &local.path)),
-            Origin::Remote(_) => self.entry().filter(|_| !self.awaits_digest()).and_then(|it| it.with_sealed(borrow)),
+            Origin::Local(local) => Some(borrow(&*local.file()?, &local.path)),
+            Origin::Remote(_) => self.entry().filter(|_| !self.awaits_check()).and_then(|it| it.with_sealed(borrow)),
         };
         lent.ok_or_else(|| self.lost())
     }
@@ -265,7 +321,9 @@ impl ModelFile {
 
     /// Fails if a local file has been written to since it was opened.
     pub fn check_unwritten(&self) -> Result<()> {
-        self.check_stamp(|local| local.file.metadata())
+        let Origin::Local(local) = &self.origin else { return Ok(()) };
+        let file = local.file()?;
+        self.check_stamp(|_| file.metadata())
     }
 
     /// Also fails if its path leads to another file now.
@@ -300,6 +358,10 @@ impl ModelFile {
     pub fn reject(&self, evidence: &str) -> Error {
         if let Err(changed) = self.check_unwritten() {
             return changed;
+        }
+        if let Some(entry) = self.entry() {
+            // In a cache that cannot be changed, the next run finds the same fault again.
+            let _ = entry.discard_with_links();
         }
         self.discard();
         let hint = "if this happens again, the file is damaged at its source or on the way: upload or copy it again";

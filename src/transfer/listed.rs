@@ -30,8 +30,8 @@ pub(crate) struct Listed {
     /// The key of its entry, and whether it is suspected.
     entry: OnceLock<(Key, bool)>,
     pub(super) donors: Mutex<Option<Arc<Donors>>>,
-    /// The blocks of a local file that have passed since it was opened.
-    pub(super) passed: Vec<AtomicBool>,
+    /// The CRC of each block of a local file that has passed since it was opened. Later reads are held to that.
+    pub(super) passed: Vec<OnceLock<u32>>,
     pub(super) has_offered: AtomicBool,
     good: AtomicU32,
     bad: AtomicU32,
@@ -45,7 +45,7 @@ impl Listed {
         let is_vouched_for = at_home.zip(sums.etag.as_ref()).map(|((_, pin), etag)| pin.tag() == Some(etag));
         let address = remote.map(|(folder, _)| folder.join(name).identity()).unwrap_or_default();
         let place = Key::of(address.into_iter().chain([sums.sha256.to_string()]));
-        let passed = sums.blocks.iter().filter(|_| remote.is_none()).map(|_| AtomicBool::new(false)).collect();
+        let passed = sums.blocks.iter().filter(|_| remote.is_none()).map(|_| OnceLock::new()).collect();
         let (entry, donors, has_offered, good, bad) = Default::default();
         Some(Self { sums, is_vouched_for, place, entry, donors, passed, has_offered, good, bad })
     }

@@ -3,8 +3,8 @@
 //! A [`Plan`] cuts what is wanted of a file into one job per block. [`run`] takes each job to a disk reader or into a
 //! request, and returns when all are done. Dropping it cancels the work and keeps what has reached the cache.
 
+mod copies;
 mod crowd;
-mod digest;
 mod donors;
 mod edges;
 mod feed;
@@ -20,19 +20,23 @@ mod scan;
 mod schedule;
 mod seal;
 mod trail;
+mod verify;
 
+pub(crate) use self::copies::is_intact_copy;
 pub(crate) use self::crowd::{crowd, fetch_crowd};
-pub(crate) use self::digest::DigestCheck;
-pub(crate) use self::edges::{HEADERS_AT_ONCE, forget_header, read_document, read_header, read_range};
+pub(crate) use self::edges::{HEADERS_AT_ONCE, forget_header, read_document, read_header, read_range, reread_header};
 pub(crate) use self::file::{ModelFile, is_within_limit};
 pub(crate) use self::listed::TRIES;
 pub(crate) use self::plan::Plan;
-pub(crate) use self::proof::{CHECKSUMS, Proof, table};
+pub(crate) use self::proof::{Proof, table};
 pub(crate) use self::relay::reserve_whole;
-pub(crate) use self::scan::{files_at_once, scan};
+pub(crate) use self::scan::{Block, files_at_once, scan, scan_twice};
 pub(crate) use self::schedule::run;
 pub(crate) use self::seal::store;
 pub(crate) use self::trail::Trail;
+pub use self::verify::CheckedBy;
+pub(crate) use self::verify::conclude::{compare_at_source, published_checksum, with_true_parts};
+pub(crate) use self::verify::{Evidence, FileHasher, Verdict};
 use crate::context::Context;
 use crate::{Error, ErrorKind, Result};
 
@@ -41,10 +45,20 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) enum Goal {
     /// Fill the plans' targets. The cache gets a copy if it can take one.
     Memory,
-    /// Fill the cache, or fail. With `verify`, sealed files are read and checked too.
-    Cache { verify: bool },
+    /// Fill the cache, or fail.
+    Cache(Recheck),
     /// Fill the targets and the cache, or fail, for a load that follows. Nothing waits for the disk.
     Early,
+}
+
+/// Which of the blocks that are on disk already a transfer reads, though no target wants them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recheck {
+    /// Those of files that are not sealed. A sealed one is taken on its size and time.
+    Unsealed,
+    /// Those that were not written or checked since the file was opened.
+    Unseen,
+    All,
 }
 
 impl Goal {
@@ -65,8 +79,6 @@ impl Goal {
 pub(crate) struct Report {
     /// Some bytes came from the store.
     pub fetched: bool,
-    /// A file has a published hash that these bytes were not checked against.
-    pub unverified: bool,
 }
 
 /// Whether `error` is the cache's rather than the store's or the model's.

@@ -32,7 +32,7 @@ pub(super) struct Job {
     pub uncounted: u64,
     /// How often the cache has let this job down.
     pub setbacks: u8,
-    /// How often it has arrived and failed its manifest.
+    /// How often it has arrived and failed its check.
     pub mismatches: u8,
     /// Whether the cache had it, damaged.
     pub is_repair: bool,
@@ -100,11 +100,10 @@ impl Plan {
         self
     }
 
-    /// Sends the blocks that the cache lacks now down `trail`, once they are written. The others may be in use.
+    /// Sends the blocks that it writes, or reads from the disk, down `trail`. Those in the page cache may be in use.
     pub fn leaving(mut self, trail: Option<&Arc<Trail>>) -> Self {
-        if let Some(trail) = trail {
-            let is_cached = self.file.cached_blocks();
-            self.jobs.values_mut().filter(|job| !is_cached(job.block)).for_each(|job| job.trail = Some(trail.clone()));
+        for job in self.jobs.values_mut() {
+            job.trail = trail.cloned();
         }
         self
     }

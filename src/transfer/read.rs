@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::ErrorKind::UnexpectedEof;
+use std::io::ErrorKind::{NotFound, UnexpectedEof};
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use mega_cache::Crc;
@@ -13,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::feed::Feed;
 use super::file::{Cached, Local, Origin};
 use super::plan::Job;
-use super::{Goal, TRIES};
+use super::{Goal, Recheck, TRIES};
 use crate::backends::host::Buffer;
 use crate::backends::nogds::{Direct, Failure, Reader, Route, SCRATCH, SECTOR};
 use crate::manifest::Hash;
@@ -56,7 +55,8 @@ pub(super) fn work(queue: &Queue, goal: Goal, depth: usize, report_disk: bool) -
 /// Gives the job back if its block has to be fetched.
 fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Route, Job>> {
     let file = job.file.clone();
-    if std::mem::take(&mut job.has_donors) {
+    let is_new = std::mem::take(&mut job.has_donors);
+    if is_new {
         if goal.tolerate(&file.context, file.fill_from_donors(job.block, scratch, job.trail.is_some()))? != Some(true) {
             return Ok(Err(job));
         } else if job.targets.is_empty() {
@@ -73,6 +73,9 @@ fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Ro
             None => return give_up_block(job, &cached, goal).map(Err),
         },
     };
+    if matches!(route, Route::PageCache) && !is_new {
+        job.trail = None;
+    }
     job.finish(file.as_remote().is_some());
     if let Route::FellBack(error) = &route {
         let message = format!("direct I/O failed for `{}` ({error}); reading through the page cache", file.label);
@@ -85,8 +88,10 @@ fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Ro
 pub(super) fn as_direct(job: &Job, goal: Goal) -> Option<Direct> {
     match (&job.file.origin, job.file.cached()) {
         _ if job.has_donors || job.uplink.is_some() => None,
-        (Origin::Local(local), _) => local.reader.as_direct(&local.file, local_range(job, is_unchecked(job, goal))?),
-        (Origin::Remote(_), cached) => cached.and_then(|it| it.reader.as_direct(it.entry.file(), job.range())),
+        (Origin::Local(local), _) => {
+            local.reader.as_direct(&*local.file().ok()?, local_range(job, is_checked(job, goal))?)
+        }
+        (Origin::Remote(_), cached) => cached.and_then(|it| it.reader.as_direct(&*it.entry.file().ok()?, job.range())),
     }
 }
 
@@ -114,10 +119,10 @@ fn read(
     })
 }
 
-/// Whether this is the first read of a local block that a manifest lists, which takes all of it, to check it.
-fn is_unchecked(job: &Job, goal: Goal) -> bool {
-    let is_wanted = !job.targets.is_empty() || goal == Goal::Cache { verify: true };
-    is_wanted && job.file.listed.as_ref().is_some_and(|listed| !listed.passed[job.block].load(Relaxed))
+/// Whether this reads a local block that a manifest lists, which takes all of it, to check it.
+fn is_checked(job: &Job, goal: Goal) -> bool {
+    let is_wanted = !job.targets.is_empty() || matches!(goal, Goal::Cache(Recheck::Unseen | Recheck::All));
+    is_wanted && job.file.listed.is_some()
 }
 
 fn local_range(job: &Job, is_whole: bool) -> Option<Range<u64>> {
@@ -127,17 +132,27 @@ fn local_range(job: &Job, is_whole: bool) -> Option<Range<u64>> {
 
 fn read_local(job: &mut Job, local: &Local, goal: Goal, scratch: &mut Buffer) -> Result<Route> {
     let (file, block, mut agrees) = (job.file.clone(), job.block, true);
-    let unchecked = file.listed.as_ref().filter(|_| is_unchecked(job, goal));
-    let Some(range) = local_range(job, unchecked.is_some()) else { return Ok(Route::PageCache) };
-    let mut hash = unchecked.map(|_| Sha256::new());
+    let passed = file.listed.as_ref().filter(|_| is_checked(job, goal)).map(|listed| &listed.passed[block]);
+    let Some(range) = local_range(job, passed.is_some()) else { return Ok(Route::PageCache) };
+    let mut hash = passed.filter(|passed| passed.get().is_none()).map(|_| Sha256::new());
+    let mut crc = Crc::default();
     let mut see = |offset, bytes: &[u8]| {
-        hash.iter_mut().for_each(|hash| file.context.meters.hashing.time(bytes.len(), || hash.update(bytes)));
+        if passed.is_some() {
+            let _hashing = file.context.meters.hashing.start(bytes.len() as u64);
+            crc.update(bytes);
+            if let Some(hash) = &mut hash {
+                hash.update(bytes);
+            }
+        }
         agrees &= file.agrees_with_header(offset, bytes);
     };
-    match read(job, &local.reader, &local.file, range, scratch, &mut see)? {
+    match read(job, &local.reader, &*local.file()?, range, scratch, &mut see)? {
         Ok(route) if agrees => {
-            if let Some((listed, hash)) = unchecked.zip(hash) {
-                listed.passed[block].store(file.judge(block, Hash(hash.finalize().into()), TRIES)?, Relaxed);
+            if let Some(hash) = hash {
+                file.judge(block, Hash(hash.finalize().into()), TRIES)?;
+            }
+            if passed.is_some_and(|passed| *passed.get_or_init(|| crc.value()) != crc.value()) {
+                return Err(file.mismatch(&job.range()));
             }
             Ok(route)
         }
@@ -148,16 +163,28 @@ fn read_local(job: &mut Job, local: &Local, goal: Goal, scratch: &mut Buffer) ->
     }
 }
 
-/// `None` if the block cannot be read or fails its CRC.
+/// `None` if the block cannot be read, fails its CRC, or is not the one that the file's verifier has seen.
 fn read_cached(job: &mut Job, cached: &Cached, scratch: &mut Buffer) -> Result<Option<Route>> {
     let (file, range, mut crc, mut agrees) = (job.file.clone(), job.range(), Crc::default(), true);
+    let mut hasher = file.verifier.block_hasher(job.block);
     let mut see = |offset, bytes: &[u8]| {
-        file.context.meters.hashing.time(bytes.len(), || crc.update(bytes));
+        let _hashing = file.context.meters.hashing.start(bytes.len() as u64);
+        crc.update(bytes);
+        if let Some(hasher) = &mut hasher {
+            hasher.update(bytes);
+        }
         agrees &= file.agrees_with_header(offset, bytes);
     };
-    match read(job, &cached.reader, cached.entry.file(), range, scratch, &mut see)? {
+    let data = match cached.entry.file() {
+        Err(error) if error.kind() != NotFound => {
+            return Err(Error::io("open the cache's copy of", &file.label, &error));
+        }
+        Err(_) => return Ok(None),
+        Ok(data) => data,
+    };
+    match read(job, &cached.reader, &data, range, scratch, &mut see)? {
         Ok(_) if !cached.entry.check(job.block, crc.value()) => Ok(None),
-        Ok(route) if agrees => Ok(Some(route)),
+        Ok(route) if agrees => Ok(file.verifier.admit(job.block, crc.value(), hasher).then_some(route)),
         Ok(_) => Err(file.reject_header()),
         Err(Failure::Read(_)) => Ok(None),
         Err(Failure::Direct(error)) => Err(no_direct_io(&file.label, &error)),
@@ -174,7 +201,7 @@ fn give_up_block(mut job: Job, cached: &Arc<Cached>, goal: Goal) -> Result<Job> 
     let (file, context) = (&job.file, &job.file.context);
     context.warn(&file.label, format!("part of `{}` is damaged in the cache, and has to be fetched again", file.label));
     // Whoever finds the block there again must not take it for the one that was proven.
-    let _ = cached.entry.set_note(super::CHECKSUMS, &[]);
+    let _ = cached.entry.set_note(super::proof::CHECKSUMS, &[]);
     let forget = || if cached.entry.forget(job.block)? { Ok(()) } else { file.replace(cached) };
     job.setbacks = if goal.tolerate(context, forget())?.is_some() { job.setbacks + 1 } else { PATIENCE };
     job.is_repair = true;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mega_cache::{BLOCK_SIZE, Claim, Crc, Key, block_count};
 use mega_remote::Version;
 
-use super::{Goal, ModelFile, Plan, read_range, room};
+use super::{Goal, ModelFile, Plan, Recheck, read_range, room};
 use crate::backends::host::Buffer;
 use crate::manifest::Sha;
 use crate::ranges::length;
@@ -74,7 +74,7 @@ impl ModelFile {
     /// Caches what another node's [`relay_out`](Self::relay_out) gave for `range`, or fails as `corrupt`. With `sync`,
     /// it starts to write them to the disk, and fails if there is no room.
     pub async fn relay_in(self: &Arc<Self>, range: Range<u64>, data: Tensor, check: u32, sync: bool) -> Result<()> {
-        let goal = if sync { Goal::Cache { verify: false } } else { Goal::Memory };
+        let goal = if sync { Goal::Cache(Recheck::Unsealed) } else { Goal::Memory };
         let mut plan = Plan::new(self);
         plan.keep(range.clone());
         if room::reserve(&self.context, &[plan], goal).await? == [false] {
@@ -119,5 +119,5 @@ impl ModelFile {
 pub(crate) async fn reserve_whole(files: &[Arc<ModelFile>]) -> Result<()> {
     let Some(first) = files.first() else { return Ok(()) };
     let plans: Vec<_> = files.iter().map(Plan::whole).collect();
-    room::reserve(&first.context, &plans, Goal::Cache { verify: false }).await.map(drop)
+    room::reserve(&first.context, &plans, Goal::Cache(Recheck::Unsealed)).await.map(drop)
 }

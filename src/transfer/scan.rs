@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use mega_cache::{BLOCK_SIZE, block_count, block_range};
 
 use super::file::Origin;
-use super::{ModelFile, offline};
+use super::{ModelFile, TRIES, offline};
 use crate::backends::nogds::read_exact;
 use crate::manifest::Sha;
 use crate::ranges::length;
@@ -38,7 +38,8 @@ impl ModelFile {
     /// Fills `into` from `offset` of a local file.
     pub fn read_local(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let Origin::Local(local) = &self.origin else { unreachable!("the file is remote") };
-        let read = self.context.meters.disk_reads.attempt(into.len(), || read_exact(&local.file, into, offset));
+        let file = local.file()?;
+        let read = self.context.meters.disk_reads.attempt(into.len(), || read_exact(&file, into, offset));
         self.check_unwritten()?;
         read.map_err(|error| Error::io("read", &self.label, &error))
     }
@@ -64,6 +65,19 @@ impl ModelFile {
         let bytes = self.read_at_source(range.clone()).await?;
         Ok(blocking(move || self.context.meters.hashing.time(bytes.len(), || Block::new(range.start, bytes))).await)
     }
+
+    /// Reads `block` until two reads agree.
+    async fn read_block_twice(self: Arc<Self>, block: usize) -> Result<Block> {
+        let mut earlier = Vec::new();
+        for _ in 0..TRIES {
+            let read = self.clone().read_block(block).await?;
+            if earlier.contains(&read.sha256) {
+                return Ok(read);
+            }
+            earlier.push(read.sha256);
+        }
+        Err(self.reject("no two reads of it agree"))
+    }
 }
 
 /// Gives each block to `take`, in order. With `is_counted`, they count towards progress.
@@ -73,11 +87,7 @@ pub(crate) async fn scan<S: Send + 'static>(
     mut state: S,
     take: fn(&mut S, &Block),
 ) -> Result<S> {
-    let (context, count) = (&file.context, |bytes: u64| bytes * u64::from(is_counted));
-    let admit = |block: &Block| {
-        context.done.fetch_add(count(block.bytes.len() as u64), Relaxed);
-        if file.agrees_with_header(block.range.start, &block.bytes) { Ok(()) } else { Err(file.reject_header()) }
-    };
+    let context = &file.context;
     if let Some(remote) = file.as_remote().filter(|remote| remote.object.needs_one_stream() && !context.options.offline)
     {
         let mut pending = Vec::new();
@@ -88,18 +98,46 @@ pub(crate) async fn scan<S: Send + 'static>(
                 let (start, rest) =
                     (end - pending.len() as u64, pending.split_off(pending.len().min(BLOCK_SIZE as usize)));
                 let block = Block::new(start, std::mem::replace(&mut pending, rest));
-                admit(&block).map(|()| take(&mut state, &block))?;
+                admit(file, &block, is_counted).map(|()| take(&mut state, &block))?;
             }
             Ok::<_, Error>(())
         };
         return remote.object.fetch(0..file.size, true, gather).await.map(|_| state);
     }
+    scan_blocks(file, is_counted, state, take, ModelFile::read_block).await
+}
+
+/// As [`scan`], for a remote file with no checksum to show damage on the way: each block is read until two reads agree.
+pub(crate) async fn scan_twice<S: Send + 'static>(
+    file: &Arc<ModelFile>,
+    is_counted: bool,
+    state: S,
+    take: fn(&mut S, &Block),
+) -> Result<S> {
+    scan_blocks(file, is_counted, state, take, ModelFile::read_block_twice).await
+}
+
+fn admit(file: &ModelFile, block: &Block, is_counted: bool) -> Result<()> {
+    if is_counted {
+        file.context.done.fetch_add(block.bytes.len() as u64, Relaxed);
+    }
+    if file.agrees_with_header(block.range.start, &block.bytes) { Ok(()) } else { Err(file.reject_header()) }
+}
+
+async fn scan_blocks<S: Send + 'static, F: Future<Output = Result<Block>> + Send + 'static>(
+    file: &Arc<ModelFile>,
+    is_counted: bool,
+    mut state: S,
+    take: fn(&mut S, &Block),
+    read: fn(Arc<ModelFile>, usize) -> F,
+) -> Result<S> {
+    let context = &file.context;
     // A disk needs few reads ahead. Each is a task of its own, so that it goes on while this one waits for `take`.
     let ahead = if file.as_remote().is_some() { AHEAD } else { 4 }.min((context.budget / 2 / BLOCK_SIZE) as usize);
-    let reads = (0..block_count(file.size)).map(|block| context.process.spawn(file.clone().read_block(block)));
+    let reads = (0..block_count(file.size)).map(|block| context.process.spawn(read(file.clone(), block)));
     let mut blocks = futures_util::stream::iter(reads).buffered(ahead).boxed();
     while let Some(block) = blocks.next().await.transpose()? {
-        admit(&block)?;
+        admit(file, &block, is_counted)?;
         state = blocking(move || {
             take(&mut state, &block);
             state

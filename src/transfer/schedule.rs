@@ -25,7 +25,8 @@ use super::fetch::Request;
 use super::file::Cached;
 use super::plan::Job;
 use super::read::{self, PATIENCE, Pause, Queue};
-use super::{Goal, ModelFile, Plan, Report, digest, edges, offline, room, seal};
+use super::verify::{conclude, in_order};
+use super::{Goal, ModelFile, Plan, Recheck, Report, edges, offline, room, seal};
 use crate::backends::nogds::SCRATCH;
 use crate::context::Context;
 use crate::runtime::{joined, locked};
@@ -47,8 +48,6 @@ struct Lane {
     may_cache: bool,
     requests: usize,
     fetched: bool,
-    /// Whether the cache's copy had matched the file's published hash before this transfer.
-    proven: bool,
     /// How full the entry is, and since when.
     filled: Option<(u64, Instant)>,
 }
@@ -57,7 +56,7 @@ enum Event {
     Reader { buffers: usize, pause: Pause },
     Answered { lane: usize, left: Vec<Job> },
     Replaced(Vec<Job>),
-    Hashed(bool),
+    Hashed,
 }
 
 struct Transfer {
@@ -74,25 +73,40 @@ struct Transfer {
     buffers: usize,
     reached_disk: bool,
     to_gpu: bool,
-    hashing: Arc<digest::Hashing>,
+    hashing: Arc<in_order::Hashing>,
     tasks: JoinSet<Result<Event>>,
     report: Report,
 }
 
-/// Carries out `plans`, which are for different files.
+/// Carries out `plans`, which are for different files, and compares each file that this completes with its checksum.
 pub(crate) async fn run(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Result<Report> {
-    let mut files: Vec<_> = plans.iter().map(|plan| plan.file.clone()).collect();
+    let files: Vec<_> = plans.iter().map(|plan| plan.file.clone()).collect();
     files.iter().try_for_each(|file| file.check_not_rejected())?;
-    let report = run_once(context, plans, goal).await.inspect_err(|error| {
+    let work = async {
+        conclude::prepare(&plans).await?;
+        let mut report = run_once(context, plans, goal).await?;
+        let completed = conclude::completed(&files).await?;
+        let rest: Vec<_> = completed.iter().filter_map(conclude::plan_rest).collect();
+        if !rest.is_empty() {
+            report.fetched |= run_once(context, rest, goal).await?.fetched;
+        }
+        conclude::compare_all(&completed).await.map(|()| report)
+    };
+    let outcome = work.await;
+    let is_corrupt = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Corrupt);
+    for file in &files {
+        if let Some(entry) = file.entry() {
+            file.verifier.write_note(&entry);
+        }
         // What damaged one file on the way may have damaged the others' headers, and each would fail another run.
-        files.iter().filter(|_| error.kind() == ErrorKind::Corrupt).for_each(|file| edges::forget_header(file));
-    })?;
-    // Transfers side by side can complete a file though none of them had it all to hash.
-    files.retain(|file| report.unverified && file.is_on_disk() && file.awaits_digest());
-    if !files.is_empty() {
-        run_once(context, files.iter().map(|file| Plan::whole(file).quietly()).collect(), goal).await?;
+        if is_corrupt && !file.verifier.has_passed() {
+            edges::forget_header(file);
+        }
     }
-    Ok(report)
+    if outcome.is_ok() && goal == Goal::Memory {
+        seal::behind(files.iter()).await;
+    }
+    outcome
 }
 
 async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Result<Report> {
@@ -115,7 +129,7 @@ async fn run_once(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Resul
             Some(event) = transfer.tasks.join_next() => transfer.handle(joined(event)?),
             _ = look.tick(), if transfer.busy > 0 => transfer.look_at_busy(),
             slot = context.client.link().slot(footprint), if next.is_some() => transfer.request(next.unwrap_or_default(), slot)?,
-            else => return transfer.finish().await,
+            else => return transfer.finish(),
         }
     }
 }
@@ -134,7 +148,7 @@ impl Transfer {
             buffers: 0,
             reached_disk: false,
             to_gpu: false,
-            hashing: Arc::new(digest::Hashing::new(os::cores().min(Self::most_buffers(context)))),
+            hashing: Arc::new(in_order::Hashing::new(os::cores().min(Self::most_buffers(context)))),
             tasks: JoinSet::new(),
             report: Report::default(),
         }
@@ -151,15 +165,14 @@ impl Transfer {
             (plan, self.report.fetched) = (plan.quietly(), true);
         }
 
-        let (unproven, mut hasher) = (file.awaits_digest(), None);
-        if unproven && (0..block_count(file.size)).all(|block| plan.jobs.contains_key(&block) || is_cached(block)) {
+        let mut hasher = None;
+        let is_whole = || (0..block_count(file.size)).all(|block| plan.jobs.contains_key(&block) || is_cached(block));
+        if file.verifier.needs_order() && is_whole() {
             let (sender, jobs) = mpsc::unbounded_channel();
-            let hashed = digest::verify(file.clone(), jobs, self.hashing.clone());
-            self.tasks.spawn(async { hashed.await.map(Event::Hashed) });
+            let hashed = in_order::hash(file.clone(), jobs, self.hashing.clone());
+            self.tasks.spawn(async { hashed.await.map(|()| Event::Hashed) });
             plan.keep(0..file.size);
             hasher = Some(sender);
-        } else {
-            self.report.unverified |= unproven;
         }
         self.lanes.push(Lane {
             file: file.clone(),
@@ -168,12 +181,22 @@ impl Transfer {
             may_cache,
             requests: 0,
             fetched: false,
-            proven: file.digest().is_some() && !unproven,
             filled: None,
         });
 
-        let sealed = LazyCell::new(|| !unproven && entry.as_ref().is_some_and(|entry| entry.is_sealed()));
-        let is_trusted = |block| *sealed || entry.as_ref().is_some_and(|entry| entry.is_checked(block));
+        let recheck = if let Goal::Cache(recheck) = self.goal { recheck } else { Recheck::Unsealed };
+        let is_sealed = LazyCell::new(|| hasher.is_none() && entry.as_ref().is_some_and(|entry| entry.is_sealed()));
+        let contradicted =
+            LazyCell::new(|| entry.as_ref().map(|it| file.verifier.contradicted_blocks(it)).unwrap_or_default());
+        let needs_reading = |block| {
+            let is_seen = entry.as_ref().is_some_and(|entry| entry.is_checked(block));
+            let is_trusted = match recheck {
+                Recheck::Unsealed => is_seen || *is_sealed,
+                Recheck::Unseen => is_seen,
+                Recheck::All => false,
+            };
+            !is_trusted || file.verifier.lacks_sum(block) || contradicted.binary_search(&block).is_ok()
+        };
         self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
         for (block, job) in plan.jobs {
             self.to_gpu |= job.uplink.is_some();
@@ -183,8 +206,8 @@ impl Transfer {
                     true => locked(&self.queue).push_back(Job { has_donors: true, ..job }),
                     false => self.add_missing(job),
                 }
-            } else if job.targets.is_empty() && self.goal != (Goal::Cache { verify: true }) && is_trusted(block) {
-                job.finish(true);
+            } else if job.targets.is_empty() && !needs_reading(block) {
+                Job { trail: None, ..job }.finish(true);
             } else {
                 locked(&self.queue).push_back(job);
             }
@@ -228,7 +251,7 @@ impl Transfer {
                 left.into_iter().for_each(|job| self.add_missing(job));
             }
             Event::Replaced(jobs) => jobs.into_iter().for_each(|job| self.add_missing(job)),
-            Event::Hashed(verified) => self.report.unverified |= !verified,
+            Event::Hashed => {}
         }
     }
 
@@ -345,21 +368,10 @@ impl Transfer {
         });
     }
 
-    async fn finish(&mut self) -> Result<Report> {
-        for Lane { file, proven, fetched, .. } in &self.lanes {
+    fn finish(&self) -> Result<Report> {
+        for Lane { file, .. } in &self.lanes {
             file.check_unwritten()?;
             file.offer_chunks();
-            // Blocks that were fetched again must have the CRCs that they had when the file was hashed.
-            if *proven && *fetched {
-                if file.is_on_disk() && file.awaits_digest() {
-                    return Err(file.reject_digest());
-                }
-                self.report.unverified |= !file.is_on_disk();
-                file.save_proof();
-            }
-        }
-        if self.goal == Goal::Memory {
-            seal::behind(self.lanes.iter().map(|lane| &lane.file)).await;
         }
         Ok(self.report)
     }

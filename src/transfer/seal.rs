@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use mega_cache::{Seal, Unsealed, block_count};
 
-use super::{Goal, ModelFile, Plan, Report, run};
+use super::{Goal, ModelFile, Plan, Recheck, Report, run};
 use crate::Result;
 use crate::context::Context;
 use crate::runtime::{all, blocking};
@@ -21,7 +21,8 @@ pub(super) fn lock_deadline(context: &Context) -> Duration {
     context.options.stall_timeout * 3 / 2
 }
 
-/// Carries out `plans` for whole files, and seals them. With `verify`, those that are sealed already are checked.
+/// Carries out `plans` for whole files, and seals them. With `verify`, those that are sealed already are read
+/// against their CRCs, apart from the blocks that have just been.
 pub(crate) async fn store(context: &Arc<Context>, mut plans: Vec<Plan>, verify: bool) -> Result<Report> {
     plans.retain(|plan| plan.file.as_remote().is_some());
     let mut pending: Vec<_> = plans.iter().map(|plan| plan.file.clone()).collect();
@@ -31,7 +32,12 @@ pub(crate) async fn store(context: &Arc<Context>, mut plans: Vec<Plan>, verify: 
         for (file, remote) in pending.iter().filter(|file| file.size == 0).filter_map(|f| Some((f, f.as_remote()?))) {
             file.create(remote)?;
         }
-        report.fetched |= run(context, plans, Goal::Cache { verify: verify || round > 0 }).await?.fetched;
+        let recheck = match round {
+            0 if verify => Recheck::Unseen,
+            0 => Recheck::Unsealed,
+            _ => Recheck::All,
+        };
+        report.fetched |= run(context, plans, Goal::Cache(recheck)).await?.fetched;
         let mut sealed = all(pending.iter().cloned().map(seal).collect(), 16).await?.into_iter();
         pending.retain(|_| sealed.next() != Some(true));
         if pending.is_empty() {
@@ -44,7 +50,7 @@ pub(crate) async fn store(context: &Arc<Context>, mut plans: Vec<Plan>, verify: 
 
 /// False if the file needs another round.
 async fn seal(file: Arc<ModelFile>) -> Result<bool> {
-    let Some(cached) = file.cached().filter(|_| !file.awaits_digest()) else { return Ok(false) };
+    let Some(cached) = file.cached().filter(|_| !file.awaits_check()) else { return Ok(false) };
     let deadline = Instant::now() + lock_deadline(&file.context);
     while !cached.entry.is_sealed() {
         let (entry, writes) = (cached.entry.clone(), file.context.meters.disk_writes.clone());
@@ -65,10 +71,9 @@ pub(super) async fn behind(files: impl Iterator<Item = &Arc<ModelFile>>) {
     for file in files {
         let Some(cached) = file.cached().filter(|cached| !cached.seal_is_scheduled.load(Relaxed)) else { continue };
         let entry = &cached.entry;
-        if entry.is_complete() && !entry.is_sealed() && !file.awaits_digest() {
+        if entry.is_complete() && !entry.is_sealed() && !file.awaits_check() {
             cached.seal_is_scheduled.store(true, Relaxed);
-            let age =
-                entry.file().metadata().and_then(|meta| meta.modified()).ok().and_then(|time| time.elapsed().ok());
+            let age = entry.metadata().and_then(|meta| meta.modified()).ok().and_then(|time| time.elapsed().ok());
             let quick = age > Some(FLUSHED_AFTER) && (0..block_count(file.size)).all(|block| entry.is_checked(block));
             if quick || entry.is_missed() { &mut now } else { &mut later }.extend(entry.to_seal_later());
         }

@@ -13,7 +13,7 @@ use crate::error::some_of;
 use crate::model::{CacheName, recall_files};
 use crate::ranges::length;
 use crate::runtime::{all, blocking, stoppable};
-use crate::transfer::{self, Goal, Plan};
+use crate::transfer::{self, Goal, Plan, Recheck};
 use crate::{Error, ErrorKind, Result, Source, os};
 
 /// What a check of the cache found.
@@ -127,7 +127,7 @@ fn check(context: &Context, file: &CardFile, stop: &AtomicBool) -> Result<(u64, 
 }
 
 fn is_too_long(entry: &Entry, size: u64) -> bool {
-    entry.file().metadata().is_ok_and(|meta| meta.len() > size)
+    entry.metadata().is_ok_and(|meta| meta.len() > size)
 }
 
 async fn mend(
@@ -154,5 +154,5 @@ async fn mend(
     }
     let mut plan = Plan::new(known);
     blocks.iter().for_each(|block| plan.keep(block_range(file.size, *block)));
-    transfer::run(context, vec![plan], Goal::Cache { verify: true }).await.map(drop)
+    transfer::run(context, vec![plan], Goal::Cache(Recheck::All)).await.map(drop)
 }

@@ -26,6 +26,11 @@ def range_in(headers, name="range"):
     return range(int(found[1]), int(found[2]) + 1) if found else range(0)
 
 
+def asks_for_blocks(path, headers, asked):
+    """S3 is asked for a shard of one block with no range, so that the reply has its checksum."""
+    return len(asked) > 1 << 17 or ("x-amz-checksum-mode" in headers and path.endswith(".safetensors"))
+
+
 def files_below(folder):
     """Each file's name within `folder`, with its path."""
     return [(path.relative_to(folder).as_posix(), path) for path in sorted(folder.rglob("*")) if path.is_file()]
@@ -38,7 +43,8 @@ class Request:
 
     @property
     def is_listing(self):
-        return "list-type" in self.path
+        """Of objects, or of multipart uploads."""
+        return "list-type" in self.path or "uploads=" in self.path
 
     @property
     def range(self):
@@ -47,7 +53,7 @@ class Request:
     @property
     def is_bulk(self):
         """Whether it asks for blocks, rather than a header."""
-        return len(self.range) > 1 << 17
+        return asks_for_blocks(self.path, self.headers, self.range)
 
 
 class ScriptedHandler(Handler):

@@ -5,7 +5,8 @@ use http::{HeaderMap, Method};
 
 use super::{Request, Store, check_listing_length, encode};
 use crate::payload::Payload;
-use crate::{Client, Error, Listing, ObjectInfo, Result};
+use crate::reply::date;
+use crate::{Checksum, Client, Error, Listing, ObjectInfo, Place, Result};
 
 /// Whose words a bucket takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,17 @@ pub(crate) struct Page {
     pub files: Vec<ObjectInfo>,
     pub folders: Vec<String>,
     pub next: Option<String>,
+}
+
+impl Page {
+    /// Notes the store's clock, from the headers of the reply that this came in.
+    pub fn dated(mut self, reply: &HeaderMap) -> Self {
+        let now = Some(date(reply));
+        for file in &mut self.files {
+            file.seen_at = now;
+        }
+        self
+    }
 }
 
 /// Which page of a listing is wanted.
@@ -59,6 +71,21 @@ pub(crate) trait Bucket: Store {
 
     /// The headers that name the object `path` as the source of a copy, if the store copies parts.
     async fn copy_source(&self, path: &str) -> Result<Option<HeaderMap>>;
+
+    /// Asks for the checksum of the version `info` of the object at `file`. `None` if it has none, or that is refused.
+    async fn checksum(&self, _file: &Place, _info: &ObjectInfo) -> Result<Option<Checksum>> {
+        Ok(None)
+    }
+
+    /// Asks where each of the `count` parts of that version ends.
+    async fn part_ends(&self, _file: &Place, _info: &ObjectInfo, _count: u64) -> Result<Option<Vec<u64>>> {
+        Ok(None)
+    }
+
+    /// Whether a listing of multipart uploads takes a folder for its prefix, as far as its replies have shown.
+    fn lists_uploads_by_prefix(&self) -> bool {
+        true
+    }
 }
 
 /// The bucket's name and the key in `bucket/key`. As in the makers' tools, the key is taken as it is typed.

@@ -18,7 +18,7 @@ use super::{Request, Store, Wire, below, encode, encode_path, parse_endpoint, va
 use crate::error::Retry;
 use crate::payload::Payload;
 use crate::reply::{Refusal, header};
-use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Settings, Version};
+use crate::{Algorithm, Checksum, Client, Error, ErrorKind, ObjectInfo, Place, Result, Settings, Version};
 
 const HINT: &str = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`; a public bucket \
                     needs --anonymous";
@@ -118,6 +118,16 @@ struct Item {
     name: String,
     size: Value,
     generation: Value,
+    crc32c: Option<String>,
+    /// Of this generation. `updated` also moves when only the metadata changes.
+    #[serde(rename = "timeCreated")]
+    created: Option<String>,
+}
+
+impl Item {
+    fn checksum(&self) -> Option<Checksum> {
+        Checksum::from_base64(Algorithm::Crc32c, self.crc32c.as_deref()?)
+    }
 }
 
 fn parse(body: &[u8], folder: &str) -> std::result::Result<Page, String> {
@@ -126,7 +136,9 @@ fn parse(body: &[u8], folder: &str) -> std::result::Result<Page, String> {
     let mut files = Vec::new();
     for (name, item) in objects.items.iter().filter_map(|item| Some((name_in(folder, &item.name)?, item))) {
         let version = Version::ListedEtag(number(&item.generation)?.to_string());
-        files.push(ObjectInfo { name, size: number(&item.size)?, version });
+        let modified = item.created.as_deref().and_then(|text| humantime::parse_rfc3339(text).ok());
+        let info = ObjectInfo::new(name, number(&item.size)?, version, modified);
+        files.push(ObjectInfo { checksum: item.checksum().into(), ..info });
     }
     let folders = objects.prefixes.iter().filter_map(|prefix| name_in(folder, prefix.strip_suffix('/')?)).collect();
     Ok(Page { files, folders, next: objects.next_page_token.filter(|token| !token.is_empty()) })
@@ -141,7 +153,22 @@ impl Bucket for Google {
     async fn page(&self, client: &Client, folder: &str, from: Start<'_>) -> Result<Page> {
         let (path, query) = (format!("storage/v1/b/{}/o", self.name), from.query(folder, "pageToken", "maxResults"));
         let address = || self.prepare(folder, &path, Some(&query), HeaderMap::new());
-        Ok(client.document(self, &self.display(folder), address, |body| parse(body, folder)).await?.0)
+        let (page, reply, _) =
+            client.document(self, &self.display(folder), address, |body| parse(body, folder)).await?;
+        Ok(page.dated(&reply))
+    }
+
+    /// For an object that was found without a listing.
+    async fn checksum(&self, file: &Place, info: &ObjectInfo) -> Result<Option<Checksum>> {
+        let path = format!("storage/v1/b/{}/o/{}", self.name, encode(&file.path));
+        let query = info.version.tag().map(|generation| format!("generation={}", encode(generation)));
+        let address = || self.prepare(&file.path, &path, query.as_deref(), HeaderMap::new());
+        let parse = |body: &[u8]| serde_json::from_slice::<Item>(body).map_err(|error| error.to_string());
+        match file.client.document(self, &file.to_string(), address, parse).await {
+            Ok((item, ..)) => Ok(item.checksum()),
+            Err(error) if error.retry == Retry::Never => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     async fn address(

@@ -175,7 +175,7 @@ impl Store for Repository {
                     None => (item.size, Digest::GitBlob(item.oid)),
                 };
                 let version = Version::Commit { commit: commit.clone(), digest };
-                listing.files.push(ObjectInfo { name: name.into(), size, version });
+                listing.files.push(ObjectInfo::new(name.into(), size, version, None));
             }
         }
         Ok(Some(listing))

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind as Io};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -57,7 +57,9 @@ fn list(folder: &Path) -> io::Result<Listing> {
         match fs::metadata(item.path()) {
             Ok(meta) if meta.is_dir() => listing.folders.push(name),
             Ok(meta) if !meta.is_file() => {}
-            Ok(meta) => listing.files.push(ObjectInfo { name, size: meta.len(), version: Version::Etag(tag(&meta)) }),
+            Ok(meta) => {
+                listing.files.push(ObjectInfo::new(name, meta.len(), Version::Etag(tag(&meta)), meta.modified().ok()))
+            }
             // A link that leads nowhere.
             Err(_) if item.file_type()?.is_symlink() => {}
             Err(error) if error.kind() == Io::NotFound => {}
@@ -97,12 +99,22 @@ impl Store for Mount {
         let subject = &self.display(folder);
         let attempt = || async {
             let (path, wait) = (subject.clone(), client.settings().retry_timeout.max(Duration::from_secs(1)));
-            match tokio::time::timeout(wait, on_thread(move || list(path.as_ref()))).await {
+            let mut listing = pin!(tokio::time::timeout(wait, on_thread(move || list(path.as_ref()))));
+            // Another thread would hang too, so a silent mount is reported and then waited for.
+            let stall = client.settings().stall_timeout;
+            let listed = match tokio::time::timeout(stall, &mut listing).await {
+                Ok(listed) => listed,
+                Err(_) => {
+                    client.report_outage(&Error::silent(subject, ORIGIN, stall));
+                    listing.await
+                }
+            };
+            match listed {
                 Ok(Ok(listing)) => check_listing_length(listing.files.len(), subject).map(|()| Some(listing)),
                 Ok(Err(error)) if error.kind() == Io::NotADirectory => Ok(Some(Listing::default())),
                 Ok(Err(error)) if error.kind() == Io::PermissionDenied => Ok(None),
                 Ok(Err(error)) => Err(failure(subject, &error)),
-                Err(_) => Err(Error::broken(subject, ORIGIN, format_args!("no answer for {wait:.1?}"))),
+                Err(_) => Err(Error::silent(subject, ORIGIN, wait)),
             }
         };
         client.retrying(attempt).await

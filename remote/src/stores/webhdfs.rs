@@ -1,6 +1,8 @@
 //! HDFS, through its REST API. That has neither ranges nor ETags, so each read is turned into a reply that does: it is
 //! opened at its offset, and the file's status is asked for afterwards, which shows what was opened.
 
+use std::time::{Duration, SystemTime};
+
 use async_trait::async_trait;
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
@@ -161,10 +163,11 @@ impl Store for Cluster {
         for status in
             statuses.into_iter().filter(|status| !status.path_suffix.is_empty() && !status.path_suffix.contains('/'))
         {
+            let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(status.modification_time));
             let (version, size, name) = (Version::ListedEtag(status.tag()), status.length, status.path_suffix);
             match &*status.r#type {
                 "DIRECTORY" => listing.folders.push(name),
-                "FILE" => listing.files.push(ObjectInfo { name, size, version }),
+                "FILE" => listing.files.push(ObjectInfo::new(name, size, version, modified)),
                 _ => {}
             }
         }

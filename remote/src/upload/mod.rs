@@ -3,6 +3,7 @@
 
 mod blocks;
 mod multipart;
+mod progress;
 
 use std::ops::Range;
 

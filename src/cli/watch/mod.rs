@@ -6,10 +6,11 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use mega_cache::Key;
 use serde_json::json;
 
 use super::args::Prefetch;
-use super::commands::Session;
+use super::commands::{Session, describe_folder};
 use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
 use crate::options::{expected, parse_duration};
@@ -19,6 +20,8 @@ use crate::{HeldFolder, PrefetchOptions, Result, os};
 /// How often the list is read, and the first wait after a failure.
 const TICK: Duration = Duration::from_secs(1);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
+/// How often a version that stays is read against its CRCs again.
+const VERIFY_EVERY: Duration = Duration::from_secs(86_400);
 
 struct Watched {
     wanted: Wanted,
@@ -26,6 +29,8 @@ struct Watched {
     held: Option<HeldFolder>,
     /// When the store last said that it is.
     confirmed: Option<SystemTime>,
+    /// When `held` was last read against its CRCs.
+    verified: Option<Instant>,
     failures: u64,
     /// The wait after the next failure.
     backoff: Duration,
@@ -82,36 +87,47 @@ impl Session<'_> {
     }
 
     fn refresh(&mut self, arguments: &Prefetch, board: &Board, place: usize, interval: Duration) -> Result<()> {
-        let (wanted, before) = {
-            let Watched { wanted, held, .. } = &locked(board)[place];
-            (wanted.clone(), held.as_ref().map(|folder| folder.path().to_owned()))
+        let (wanted, verified) = {
+            let model = &locked(board)[place];
+            (model.wanted.clone(), model.lately_verified(Instant::now()))
         };
-        let options = arguments.options();
-        let options = PrefetchOptions { verify: options.verify && before.is_none(), ..options };
+        let options = PrefetchOptions { accepts_stale: true, verified: verified.clone(), ..arguments.options() };
         // Progress shows only once this round has taken a while.
         self.console = Console::new(self.loader);
         let outcome = self.console.watch(self.loader.hold(wanted.source(), options));
         self.loader.context.start_afresh();
-        let path = outcome.as_ref().map(|folder| folder.path().to_owned()).map_err(Clone::clone);
-        locked(board)[place].note(outcome.ok(), interval);
-        match path {
-            Ok(path) if before.as_ref() == Some(&path) => {}
-            Ok(path) if self.common.json => {
-                let model = json!({"source": wanted.shown(), "path": path.to_string_lossy()});
-                super::print(&format!("{}\n", json!({"models": [model], "stats": self.loader.stats()})))?;
-            }
-            Ok(path) => super::print(&format!("{}\n", path.display()))?,
-            Err(error) => complain(&error),
+        let folder = outcome.inspect_err(complain).ok();
+
+        let mut models = locked(board);
+        let model = &mut models[place];
+        let news = folder.as_ref().filter(|folder| model.is_news(folder)).map(|folder| match self.common.json {
+            true => json!({"models": [describe_folder(&wanted, folder)], "stats": self.loader.stats()}).to_string(),
+            false => folder.path().display().to_string(),
+        });
+        if folder.as_ref().is_some_and(|folder| verified.as_ref() != Some(&folder.version)) {
+            model.verified = Some(Instant::now());
         }
-        Ok(())
+        model.note(folder, interval);
+        drop(models);
+        news.map_or(Ok(()), |line| super::print(&format!("{line}\n")))
     }
 }
 
 impl Watched {
+    /// The version that it holds, unless that is due to be read again.
+    fn lately_verified(&self, now: Instant) -> Option<Key> {
+        let held = self.held.as_ref().filter(|_| self.verified.is_some_and(|time| now - time < VERIFY_EVERY))?;
+        Some(held.version.clone())
+    }
+
+    fn is_news(&self, folder: &HeldFolder) -> bool {
+        self.held.as_ref().is_none_or(|held| held.path() != folder.path())
+    }
+
     fn note(&mut self, folder: Option<HeldFolder>, interval: Duration) {
         let wait = match folder {
             Some(folder) => {
-                self.confirmed = (!folder.is_recalled).then(SystemTime::now).or(self.confirmed);
+                self.confirmed = (!folder.is_stale()).then(SystemTime::now).or(self.confirmed);
                 (self.held, self.backoff) = (Some(folder), TICK);
                 interval
             }
@@ -134,7 +150,15 @@ fn follow(board: &Board, list: &[Wanted]) {
     for wanted in list {
         if !models.iter().any(|model| model.wanted == *wanted) {
             let (wanted, due) = (wanted.clone(), Instant::now());
-            models.push(Watched { wanted, held: None, confirmed: None, failures: 0, backoff: TICK, due });
+            models.push(Watched {
+                wanted,
+                held: None,
+                confirmed: None,
+                verified: None,
+                failures: 0,
+                backoff: TICK,
+                due,
+            });
         }
     }
 }

@@ -21,7 +21,7 @@ use super::{Request, Store, Wire, below, encode_path, headers};
 use crate::error::Retry;
 use crate::payload::Payload;
 use crate::reply::{Refusal, strong_tag};
-use crate::{Client, Error, ErrorKind, ObjectInfo, Result, Version};
+use crate::{Algorithm, Checksum, Client, Error, ErrorKind, ObjectInfo, Result, Version};
 
 /// For anonymous requests; the signer sets its own. Without one, Azure speaks as in 2009, and leaves ETags unquoted.
 const VERSION: &str = "2023-11-03";
@@ -104,6 +104,10 @@ struct Properties {
     size: u64,
     etag: String,
     resource_type: Option<String>,
+    #[serde(rename = "Content-MD5")]
+    md5: Option<String>,
+    #[serde(rename = "Last-Modified")]
+    modified: Option<String>,
 }
 
 impl Name {
@@ -119,7 +123,9 @@ fn parse(body: &[u8], folder: &str) -> std::result::Result<Page, String> {
             strong_tag(&properties.etag).map_or_else(|| Version::unpinned(""), |tag| Version::ListedEtag(tag.into()));
         let name =
             name_in(folder, &name.decode()).filter(|_| properties.resource_type.as_deref() != Some("directory"))?;
-        Some(ObjectInfo { name, size: properties.size, version })
+        let modified = properties.modified.and_then(|text| httpdate::parse_http_date(&text).ok());
+        let checksum = properties.md5.and_then(|text| Checksum::from_base64(Algorithm::Md5, &text));
+        Some(ObjectInfo { checksum: checksum.into(), ..ObjectInfo::new(name, properties.size, version, modified) })
     };
     let subfolder = |Prefix { name }| name_in(folder, name.decode().strip_suffix('/')?);
     Ok(Page {
@@ -140,7 +146,9 @@ impl Bucket for Container {
         // Servers differ on how to sign an empty parameter.
         let query = query.split('&').filter(|part| *part != "prefix=").collect::<Vec<_>>().join("&");
         let address = || self.address("", Some(&query), HeaderMap::new(), None);
-        Ok(client.document(self, &self.display(folder), address, |body| parse(body, folder)).await?.0)
+        let (page, reply, _) =
+            client.document(self, &self.display(folder), address, |body| parse(body, folder)).await?;
+        Ok(page.dated(&reply))
     }
 
     async fn address(

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::reply::strong_tag;
 use crate::stores::bucket::{Page, name_in};
-use crate::{ObjectInfo, Version};
+use crate::{ObjectInfo, Published, Version};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -49,9 +49,11 @@ pub(super) fn parse(body: &[u8], folder: &str) -> Result<Page, String> {
     let file = |item: Item| {
         let version = match item.e_tag.as_deref().and_then(strong_tag) {
             Some(tag) => Version::ListedEtag(tag.into()),
-            None => Version::unpinned(&item.last_modified.unwrap_or_default()),
+            None => Version::unpinned(item.last_modified.as_deref().unwrap_or_default()),
         };
-        Some(ObjectInfo { name: name_in(folder, &decode(&item.key))?, size: item.size, version })
+        let modified = item.last_modified.and_then(|text| humantime::parse_rfc3339(&text).ok());
+        let info = ObjectInfo::new(name_in(folder, &decode(&item.key))?, item.size, version, modified);
+        Some(ObjectInfo { checksum: Published::OnRequest, ..info })
     };
     let subfolder = |item: &Prefix| name_in(folder, decode(&item.prefix).strip_suffix('/')?);
     let folders = listing.common_prefixes.iter().filter_map(subfolder).collect();

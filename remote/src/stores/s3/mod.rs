@@ -1,13 +1,15 @@
 //! S3 and its compatibles. object_store signs the requests; they travel the same way as every other store's.
 
 mod account;
+pub(crate) mod checksums;
 mod credentials;
 mod listing;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, SERVER};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use object_store::aws::AwsAuthorizer;
 use object_store::client::HttpRequestBody;
@@ -19,17 +21,19 @@ use super::{Request, Store, encode_path, headers};
 use crate::error::Retry;
 use crate::payload::Payload;
 use crate::reply::{Refusal, header};
-use crate::{Client, Error, ErrorKind, Result, Version};
+use crate::{Checksum, Client, Error, ErrorKind, ObjectInfo, Place, Result, Version};
 
 pub(super) struct S3 {
     account: Arc<Account>,
     name: String,
+    /// Whether a listing has come from MinIO.
+    is_minio: AtomicBool,
 }
 
 impl S3 {
     pub async fn locate(client: &Client, text: &str) -> Result<(Self, String)> {
         let (name, key) = bucket::split("s3", text)?;
-        Ok((Self { account: client.aws().await?, name: name.into() }, key.into()))
+        Ok((Self { account: client.aws().await?, name: name.into(), is_minio: false.into() }, key.into()))
     }
 }
 
@@ -42,7 +46,22 @@ impl Bucket for S3 {
     async fn page(&self, client: &Client, folder: &str, from: Start<'_>) -> Result<Page> {
         let query = format!("encoding-type=url&list-type=2&{}", from.query(folder, "continuation-token", "max-keys"));
         let address = || self.address("", Some(&query), HeaderMap::new(), None);
-        Ok(client.document(self, &self.display(folder), address, |body| listing::parse(body, folder)).await?.0)
+        let (page, reply, _) =
+            client.document(self, &self.display(folder), address, |body| listing::parse(body, folder)).await?;
+        self.is_minio.store(header(&reply, SERVER).is_some_and(|server| server.starts_with("MinIO")), Relaxed);
+        Ok(page.dated(&reply))
+    }
+
+    async fn checksum(&self, file: &Place, info: &ObjectInfo) -> Result<Option<Checksum>> {
+        self.ask_for_checksum(file, info).await
+    }
+
+    async fn part_ends(&self, file: &Place, info: &ObjectInfo, count: u64) -> Result<Option<Vec<u64>>> {
+        self.ask_for_part_ends(file, info, count).await
+    }
+
+    fn lists_uploads_by_prefix(&self) -> bool {
+        !self.is_minio.load(Relaxed)
     }
 
     async fn copy_source(&self, path: &str) -> Result<Option<HeaderMap>> {
@@ -129,7 +148,13 @@ impl Store for S3 {
                 hint,
             )
         };
+        let is_head = request.write.as_ref().is_some_and(|(method, _)| method == Method::HEAD);
         match refusal.code.as_deref().unwrap_or_default() {
+            // The reply to a HEAD has no body to name its cause in, which may be an expired token.
+            "" if is_head && refusal.status == 400 && request.credentials.contains_key("x-amz-security-token") => {
+                let renewed = credentials.renew(&request.credentials, subject).await;
+                if renewed { error.retry(Retry::Now) } else { error }
+            }
             "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken" | "InvalidTokenId" => {
                 let renewed = credentials.renew(&request.credentials, subject).await;
                 let error = denied("the session token has expired or is not valid", "log in again");
