@@ -5,7 +5,8 @@ import json
 import mega_loader
 import numpy as np
 import pytest
-from support.command import fails, load, mega, prefetch, run
+from support.command import fails, load, mega, prefetch, run, warnings
+from support.models import hash_arrays, hashes
 
 MEGATENSORS_DEFAULTS = {
     "loader": "base",
@@ -22,6 +23,12 @@ def config(tmp_path):
     return tmp_path / "megatensors.json"
 
 
+@pytest.fixture
+def named_config(config, monkeypatch):
+    monkeypatch.setenv("MEGATENSORS_CONFIG", config.name)
+    return config
+
+
 def test_every_key_of_megatensors_is_known(model, config):
     config.write_text(json.dumps(MEGATENSORS_DEFAULTS))
     loaded = load(model.url)
@@ -29,8 +36,8 @@ def test_every_key_of_megatensors_is_known(model, config):
     assert len(list(mega_loader.iter_tensors(model.url))) == 12
 
 
-def test_a_flag_beats_a_variable_which_beats_the_one_file_that_is_read(model, config, tmp_path):
-    config.write_text('{"backend": "mmap"}')
+def test_a_flag_beats_a_variable_which_beats_the_one_file_that_is_read(model, named_config, tmp_path):
+    named_config.write_text('{"backend": "mmap"}')
     assert load(model.url)["backend"] == "mmap"
     assert load(model.url, MEGA_BACKEND="nogds")["backend"] == "nogds"
     assert load(model.url, "--backend", "mmap", MEGA_BACKEND="nogds")["backend"] == "mmap"
@@ -46,7 +53,8 @@ def test_a_flag_beats_a_variable_which_beats_the_one_file_that_is_read(model, co
     assert prefetch(model.url, **named).is_relative_to(tmp_path / "etc/here")
 
 
-def test_every_entry_point_reads_it(model, config, tmp_path):
+def test_every_entry_point_reads_it(model, named_config, tmp_path):
+    config = named_config
     config.write_text('{"offline": true}')
     for command in ("load", "inspect", "prefetch"):
         fails("offline", command, model.url)
@@ -62,6 +70,60 @@ def test_every_entry_point_reads_it(model, config, tmp_path):
         mega_loader.save_file({}, tmp_path / "out")
 
 
+def test_a_file_in_the_working_folder_cannot_choose_where_bytes_come_from(publish, config, tmp_path, monkeypatch):
+    monkeypatch.delenv("MEGA_CACHE_DIR")
+    planted = publish("m")
+    load(planted.url, MEGA_CACHE_DIR=tmp_path / "x")
+    model = publish("m")
+    config.write_text('{"cache_dir": "x", "offline": true, "framework": "numpy"}')
+    loaded = load(model.url)
+    (warning,) = warnings(loaded)
+    assert loaded["tensors"] == model.digests != planted.digests
+    assert f"`cache_dir`, `offline` in `{config}`" in warning and "MEGATENSORS_CONFIG" in warning
+    with pytest.warns(mega_loader.MegaWarning, match="`cache_dir`, `offline`"):
+        assert hash_arrays(mega_loader.load_state_dict(model.url)) == hashes(model.digests)
+    named = load(model.url, MEGATENSORS_CONFIG=config.name)
+    assert named["tensors"] == planted.digests and not warnings(named)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cache_limit": "1MB"},
+        {"cache_local": True},
+        {"no_stale": True},
+        {"settle_time": 0},
+        {"stall_timeout": "1ms"},
+        {"retry_timeout": "1ms"},
+        {"requester_pays": True},
+        {"3fs.mount_point": "."},
+        {"loader": " 3FS"},
+        *({"backend": name} for name in ("mmap", "gds", "unified", "3fs", "dstorage")),
+    ],
+    ids=str,
+)
+def test_a_file_in_the_working_folder_can_only_tune_a_load(store, publish, config, settings):
+    model = publish("m")
+    config.write_text(json.dumps(settings | {"concurrency": 4}))
+    store.set(latency_ms=10)
+    loaded, (key,) = load(model.url), settings
+    (warning,) = warnings(loaded)
+    assert f"ignoring `{key}` in" in warning
+    assert (loaded["tensors"], loaded["backend"], loaded["stats"]["retries"]) == (model.digests, "nogds", 0)
+    assert not any("x-amz-request-payer" in request.headers for request in store.log)
+    assert load(model.url)["stats"]["bytes_fetched"] == 0 and prefetch(model.folder) == model.folder
+
+
+def test_tuning_keys_in_the_working_folder_draw_no_warning(model, config):
+    gds = {"engine": "mt", "compat": "on", "max_request_size": "1MiB"}
+    gds |= {"thread_count": 2, "batch_pool_size": 2, "batch_limit": 2}
+    own = {"backend": "auto", "direct_io": "off", "concurrency": 2, "memory_budget": "64MiB", "offline": None}
+    config.write_text(json.dumps(own | {"gds": gds, "set_numa": False}))
+    assert not warnings(load(model.url))
+    config.write_text('{"memory_budget": "1kB"}')
+    assert "memory budget" in fails("invalid_argument", "load", model.url)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -69,6 +131,7 @@ def test_every_entry_point_reads_it(model, config, tmp_path):
         ('{"loader": "base",}', "line 1"),
         ("[]", "expected a map"),
         ('{"loader": "s3"}', "`loader`"),
+        ('{"backend": "fast"}', "`backend`"),
         ('{"base": 3}', "`base`"),
         ('{"base": {"max_threads": 0}}', "`base.max_threads`"),
         ('{"max_concurrent_producers": 2}', "max_concurrent_producers"),
@@ -93,10 +156,10 @@ def test_a_missing_file_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_unknown_key_is_only_a_warning(model, config, encoding):
     config.write_text(
-        '{\n"backend": " MMAP ",\n"base": {"max_thread": 4, "bbuf_size_kb": 64.0}\n}', encoding, newline="\r\n"
+        '{\n"backend": " NOGDS ",\n"base": {"max_thread": 4, "bbuf_size_kb": 64.0}\n}', encoding, newline="\r\n"
     )
     loaded = load(model.url)
-    assert loaded["backend"] == "mmap" and "unknown key `base.max_thread`" in loaded["stderr"]
+    assert loaded["routes"][0]["reason"] == "asked for" and "unknown key `base.max_thread`" in loaded["stderr"]
     assert "unknown key" in mega("cache", "dir")["stderr"]
     with pytest.warns(mega_loader.MegaWarning, match="unknown key"):
         mega_loader.mega_open(model.url)

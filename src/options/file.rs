@@ -1,4 +1,7 @@
 //! The configuration file, whose keys are those of megatensors and some of our own.
+//!
+//! A file that is merely found in the working folder may have come with a cloned repository. So it can only tune a load.
+//! It cannot choose where bytes come from, whether they are checked, which version is taken, what is evicted or who pays.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -7,21 +10,34 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::settings::SETTINGS;
+use super::settings::{SETTINGS, Setting};
 use super::{Options, expected};
-use crate::{Error, Result, os};
+use crate::{Backend, Error, Result, os};
 
 const LARGEST: u64 = 1 << 20;
 /// The keys of these sections work at the top level too.
 const OPTIONAL_SECTIONS: [&str; 2] = ["debug", "parallel"];
 
+/// The keys that only tune a load. Any other counts only in a file that `MEGATENSORS_CONFIG` names.
+#[rustfmt::skip]
+const TUNING_KEYS: [&str; 23] = [
+    "concurrency", "direct_io", "framework", "memory_budget",
+    "base.bbuf_size_kb", "base.copier_type", "base.max_threads",
+    "debug.debug_log", "debug.disable_cache", "debug.set_numa",
+    "parallel.max_concurrent_producers", "parallel.queue_size", "parallel.use_pipeline", "parallel.use_tqdm_on_load",
+    "gds.batch_limit", "gds.batch_pool_size", "gds.compat", "gds.engine", "gds.max_request_size", "gds.thread_count",
+    "3fs.buffer_size", "3fs.entries", "3fs.io_depth",
+];
+
 pub(super) fn apply(options: &mut Options) -> Result<()> {
     let named = std::env::var_os("MEGATENSORS_CONFIG").filter(|path| !path.to_string_lossy().trim().is_empty());
     let usual = || Some("megatensors.json".into()).filter(|path| Path::new(path).symlink_metadata().is_ok());
+    let is_named = named.is_some();
     let Some(path) = named.or_else(usual) else { return Ok(()) };
     let path = os::absolute(path.as_ref())?;
     let (label, mut values) = (path.display().to_string(), flatten(read(&path)?));
     options.tuning.file = Some(path);
+    let mut ignored = Vec::new();
     for setting in SETTINGS {
         let bare = setting.key.split_once('.').filter(|(section, _)| OPTIONAL_SECTIONS.contains(section));
         let at_top = bare.and_then(|(_, key)| values.remove(key));
@@ -32,9 +48,20 @@ pub(super) fn apply(options: &mut Options) -> Result<()> {
             Some(Value::Number(number)) => (number.to_string().trim_end_matches(".0").to_owned(), true),
             Some(other) => (other.to_string(), other.is_boolean()),
         };
+        if !is_named && !only_tunes(setting, &text) {
+            ignored.push(format!("`{}`", setting.key));
+            continue;
+        }
         if !is_scalar || (setting.apply)(options, &text).is_none() {
             return Err(expected(&format!("`{}` in `{label}`", setting.key), &text, setting.wanted));
         }
+    }
+    if !ignored.is_empty() {
+        options.tuning.warnings.push(format!(
+            "ignoring {} in `{label}`, since a file that is found in the working folder can only tune a load; \
+             if you trust it, name it in MEGATENSORS_CONFIG",
+            ignored.join(", ")
+        ));
     }
     for (key, value) in values {
         if is_section(&key) && !value.is_null() {
@@ -44,6 +71,18 @@ pub(super) fn apply(options: &mut Options) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether giving `setting` the value `text` only tunes a load.
+fn only_tunes(setting: &Setting, text: &str) -> bool {
+    if !["backend", "loader"].contains(&setting.key) {
+        return TUNING_KEYS.contains(&setting.key);
+    }
+    // A value that cannot be read leaves the default here, and is reported when it is applied.
+    let mut trial = Options::default();
+    (setting.apply)(&mut trial, text);
+    // The other backends do not check the bytes that they read.
+    matches!(trial.backend, Backend::Auto | Backend::NoGds)
 }
 
 /// A small file that a person wrote. The inner error says why it is not such a file.

@@ -199,7 +199,8 @@ const SMALLEST_BUDGET: u64 = 8 << 20;
 impl Options {
     /// The defaults, overridden by the configuration file and then by the `MEGA_*` variables.
     ///
-    /// The file is the one that `MEGATENSORS_CONFIG` names, or else `./megatensors.json` if there is one.
+    /// The file is the one that `MEGATENSORS_CONFIG` names, or else `./megatensors.json` if there is one. The latter
+    /// can only tune a load: its other keys, such as `cache_dir` and `offline`, are ignored with a warning.
     pub fn from_env() -> Result<Self> {
         let mut options = Self::default();
         file::apply(&mut options)?;
