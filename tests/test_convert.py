@@ -3,12 +3,13 @@
 import json
 import os
 import random
+import shutil
 
 import megatensors
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
-from support.command import fails, finish, load, mega, start
+from support.command import fails, finish, load, mega, prefetch, start, warnings
 from support.crafted import write_mega
 from support.models import FIXTURES, MEGA_FIXTURES, contents, flip_inside, read_digests, tree
 from support.stores import published
@@ -237,6 +238,141 @@ def test_a_model_converts_into_its_own_folder(folder, form, target):
         assert all(route["file"].endswith(target) for route in loaded["routes"])
         assert len(loaded["routes"]) == {"9kB": 4, "20kB": 2, "1GB": 1}[size]
     assert "both read and written" in fails("conflict", "convert", folder, folder, "--format", target)
+
+
+SHARDED = ("model-{}.safetensors", "model.safetensors.index.json")
+
+
+def save_as(folder, form, tensors):
+    """Saves as transformers does, which removes the earlier safetensors files, but not their index."""
+    for path in folder.glob("*.safetensors"):
+        path.unlink()
+    return save_sharded(folder, tensors, *SHARDED) if form == "sharded" else save(folder / form, tensors)
+
+
+@pytest.mark.parametrize("place", ["disk", "s3", "http"])
+@pytest.mark.parametrize(
+    ("first", "second", "target"),
+    [
+        ("model.safetensors", "model.safetensors", "mega"),
+        ("sharded", "sharded", "mega"),
+        ("model.safetensors", "sharded", "mega"),
+        ("sharded", "model.safetensors", "mega"),
+        ("pytorch_model.bin", "model.safetensors", "mega"),
+        ("pytorch_model.bin", "pytorch_model.bin", "mega"),
+        ("pytorch_model.bin", "pytorch_model.bin", "safetensors"),
+    ],
+)
+def test_a_conversion_in_place_does_not_hide_weights_that_are_saved_later(store, folder, first, second, target, place):
+    old = save_as(folder, first, layers())
+    result = "model.mega.index.json" if target == "mega" else "model.safetensors"
+    mega("convert", folder, folder, "--format", target)
+    with published(place, store, folder) as source:
+        assert load(source)["tensors"] == old
+        new = save_as(folder, second, layers(seed=1)) if target == "mega" else save(folder / second, layers(seed=1))
+        newer = SHARDED[1] if second == "sharded" else second
+        # Without a listing, a machine that has the model asks only for the first of the usual names.
+        if place == "http" and second == "pytorch_model.bin":
+            shutil.rmtree(os.environ["MEGA_CACHE_DIR"])
+        message = fails("invalid_argument", "load", source)
+        assert f"`{result}`" in message and "name the file or the index" in message
+        assert f"`{newer}`" in message or "`model-00001-of-00002.safetensors`" in message
+        assert load(f"{source}/{result}")["tensors"] == old and load(f"{source}/{newer}")["tensors"] == new
+        mega("convert", folder / newer, folder, "--format", target)
+        loaded = load(source)
+        assert loaded["tensors"] == new and loaded["routes"][0]["file"].endswith(target)
+
+
+@pytest.mark.parametrize("place", ["disk", "s3", "http", "hub"])
+def test_a_change_of_one_byte_late_in_a_source_is_noticed(store, folder, place):
+    tensors = layers(3, rows=3000)
+    save(folder / "model.safetensors", tensors)
+    mega("convert", folder, folder)
+    flip_inside(folder / "model.safetensors", raw(tensors["layers.2.w"])[-64:])
+    os.utime(folder / "model.safetensors")
+    with published(place, store, folder) as source:
+        assert "`model.safetensors`" in fails("invalid_argument", "load", source)
+
+
+@pytest.mark.parametrize("place", ["disk", "s3", "http", "hub"])
+def test_a_source_that_was_only_copied_is_read_at_most_once(store, folder, tmp_path, place):
+    expected = save_as(tmp_path / "m", "sharded", layers())
+    mega("convert", "m", "m")
+    shutil.copytree(tmp_path / "m", folder, copy_function=shutil.copy)
+    with published(place, store, folder) as source:
+        assert load(source)["tensors"] == expected
+        assert place != "hub" or not any(path.endswith(".safetensors") for path in store.asked_for)
+        with_source = load(source)
+        assert with_source["tensors"] == expected and not warnings(with_source)
+        assert place == "disk" or all("safetensors" not in name for name in tree(prefetch(source)))
+        for path in folder.glob("*.safetensors*"):
+            path.unlink()
+        load(source)
+        without = load(source)
+        assert without["tensors"] == expected
+        assert with_source["stats"]["requests"] == without["stats"]["requests"]
+        assert with_source["stats"]["disk_reads"]["bytes"] == without["stats"]["disk_reads"]["bytes"]
+
+
+@pytest.mark.parametrize("rows", [8, 2048, 5000])
+@pytest.mark.parametrize("tool", ["boto3", "push"])
+def test_an_uploaded_source_is_judged_without_being_fetched(minio, tmp_path, tool, rows):
+    prefix, folder = f"in-place-{tool}-{rows}", tmp_path / "m"
+
+    def upload():
+        minio.upload(folder, prefix) if tool == "boto3" else mega("push", folder, f"s3://models/{prefix}")
+
+    expected = save(folder / "model.safetensors", layers(rows=rows))
+    size = mega("convert", folder, folder)["bytes"]
+    upload()
+    loaded = load(f"s3://models/{prefix}")
+    assert loaded["tensors"] == expected and not warnings(loaded)
+    assert loaded["stats"]["bytes_fetched"] < size + 200_000
+    save(folder / "model.safetensors", layers(rows=rows, seed=1))
+    upload()
+    assert "two sets" in fails("invalid_argument", "load", f"s3://models/{prefix}")
+
+
+def test_a_manifest_from_before_the_source_changed_does_not_vouch_for_it(minio, tmp_path):
+    save(tmp_path / "m/model.safetensors", layers())
+    mega("convert", "m", "m")
+    mega("push", "m", "s3://models/in-place-overwritten")
+    save(tmp_path / "new/model.safetensors", layers(seed=1))
+    minio.upload(tmp_path / "new", "in-place-overwritten")
+    assert "two sets" in fails("invalid_argument", "load", "s3://models/in-place-overwritten")
+
+
+def test_other_weights_beside_a_conversion_keep_the_documented_order(folder):
+    expected = save(folder / "model.safetensors", layers())
+    save(folder / "pytorch_model.bin", layers(seed=1))
+    mega("convert", folder, folder)
+    for name in ("adapter_model.safetensors", "model.fp16.safetensors", "model.gguf"):
+        save(folder / name, layers(seed=2))
+    assert load(folder)["tensors"] == load("s3://models/m")["tensors"] == expected
+    for path in folder.glob("*.safetensors"):
+        path.unlink()
+    assert load(folder)["tensors"] == load("s3://models/m")["tensors"] == expected
+
+
+def test_a_component_that_is_saved_after_its_conversion_is_named(folder):
+    expected = write_pipeline(folder)[""]
+    mega("convert", folder, folder)
+    assert load(folder)["tensors"] == load("s3://models/m")["tensors"] == expected
+    save(folder / "vae/diffusion_pytorch_model.safetensors", layers(seed=50))
+    for source in (folder, "s3://models/m", folder / "vae"):
+        assert "vae" in fails("invalid_argument", "load", source)
+
+
+def test_a_conversion_without_a_record_is_judged_by_the_times(folder, tmp_path):
+    expected = save(tmp_path / "first/model.safetensors", layers())
+    mega("convert", "first", folder)
+    assert "converted_from" not in (folder / "model.mega.index.json").read_text()
+    shutil.copy2(tmp_path / "first/model.safetensors", folder)
+    assert load(folder)["tensors"] == expected
+    save(folder / "model.safetensors", layers(seed=1))
+    for source in (folder, shutil.copytree(folder, tmp_path / "copy")):
+        message = fails("invalid_argument", "load", source)
+        assert "`model.mega.index.json`" in message and "`model.safetensors`" in message
 
 
 def test_a_conversion_that_its_own_source_hides_says_so(folder):

@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
-from support.command import fails, load, mega, prefetch
+from support.command import fails, load, mega, prefetch, warnings
 from support.models import contents, shard_name, tree, write_model
 from support.stores import published
-from support.writers import digests, layers, save, save_sharded, write_as, write_pipeline
+from support.writers import digests, layers, noise, save, save_sharded, write_as, write_pipeline
 
 
 def test_other_sets_and_neighbouring_folders_are_never_fetched(store, model):
@@ -32,6 +32,84 @@ def test_an_index_beats_a_consolidated_file(store, folder, place):
         assert loaded["tensors"] == load(prefetch(source))["tensors"] == expected
     assert [route["file"].split("/")[-1] for route in loaded["routes"]] == [shard_name(n) for n in (1, 2, 3)]
     assert not any("consolidated" in path for path in store.asked_for)
+
+
+# A single file, the shards of the same name, and their index.
+TWINS = [
+    ("model.safetensors", "model-{}.safetensors", "model.safetensors.index.json"),
+    ("model.safetensors", "part{}.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model.bin", "pytorch_model-{}.bin", "pytorch_model.bin.index.json"),
+    ("model.mega", "model-{}.mega", "model.mega.index.json"),
+    ("model.fp16.safetensors", "model.fp16-{}.safetensors", "model.safetensors.index.fp16.json"),
+]
+
+
+@pytest.mark.parametrize("place", ["disk", "s3", "http"])
+@pytest.mark.parametrize(("single", "shard", "index"), TWINS)
+def test_a_single_file_beside_a_complete_set_of_its_name_needs_a_choice(store, folder, single, shard, index, place):
+    sharded, alone = save_sharded(folder, layers(), shard, index), save(folder / single, layers(seed=1))
+    variant = ["--variant", "fp16"] * ("fp16" in single)
+    with published(place, store, folder) as source:
+        message = fails("invalid_argument", "load", source, *variant)
+        assert f"`{single}`" in message and f"`{index}`" in message and "name the file or the index" in message
+        assert load(f"{source}/{single}")["tensors"] == alone
+        assert load(f"{source}/{index}")["tensors"] == sharded
+        for _ in range(2):
+            next(folder.glob(shard.format("*-of-*"))).unlink()
+            loaded = load(source, *variant)
+            assert loaded["tensors"] == alone and index in warnings(loaded)[0]
+        assert load(source, *variant)["stats"]["bytes_fetched"] == 0
+        assert load(source, *variant, MEGA_OFFLINE=1)["tensors"] == alone
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin", "mega", "gguf"])
+def test_a_numbered_set_without_an_index_is_a_rival_only_when_complete(folder, suffix):
+    save_sharded(folder, layers(), f"model-{{}}.{suffix}", "unused")
+    alone = save(folder / f"model.{suffix}", layers(seed=1))
+    for source in (folder, "s3://models/m"):
+        message = fails("invalid_argument", "load", source)
+        assert f"`model.{suffix}`" in message and f"`model-00001-of-00002.{suffix}`" in message
+    (folder / f"model-00001-of-00002.{suffix}").unlink()
+    assert load(folder)["tensors"] == load("s3://models/m")["tensors"] == alone
+
+
+def test_an_index_that_lists_the_single_file_is_no_rival(folder):
+    expected = save(folder / "model.safetensors", layers()) | save(folder / "head.safetensors", {"head": noise(3)})
+    weight_map = dict.fromkeys(layers(), "model.safetensors") | {"head": "head.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert load(folder)["tensors"] == load("s3://models/m")["tensors"] == expected
+
+
+def test_rivals_in_another_format_or_variant_do_not_matter(folder):
+    expected = save_sharded(folder, layers(), *TWINS[0][1:])
+    for single, shard, index in (TWINS[2], TWINS[4]):
+        save_sharded(folder, layers(seed=1), shard, index)
+        save(folder / single, layers(seed=2))
+    assert load(folder)["tensors"] == load("s3://models/m")["tensors"] == expected
+
+
+@pytest.mark.parametrize("place", ["disk", "s3", "http", "hub"])
+def test_a_component_with_two_sets_is_named(store, folder, place):
+    expected = write_pipeline(folder)
+    save(folder / "transformer/diffusion_pytorch_model.safetensors", layers(seed=50))
+    with published(place, store, folder) as source:
+        assert "transformer" in fails("invalid_argument", "load", source)
+        assert load(source, "--variant", "fp16")["tensors"] == expected["fp16"]
+
+
+def test_no_command_hands_over_one_of_two_sets(folder, tmp_path):
+    single, shard, index = TWINS[0]
+    save_sharded(folder, layers(), shard, index)
+    load("s3://models/m")
+    save(tmp_path / "mine" / single, layers(seed=2))
+    assert single in fails("conflict", "prefetch", "s3://models/m", "--to", "mine")
+    save(folder / single, layers(seed=1))
+    for source in (folder, "s3://models/m"):
+        for command, *rest in (["load"], ["inspect"], ["prefetch"], ["prefetch", "--to", "out"], ["convert", "out"]):
+            assert "two sets" in fails("invalid_argument", command, source, *rest)
+    assert not (tmp_path / "out").exists()
+    mega("push", folder, "pushed")
+    assert "two sets" in fails("invalid_argument", "load", "pushed")
 
 
 def test_shards_without_an_index_must_be_complete(model):
@@ -64,6 +142,8 @@ def test_an_index_saved_by_an_editor_works(model, encoding):
 def test_formats_are_chosen_in_order_and_the_choice_is_reported(store, folder):
     forms = ["mega", "safetensors", "gguf", "pytorch sharded", "pytorch"]
     names = [write_as(form, folder, layers(seed=seed)) for seed, form in enumerate(forms)]
+    # Under the name of the shards, it would be their rival.
+    names[-1] = (folder / names[-1]).rename(folder / "weights.bin").name
     for seed, pattern in enumerate(["*.mega*", "*.safetensors", "*.gguf", "pytorch_model[-.]*[0-9x].*", "*.bin"]):
         files = {path.name for path in folder.glob(pattern)}
         assert names[seed] in files

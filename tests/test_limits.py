@@ -11,16 +11,27 @@ import torch
 import zstandard
 from support.command import fails, load, mega
 from support.crafted import Stored, entry, text, write_mega, zip64_end
-from support.writers import layers, noise, rezip, save
+from support.writers import digests, layers, noise, rezip, save, write_gguf
 
 SIZE, TOO_LONG = 300_000_000, 150_000_000
 LEGACY = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.\x80\x02M\xe9\x03.\x80\x02}X\x0d\0\0\0little_endian\x88s."
 
 
+MOST_TENSORS, MOST_SHARDS, MOST_VALUES = 500_000, 20_000, 2_000_000
+INDEX = "model.safetensors.index.json"
+
+
+def within(size):
+    """Keywords for a command that can allocate only `size` bytes.
+
+    Address space is not what is limited, since each of a large machine's threads reserves much that it never uses.
+    """
+    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_DATA, (size, size))}
+
+
 def refused(kind, *arguments):
     """As `fails`, in a process that cannot allocate what the file claims."""
-    limit = (1 << 30, 1 << 30)
-    return fails(kind, *arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, limit))
+    return fails(kind, *arguments, **within(1 << 30))
 
 
 def head(magic, tensors=0, entries=0):
@@ -44,10 +55,10 @@ CLAIMS = {
 }
 for magic in (b"MEGA", b"GGUF"):
     for claim, start in {
-        "tensors": head(magic, tensors=5_000_000),
+        "tensors": head(magic, tensors=MOST_TENSORS + 1),
         "entries": head(magic, entries=2**63),
         "key": head(magic, entries=1) + struct.pack("<Q", TOO_LONG),
-        "array": array(magic, 0, 5_000_000),
+        "array": array(magic, 0, MOST_VALUES),
         "overflowing array": array(magic, 4, 2**62),
     }.items():
         CLAIMS[f"{magic.decode().lower()} {claim}"] = (f"model.{magic.decode().lower()}", start, b"")
@@ -65,6 +76,91 @@ def test_a_claim_beyond_a_limit_is_refused_without_reading_it(store, claim):
     assert store.moved < 1 << 20
 
 
+def write_safetensors(path, *entries):
+    """A file of empty tensors, whose header has the JSON `entries`."""
+    header = ("{" + ",".join(entries) + "}").encode()
+    path.write_bytes(struct.pack("<Q", len(header)) + header)
+
+
+def empty(count=1, shape="0"):
+    return ",".join(f'"{n:x}":{{"dtype":"U8","shape":[{shape}],"data_offsets":[0,0]}}' for n in range(count))
+
+
+def repeated(item, count):
+    return "[" + ",".join([item] * count) + "]"
+
+
+def keyed(value, count):
+    """An object of `count` entries. Its number takes the place of `#` in each `value`."""
+    return "{" + ",".join(f'"{n:x}":{value.replace("#", str(n))}' for n in range(count)) + "}"
+
+
+METADATA = {
+    "objects": lambda: '{"k":' + repeated('{"":0}', 12_000_000) + "}",
+    "arrays": lambda: '{"k":' + repeated("[[[[0]]]]", 8_000_000) + "}",
+    "numbers": lambda: '{"k":' + repeated("0", MOST_VALUES) + "}",
+    "keys": lambda: keyed('""', MOST_VALUES // 2 + 1),
+}
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", INDEX, "model_index.json"])
+@pytest.mark.parametrize("kind", METADATA)
+def test_json_metadata_is_counted_as_it_is_read(tmp_path, kind, name):
+    metadata = METADATA[kind]()
+    if name == "model.safetensors":
+        write_safetensors(tmp_path / name, empty(), f'"__metadata__":{metadata}')
+    else:
+        write_safetensors(tmp_path / "a.safetensors", empty())
+        index = f'{{"weight_map":{{"0":"a.safetensors"}},"metadata":{metadata}}}'
+        (tmp_path / name).write_text(index if name == INDEX else metadata)
+    message = refused("invalid_format", "load", tmp_path)
+    assert name in message and f"metadata values past the limit of {MOST_VALUES}" in message
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "words"),
+    [
+        (MOST_TENSORS + 1, lambda: "0", f"tensors past the limit of {MOST_TENSORS}"),
+        (70_000, lambda: "0" + ",1" * 31, "dimensions past the limit"),
+        (1, lambda: "0" + ",1" * 45_000_000, "rank past the limit"),
+    ],
+    ids=["tensors", "dimensions", "rank"],
+)
+def test_the_tensors_of_a_safetensors_file_are_counted(tmp_path, count, shape, words):
+    write_safetensors(tmp_path / "model.safetensors", empty(count, shape()))
+    assert words in fails("invalid_format", "load", tmp_path, **within(600 << 20))
+
+
+@pytest.mark.parametrize(
+    ("key", "shard", "count", "words"),
+    [
+        ("weight_map", '"s#.safetensors"', 1_000_000, "tensors"),
+        ("weight_map", '"s.safetensors"', MOST_TENSORS + 1, "tensors"),
+        ("weight_map", '"s#.safetensors"', MOST_SHARDS + 1, "shards"),
+        ("shards", "0", MOST_SHARDS + 1, "shards"),
+    ],
+)
+def test_the_tensors_and_shards_of_an_index_are_counted(store, key, shard, count, words):
+    (store.root / "models" / INDEX).write_text(f'{{"{key}":{keyed(shard, count)}}}')
+    for source in (store.root / "models", "s3://models/"):
+        message = refused("invalid_format", "load", source)
+        assert INDEX in message and f"{words} past the limit" in message
+
+
+def test_absent_shards_are_not_all_asked_for(store):
+    weight_map = keyed('"s#.safetensors"', MOST_SHARDS)
+    (store.root / "models" / INDEX).write_text(f'{{"weight_map":{weight_map}}}')
+    assert "`s0.safetensors`" in refused("not_found", "load", f"{store.url}/models/{INDEX}")
+    assert len(store.log) < 1100
+
+
+def test_a_conversion_writes_no_index_that_could_not_be_read(tmp_path):
+    names = [f"t{n}" for n in range(MOST_SHARDS + 1)]
+    save(tmp_path / "m.safetensors", {name: torch.zeros(1) for name in names})
+    assert "shards past the limit" in fails("invalid_argument", "convert", "m.safetensors", "out", "--shard-size", "1")
+    assert not list((tmp_path / "out").glob("model*"))
+
+
 def write_pickle(path, pickle):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("model/data.pkl", pickle)
@@ -73,7 +169,7 @@ def write_pickle(path, pickle):
 
 PICKLES = {
     "too long": lambda: b"\x80\x02" + b"N0" * 51_000_000 + b"}.",
-    "too many objects": lambda: b"\x80\x02](" + b"]" * 4_100_000 + b"e.",
+    "too many objects": lambda: b"\x80\x02](" + b"]" * 8_100_000 + b"e.",
     "too many marks": lambda: b"\x80\x02" + b"(" * 60_000_000 + b"}.",
     "too many references": lambda: b"\x80\x02](]" + b"2" * 60_000_000 + b"e.",
     "too deep": lambda: b"\x80\x02" + b"]" * 500_000 + b"a" * 499_999 + b".",
@@ -105,8 +201,9 @@ def test_pickled_containers_nest_64_deep(tmp_path):
         {"k" * 1_000_000: [torch.ones(0)] * 100_000},
         {"w": torch.ones(1).expand(1 << 20, 1 << 20)},
         [torch.ones(1).expand(1 << 28)] * 3,
+        [torch.ones(0)] * (MOST_TENSORS + 1),
     ],
-    ids=["references", "names", "one expanded tensor", "several"],
+    ids=["references", "names", "one expanded tensor", "several", "tensors"],
 )
 def test_a_small_checkpoint_cannot_unfold_without_bound(tmp_path, value):
     torch.save(value, tmp_path / "model.pt")
@@ -189,12 +286,40 @@ def test_a_deflated_entry_must_yield_exactly_its_size(tmp_path, size):
     assert "data/0" in refused("corrupt", "load", path)
 
 
-def test_what_real_models_need_is_within_the_limits(tmp_path):
-    names = [f"model.layers.{n // 1000}.mlp.experts.{n % 1000}.down_proj.weight" for n in range(100_000)]
-    header = {name: {"dtype": "U8", "shape": [1], "data_offsets": [n, n + 1]} for n, name in enumerate(names)}
-    data = json.dumps(header).encode()
-    (tmp_path / "model.safetensors").write_bytes(struct.pack("<Q", len(data)) + data + bytes(len(names)))
-    base = torch.zeros(1)
-    torch.save(dict.fromkeys(names, base), tmp_path / "model.pt")
-    for name in ("model.safetensors", "model.pt"):
-        assert list(load(name, "--include", names[-1])["tensors"]) == names[-1:]
+@pytest.mark.parametrize("name", ["model.safetensors", INDEX, "model.mega.index.json", "model.gguf", "model.pt"])
+def test_a_model_of_200_000_tensors_loads(tmp_path, name):
+    names = [f"model.layers.{n // 1000}.mlp.experts.{n % 1000}.down_proj.weight" for n in range(200_000)]
+    header = {name: {"dtype": "I8", "shape": [1, 1], "data_offsets": [n, n + 1]} for n, name in enumerate(names)}
+    data, values = json.dumps(header).encode(), bytes(n % 100 for n in range(len(names)))
+    (tmp_path / "model.safetensors").write_bytes(struct.pack("<Q", len(data)) + data + values)
+    if name == INDEX:
+        (tmp_path / name).write_text(json.dumps({"weight_map": dict.fromkeys(names, "model.safetensors")}, indent=2))
+    elif name == "model.mega.index.json":
+        mega("convert", "model.safetensors", ".")
+    elif name == "model.gguf":
+        records = (text(name) + struct.pack("<IQQIQ", 2, 1, 1, 24, 32 * n) for n, name in enumerate(names))
+        start = head(b"GGUF", tensors=len(names)) + b"".join(records)
+        padded = b"".join(struct.pack("b31x", value) for value in values)
+        (tmp_path / name).write_bytes(start + bytes(-len(start) % 32) + padded)
+    elif name == "model.pt":
+        tensors = (torch.full((1, 1), value, dtype=torch.int8) for value in values)
+        torch.save(dict(zip(names, tensors, strict=True)), tmp_path / name)
+    loaded = load(name, **within(3 << 29))["tensors"]
+    assert list(loaded) == names
+    assert loaded[names[-1]] == digests(torch.full((1, 1), values[-1], dtype=torch.int8))["tensor"]
+
+
+def test_a_large_vocabulary_loads_and_converts(tmp_path):
+    tokens = [f"token{n}" for n in range(262_144)]
+
+    def describe(writer):
+        writer.add_token_list(tokens)
+        writer.add_token_scores([0.5] * len(tokens))
+        writer.add_token_types([1] * len(tokens))
+        writer.add_token_merges([f"{token} a" for token in tokens] * 2)
+
+    write_gguf(tmp_path / "model.gguf", layers(), describe)
+    mega("convert", "model.gguf", "out")
+    for source in ("model.gguf", "out"):
+        assert load(source, **within(3 << 29))["tensors"] == digests(layers())
+    assert mega("inspect", "model.gguf")["metadata"].popitem()[1]["tokenizer.ggml.tokens"] == tokens

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::{Edges, MAX_HEADER, MAX_RANK, MAX_VALUES, Parsed, Stop};
+use super::limits::{CONTAINER, PICKLED, TENSORS, VALUES};
+use super::{Edges, MAX_HEADER, MAX_RANK, Parsed, Stop};
 
 const MAX_NESTING: u32 = 16;
 
@@ -17,12 +18,14 @@ pub(super) enum Kind { U8, I8, U16, I16, U32, I32, U64, I64, F32, F64, Bool, Tex
 pub(super) struct Cursor<'a> {
     edges: &'a Edges,
     pub at: u64,
+    /// How many metadata values and pickled objects have been counted.
     values: u64,
+    pickled: u64,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(edges: &'a Edges) -> Self {
-        Self { edges, at: 0, values: 0 }
+        Self { edges, at: 0, values: 0, pickled: 0 }
     }
 
     pub fn take(&mut self, len: u64) -> Parsed<&'a [u8]> {
@@ -88,17 +91,21 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Counts items towards the limit, before any is read.
-    pub fn charge(&mut self, count: u64) -> Parsed<u64> {
-        self.values = self.values.saturating_add(count);
-        if self.values > MAX_VALUES {
-            return Err(Stop::too_large("a count of tensors and values", MAX_VALUES));
-        }
-        Ok(count)
+    /// Counts metadata values towards their limit, before any is read.
+    pub fn count_values(&mut self, count: u64) -> Parsed<()> {
+        self.values = VALUES.check(self.values.saturating_add(count))?;
+        Ok(())
     }
 
-    pub fn count(&mut self) -> Parsed<u64> {
-        self.u64().and_then(|count| self.charge(count))
+    /// Counts one pickled object towards their limit.
+    pub fn count_pickled(&mut self) -> Parsed<()> {
+        self.pickled = PICKLED.check(self.pickled + 1)?;
+        Ok(())
+    }
+
+    /// The field that says how many tensors a file has.
+    pub fn tensor_count(&mut self) -> Parsed<u64> {
+        TENSORS.check(self.u64()?)
     }
 
     fn kind(&mut self, kinds: &[Kind]) -> Parsed<Kind> {
@@ -124,13 +131,17 @@ impl<'a> Cursor<'a> {
             Kind::Text => String::from_utf8_lossy(self.u64().and_then(|len| self.take(len))?).into(),
             Kind::Array if depth == MAX_NESTING => return Err(Stop::too_large("arrays nested", MAX_NESTING)),
             Kind::Array => {
-                let (kind, count) = (self.kind(kinds)?, self.count()?);
+                let (kind, count) = (self.kind(kinds)?, self.u64()?);
+                // The array has been counted as one value already.
+                self.count_values(count.saturating_add(CONTAINER - 1))?;
                 Value::Array((0..count).map(|_| self.value(kinds, kind, depth + 1)).collect::<Parsed<_>>()?)
             }
         })
     }
 
     pub fn metadata(&mut self, kinds: &[Kind], count: u64) -> Parsed<Metadata> {
+        // Each entry is a key and a value.
+        self.count_values(count.saturating_mul(2))?;
         let mut metadata = Metadata::new();
         for _ in 0..count {
             let (key, kind) = (self.str64()?, self.kind(kinds)?);

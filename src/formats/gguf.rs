@@ -19,7 +19,7 @@ pub(super) fn parse(edges: &Edges) -> Parsed<Header> {
             return Err(Stop::unsupported(what, "this build reads versions 2 and 3"));
         }
     }
-    let (tensor_count, metadata_count) = (cursor.count()?, cursor.count()?);
+    let (tensor_count, metadata_count) = (cursor.tensor_count()?, cursor.u64()?);
     let mut header = Header { metadata: cursor.metadata(&KINDS, metadata_count)?, ..Header::default() };
     for _ in 0..tensor_count {
         let name = cursor.str64()?;

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
+use super::limits::DIMENSIONS;
 use super::{Checksum, Extent, Parsed, Stop, View};
 use crate::ranges::{clash, touches};
 use crate::{Dtype, TensorInfo};
@@ -73,6 +74,7 @@ impl Header {
 
     /// Checks the invariants, once the extents have been counted from `data.start` and found to end by `data.end`.
     pub(super) fn finish(mut self, data: Range<u64>) -> Parsed<Self> {
+        DIMENSIONS.check(self.tensors.iter().map(|tensor| tensor.info.shape.len() as u64).sum())?;
         let needed = self.extents.iter().map(|extent| extent.range.end).max().map(|end| end.saturating_add(data.start));
         if let Some(needed) = needed.filter(|needed| *needed > data.end) {
             return Err(Stop::truncated(format_args!("at least {needed}"), data.end));

@@ -1,12 +1,16 @@
 //! The JSON index of a sharded model, and that of a pipeline.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
-use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::{DeserializeOwned, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
+use super::json::Metadata;
+use super::limits::{Limit, SHARDS, TENSORS};
 use super::{Edges, MAX_HEADER, Parsed, Stop, refuse_impostors};
+use crate::Error;
 
 const MAX_COMPONENTS: usize = 64;
 
@@ -21,12 +25,42 @@ pub(crate) struct Index {
 
 #[derive(Deserialize)]
 struct Document {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "tensors")]
     weight_map: BTreeMap<String, String>,
     /// MEGA only. The values are paths on the machine that wrote the index, so only the keys count.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "shards")]
     shards: BTreeMap<String, IgnoredAny>,
-    metadata: Option<Map<String, Value>>,
+    metadata: Option<Metadata>,
+}
+
+fn tensors<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error> {
+    deserializer.deserialize_map(LimitedMap { limit: TENSORS, entries: Vec::new() })
+}
+
+fn shards<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, IgnoredAny>, D::Error> {
+    deserializer.deserialize_map(LimitedMap { limit: SHARDS, entries: Vec::new() })
+}
+
+/// Reads an object, and stops once it has more entries than `limit`.
+struct LimitedMap<V> {
+    limit: Limit,
+    entries: Vec<(String, V)>,
+}
+
+impl<'de, V: Deserialize<'de>> Visitor<'de> for LimitedMap<V> {
+    type Value = BTreeMap<String, V>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
+        while let Some(entry) = map.next_entry()? {
+            self.entries.push(entry);
+            self.limit.check_in_json(self.entries.len() as u64)?;
+        }
+        Ok(self.entries.into_iter().collect())
+    }
 }
 
 fn parse_json<T: DeserializeOwned>(edges: &Edges) -> Parsed<T> {
@@ -41,7 +75,7 @@ fn parse_json<T: DeserializeOwned>(edges: &Edges) -> Parsed<T> {
 
 /// The components that a diffusers pipeline's `model_index.json` names. Each is a folder beside it.
 pub(crate) fn parse_components(edges: &Edges) -> Parsed<Vec<String>> {
-    let mut entries: Map<String, Value> = parse_json(edges)?;
+    let Metadata(mut entries) = parse_json(edges)?;
     // A component has a library and a class. One that is left out has nulls.
     entries.retain(|name, value| !name.starts_with('_') && value.get(1).is_some_and(Value::is_string));
     match entries.keys().find(|name| !mega_cache::is_safe_name(name) || name.contains('/')) {
@@ -52,17 +86,34 @@ pub(crate) fn parse_components(edges: &Edges) -> Parsed<Vec<String>> {
 }
 
 pub(crate) fn parse_index(edges: &Edges) -> Parsed<Index> {
-    let document: Document = parse_json(edges)?;
-    let tidy = |name: String| name.trim_start_matches("./").to_owned();
-    let weight_map: BTreeMap<_, _> = document.weight_map.into_iter().map(|(name, file)| (name, tidy(file))).collect();
-    let shards: BTreeSet<_> = document.shards.into_keys().map(tidy).chain(weight_map.values().cloned()).collect();
+    let Document { mut weight_map, shards: listed, metadata } = parse_json(edges)?;
+    for shard in weight_map.values_mut().filter(|shard| shard.starts_with("./")) {
+        *shard = shard.trim_start_matches("./").to_owned();
+    }
+    let mut shards: BTreeSet<_> = listed.keys().map(|shard| shard.trim_start_matches("./")).collect();
+    for shard in weight_map.values() {
+        shards.insert(shard);
+        SHARDS.check(shards.len() as u64)?;
+    }
     if shards.is_empty() {
         return Err(Stop::invalid("it has no `weight_map` that names a shard"));
     }
     if let Some(name) = shards.iter().find(|name| !mega_cache::is_safe_name(name)) {
         return Err(Stop::invalid(format_args!("the shard name `{name}` is not a path inside the model's folder")));
     }
-    Ok(Index { shards: shards.into_iter().collect(), weight_map, metadata: document.metadata.unwrap_or_default() })
+    let shards = shards.into_iter().map(String::from).collect();
+    Ok(Index { shards, weight_map, metadata: metadata.unwrap_or_default().0 })
+}
+
+/// Refuses to write `text` as the index `name`, if it could not be read.
+pub(crate) fn check_index(name: &str, text: &str) -> Result<(), Error> {
+    match parse_index(&Edges::whole(text.into())) {
+        Err(Stop::Refused(refusal)) => Err(Error::argument(
+            format!("the result could not be loaded, since {}", refusal.about(name)),
+            "use larger shards, or less metadata",
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Text as editors and shells save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.

@@ -6,6 +6,8 @@ mod extent;
 mod gguf;
 mod header;
 mod index;
+mod json;
+mod limits;
 mod mega;
 mod pytorch;
 mod safetensors;
@@ -17,7 +19,7 @@ use std::ops::Range;
 pub(crate) use self::edges::Edges;
 pub(crate) use self::extent::{Checker, Checksum, Codec, Extent, crc32, unshuffle};
 pub(crate) use self::header::{Header, Stored, most_decoded};
-pub(crate) use self::index::{Index, decode_text, parse_components, parse_index};
+pub(crate) use self::index::{Index, check_index, decode_text, parse_components, parse_index};
 pub(crate) use self::mega::{PAYLOAD_SHA256, write as write_mega};
 pub(crate) use self::safetensors::write_header as write_safetensors_header;
 pub use self::view::Cut;
@@ -26,8 +28,6 @@ use crate::{Dtype, Error, ErrorKind, TensorInfo};
 
 /// The most bytes in a header, a footer, an index or a pickle. It is the safetensors library's limit too.
 const MAX_HEADER: u64 = 100_000_000;
-/// A one-byte value in the file takes far more in memory. The largest tokenizers need about a million.
-const MAX_VALUES: u64 = 4_000_000;
 const MAX_RANK: usize = 32;
 pub(crate) const LFS_POINTER: &str = "is a Git LFS pointer, not the file it points to";
 
@@ -153,7 +153,14 @@ pub(crate) fn describe(name: String, dtype: Dtype, shape: Vec<u64>) -> Parsed<Te
     Ok(TensorInfo { name, dtype, shape, size })
 }
 
-/// Refuses to write what could not be read.
+/// Refuses to write a directory of `tensors` that could not be read.
+fn check_tensors<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Result<(), Error> {
+    let ranks: Vec<_> = tensors.map(|info| info.shape.len() as u64).collect();
+    limits::TENSORS.check_to_write(ranks.len() as u64)?;
+    limits::DIMENSIONS.check_to_write(ranks.iter().sum())
+}
+
+/// Refuses to write a header of `len` bytes that could not be read.
 fn check_header_len(len: usize) -> Result<(), Error> {
     let message = format!("the header would be past the limit of {MAX_HEADER} bytes");
     if len as u64 > MAX_HEADER { Err(Error::argument(message, "write more, smaller files")) } else { Ok(()) }

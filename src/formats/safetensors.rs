@@ -3,19 +3,50 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use serde::de::{Error as _, MapAccess, Visitor};
+use serde::de::{Error as _, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
 use super::cursor::little_endian;
-use super::{Edges, Extent, Header, MAX_HEADER, Parsed, Stop, check_header_len, describe, dtype_named};
+use super::json::Metadata;
+use super::limits::{TENSORS, VALUES};
+use super::{
+    Edges, Extent, Header, MAX_HEADER, MAX_RANK, Parsed, Stop, check_header_len, check_tensors, describe, dtype_named,
+};
 use crate::{Error, ErrorKind, TensorInfo};
 
 #[derive(Deserialize)]
 struct Record {
     dtype: String,
-    shape: Vec<u64>,
+    shape: Shape,
     data_offsets: (u64, u64),
+}
+
+/// Of a shape that is too long, only enough is kept to refuse it.
+#[derive(Default)]
+struct Shape(Vec<u64>);
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Shape {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of dimensions")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut seq: A) -> Result<Self, A::Error> {
+        while let Some(length) = seq.next_element()? {
+            if self.0.len() <= MAX_RANK {
+                self.0.push(length);
+            }
+        }
+        Ok(self)
+    }
 }
 
 /// The header as written. A map type would hide a repeated name.
@@ -39,9 +70,10 @@ impl<'de> Visitor<'de> for Directory {
                 return Err(A::Error::custom(format_args!("`{name}` appears twice")));
             }
             if name == "__metadata__" {
-                self.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
+                self.metadata = map.next_value::<Option<Metadata>>()?.unwrap_or_default().0;
             } else {
                 self.records.push((name, map.next_value()?));
+                TENSORS.check_in_json(self.records.len() as u64)?;
             }
         }
         Ok(self)
@@ -68,7 +100,7 @@ pub(super) fn parse(edges: &Edges) -> Parsed<Header> {
     let (mut header, mut end) = (Header { metadata, len, ..Header::default() }, data_start);
     for (name, Record { dtype, shape, data_offsets: (from, to) }) in records {
         let dtype = dtype_named(&name, &dtype)?;
-        let info = describe(name, dtype, shape)?;
+        let info = describe(name, dtype, shape.0)?;
         let fault = |what| Stop::invalid(format_args!("tensor `{}` {what}", info.name));
         if from != end - data_start {
             return Err(fault("does not start where the one before it ends"));
@@ -93,6 +125,10 @@ pub(crate) fn write_header<'a>(
     tensors: impl Iterator<Item = &'a TensorInfo>,
     metadata: &BTreeMap<String, String>,
 ) -> Result<Vec<u8>, Error> {
+    let tensors: Vec<_> = tensors.collect();
+    check_tensors(tensors.iter().copied())?;
+    // Each entry is a key and a value.
+    VALUES.check_to_write(2 * metadata.len() as u64)?;
     let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!(metadata))]), 0);
     for TensorInfo { name, dtype, shape, size } in tensors {
         if dtype.is_quantised() {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind::NotFound, Read, Seek};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,8 @@ use crate::{Error, ErrorKind, Result, os};
 
 const STAGE: &str = ".mega-staging";
 const LEDGER: &str = ".mega-files.json";
+/// What the ledger has for the version of a file that was converted rather than copied.
+pub(super) const CONVERTED: &str = "converted";
 
 /// The files that mega has put in the folder. Its serialised form is fixed.
 #[derive(Serialize, Deserialize)]
@@ -62,6 +64,15 @@ impl Copied {
     }
 }
 
+/// When a conversion wrote the file `name` of `folder`, if the ledger says that one did and the file still has that time.
+pub(super) fn converted_at(ledger: &Copies, folder: &Path, name: &str) -> Option<SystemTime> {
+    let row = ledger.get(name).filter(|row| row.key == CONVERTED)?;
+    let meta = fs::metadata(folder.join(name)).ok()?;
+    // A stamp starts with the inode, which a copy of the folder does not keep.
+    let size_and_time = |stamp: &str| stamp.split_once(' ').map(|(_, rest)| rest.to_owned());
+    if size_and_time(&row.stamp) == size_and_time(&os::stamp(&meta)) { meta.modified().ok() } else { None }
+}
+
 /// Fails if a load of `folder` would find other weights than `ours`, once the files `leaving` have gone.
 pub(super) fn check_chosen(folder: &Path, ours: &[String], leaving: &[String], variant: Option<&str>) -> Result<()> {
     let parents: BTreeSet<_> = ours.iter().map(|name| layout::parent(name)).collect();
@@ -74,8 +85,9 @@ pub(super) fn check_chosen(folder: &Path, ours: &[String], leaving: &[String], v
         let others: Vec<_> =
             local_names(&folder).into_iter().filter(|name| !leaving.contains(name) && !ours.contains(name)).collect();
         let names: Vec<_> = ours.iter().chain(&others).map(String::as_str).collect();
+        let has_twin = |index: &str| layout::single_beside(index, &names).is_some_and(|it| !ours.contains(&it.into()));
         match layout::choose("", &names, variant).or_else(|_| layout::choose("", &names, None)) {
-            Ok(Choice::Index(name)) if ours.contains(&name) => {}
+            Ok(Choice::Index(name)) if ours.contains(&name) && !has_twin(&name) => {}
             Ok(Choice::Files { names, .. }) if names == ours => {}
             _ => {
                 let rivals = others.iter().filter(|name| layout::is_rival(name));

@@ -1,5 +1,7 @@
 //! From a place to the files of one version of one model.
 
+mod rivals;
+
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,13 +17,15 @@ use crate::error::some_of;
 use crate::formats::{Index, parse_components, parse_index};
 use crate::runtime::all;
 use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, read_document, read_header};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, os};
 
 /// A larger file is not a config or a tokenizer, whatever its name.
 const LARGEST_COMPANION: u64 = 64 << 20;
 /// With more candidates than this, the folder holds more than a model.
 const MOST_COMPANIONS: usize = 200;
 const MOST_COMPANION_FOLDERS: usize = 16;
+/// Shards are looked for in batches, so that an index of absent ones does not cost a request for each.
+const SHARDS_AT_A_TIME: usize = 1024;
 const UNFINISHED_PIPELINE: &str = "finish the upload or the copy, or name one component's folder";
 
 /// The files, and their indexes parsed.
@@ -169,10 +173,10 @@ impl Resolver<'_> {
             Choice::Subfolder(name) => {
                 let inner = folder.below(&name).list().await?;
                 let mut resolved = (self.gather(folder, None, Vec::new()).await?, Vec::new());
-                join(&mut resolved, self.take(&inner, choose(&inner, &[], None)?, &[], None).await?);
+                join(&mut resolved, self.take_unrivalled(&inner, choose(&inner, &[], None)?, &[], None).await?);
                 Ok(resolved)
             }
-            choice => self.take(folder, choice, &guessed, self.variant()).await,
+            choice => self.take_unrivalled(folder, choice, &guessed, self.variant()).await,
         }
     }
 
@@ -277,7 +281,9 @@ impl Resolver<'_> {
         let folder = if pipeline.is_listed() { folder.list().await? } else { folder };
         for variant in self.variant().map(Some).into_iter().chain([None]) {
             match guess(&folder, variant).await.and_then(|guessed| Ok((choose(&folder, &guessed, variant)?, guessed))) {
-                Ok((choice, guessed)) => return Ok((self.take(&folder, choice, &guessed, variant).await?, refusal)),
+                Ok((choice, guessed)) => {
+                    return Ok((self.take_unrivalled(&folder, choice, &guessed, variant).await?, refusal));
+                }
                 Err(error) if may_be_absence(&error) => refusal = Some(error),
                 Err(error) => return Err(error),
             }
@@ -405,8 +411,15 @@ async fn guess(folder: &Folder, variant: Option<&str>) -> Result<Guessed> {
 }
 
 async fn shards(folder: &Folder, names: &[String]) -> Result<Vec<Arc<ModelFile>>> {
-    let answers = folder.files(names).await?;
     let is_absent = |answer: &Result<_>| answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    os::allow_open_files(3 * names.len());
+    let mut answers = Vec::new();
+    for batch in names.chunks(SHARDS_AT_A_TIME) {
+        answers.extend(folder.files(batch).await?);
+        if answers.iter().any(Result::is_err) {
+            break;
+        }
+    }
     let absent: Vec<_> =
         names.iter().zip(&answers).filter(|(_, answer)| is_absent(answer)).map(|(name, _)| name).collect();
     if absent.is_empty() {

@@ -26,7 +26,7 @@ pub(super) fn apply(edges: &Edges, metadata: &mut Metadata) -> Parsed<u64> {
         return Err(Stop::corrupt("has a footer that fails its SHA-256"));
     }
     let mut cursor = Cursor::new(&overlay);
-    let (magic, count) = (cursor.array()?, cursor.count()?);
+    let (magic, count) = (cursor.array()?, cursor.u64()?);
     let entries = cursor.metadata(&KINDS, count)?;
     if &magic != b"MGTF" || cursor.at != len {
         return Err(Stop::invalid("its footer is malformed"));

@@ -4,10 +4,13 @@ use serde_json::json;
 
 use super::{Fields, begin, fault};
 use crate::formats::cursor::{Cursor, Metadata};
+use crate::formats::limits::CONTAINER;
 use crate::formats::{Edges, Header, Parsed, describe, dtype_named};
 
 /// The metadata key that is added for what the records say beyond dtype and shape.
 const ENTRIES: &str = "mega.kv.entries";
+/// Each of those is a key, and an object of five keys and five numbers.
+const VALUES_IN_ENTRY: u64 = 1 + CONTAINER + 10;
 
 pub(in crate::formats) fn parse(edges: &Edges) -> Parsed<Header> {
     let mut cursor = Cursor::new(edges);
@@ -29,6 +32,7 @@ pub(in crate::formats) fn parse(edges: &Edges) -> Parsed<Header> {
         }
         let entry =
             json!({"layer": layer, "role": role, "sequence": sequence, "token_start": start, "token_count": tokens});
+        cursor.count_values(VALUES_IN_ENTRY)?;
         entries.insert(info.name.clone(), entry);
         let extent =
             Fields { offset, stored_size, flags, codec, shuffle_width, checksum }.extent(&info.name, 0..size)?;

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::cursor::Kind::{self, *};
 use super::cursor::{Cursor, Metadata, number};
-use super::{Checksum, Codec, Edges, Extent, Header, Parsed, Stop, describe, dtype_named};
+use super::{Checksum, Codec, Edges, Extent, Header, Parsed, Stop, describe, dtype_named, limits};
 use crate::TensorInfo;
 use crate::ranges::length;
 
@@ -88,7 +88,7 @@ fn begin(cursor: &mut Cursor<'_>) -> Parsed<(u64, Metadata)> {
             "this build reads version 1",
         ));
     }
-    let (tensor_count, metadata_count) = (cursor.count()?, cursor.count()?);
+    let (tensor_count, metadata_count) = (cursor.tensor_count()?, cursor.u64()?);
     Ok((tensor_count, cursor.metadata(&KINDS, metadata_count)?))
 }
 
@@ -150,7 +150,7 @@ fn record(cursor: &mut Cursor<'_>) -> Parsed<Record> {
 
 fn read_chunks(cursor: &mut Cursor<'_>, count: u64, records: &mut [Record]) -> Parsed<()> {
     let mut ids = HashSet::new();
-    for _ in 0..cursor.charge(count)? {
+    for _ in 0..limits::CHUNKS.check(count)? {
         let (tensor, chunk, at, size) = (cursor.u32()?, cursor.u32()?, cursor.u64()?, cursor.u64()?);
         let (offset, stored_size, codec, flags) = (cursor.u64()?, cursor.u64()?, cursor.u32()?, cursor.u32()?);
         let (kind, reserved, bytes) = (cursor.u32()?, cursor.u32()?, cursor.array()?);

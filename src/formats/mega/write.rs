@@ -6,7 +6,7 @@ pub(crate) use super::DIRECTORY_FORMAT;
 use super::footer::{TRAILER, is_structural};
 use super::{CHUNKED, CHUNKS, KINDS, WHOLE};
 use crate::formats::cursor::{Kind, Metadata};
-use crate::formats::{Checksum, Codec, Extent, check_header_len};
+use crate::formats::{Checksum, Codec, Extent, check_header_len, check_tensors, limits};
 use crate::ranges::length;
 use crate::{Dtype, Result, TensorInfo};
 
@@ -26,8 +26,11 @@ pub(crate) fn header(tensors: &[(&TensorInfo, &[Extent])], metadata: &Metadata, 
     metadata.insert("general.alignment".into(), alignment.into());
     metadata.insert(DIRECTORY_FORMAT.0.into(), DIRECTORY_FORMAT.1.into());
     if let count @ 1.. = chunked().map(|(_, (_, extents))| extents.len()).sum::<usize>() {
+        limits::CHUNKS.check_to_write(count as u64)?;
         metadata.extend([(format!("{CHUNKS}.count"), count.into()), (format!("{CHUNKS}.format"), "v1".into())]);
     }
+    check_tensors(tensors.iter().map(|(info, _)| *info))?;
+    limits::VALUES.check_to_write(limits::count_values(&metadata))?;
 
     let mut out = Out(b"MEGA".into());
     out.u32(1).u64(tensors.len() as u64).u64(metadata.len() as u64);

@@ -200,7 +200,7 @@ impl<'a> Machine<'a> {
                 None => return self.rearrange(opcode, cursor),
             },
         };
-        cursor.charge(1)?;
+        cursor.count_pickled()?;
         self.stack.push(self.nodes.len() as Id);
         self.nodes.push(node);
         Ok(())
@@ -231,7 +231,9 @@ impl<'a> Machine<'a> {
             _ => return Err(Stop::invalid(format_args!("its pickle has the unknown opcode {opcode:#04x}"))),
         }
         // What takes memory is counted. An honest memo has at most one entry for each node.
-        cursor.charge(u64::from(b"hjg2(".contains(&opcode)))?;
+        if b"hjg2(".contains(&opcode) {
+            cursor.count_pickled()?;
+        }
         if self.memo.len() > self.nodes.len() { Err(malformed()) } else { Ok(()) }
     }
 }

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use super::pickle::{Call, Id, Node, Pickle};
+use crate::formats::limits::{PICKLED, TENSORS};
 use crate::formats::view::Axis;
-use crate::formats::{MAX_HEADER, MAX_RANK, MAX_VALUES, Parsed, Stop, View, describe};
+use crate::formats::{MAX_HEADER, MAX_RANK, Parsed, Stop, View, describe};
 use crate::{Dtype, TensorInfo};
 
 const MAX_NESTING: usize = 64;
@@ -95,10 +96,7 @@ enum Step {
 impl<'a> Walk<'_, 'a> {
     fn visit(&mut self, id: Id) -> Parsed<()> {
         let pickle = self.pickle;
-        self.visits += 1;
-        if self.visits > MAX_VALUES {
-            return Err(Stop::too_large("a count of tensors and values", MAX_VALUES));
-        }
+        self.visits = PICKLED.check(self.visits + 1)?;
         if self.inside.contains(&id) {
             return Ok(());
         }
@@ -173,6 +171,7 @@ impl<'a> Walk<'_, 'a> {
                     let found = tensor(pickle, &name, function.ends_with('3'), arguments)?.ok_or_else(malformed)?;
                     self.visits += found.info.shape.len() as u64;
                     self.found.push(found);
+                    TENSORS.check(self.found.len() as u64)?;
                     return Ok(());
                 }
                 ("_rebuild_from_type" | "_rebuild_from_type_v2", [callee, _class, arguments, ..]) => {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::formats::cursor::{Cursor, little_endian};
+use crate::formats::limits::ZIP_ENTRIES;
 use crate::formats::{Checksum, Codec, Edges, Extent, MAX_HEADER, Parsed, Stop};
 use crate::ranges::length;
 
@@ -120,7 +121,7 @@ impl<'a> Archive<'a> {
         let (directory, mut next) = (range.start, range.start);
         let records = record(edges, range)?;
         let mut cursor = Cursor::new(&records);
-        let listed = (0..cursor.charge(count)?).map(|_| entry(&mut cursor).map_err(|_| broken("directory")));
+        let listed = (0..ZIP_ENTRIES.check(count)?).map(|_| entry(&mut cursor).map_err(|_| broken("directory")));
         let mut listed = listed.collect::<Parsed<Vec<_>>>()?;
         listed.sort_by_key(|entry| entry.header);
         let pickle =

@@ -1,6 +1,8 @@
 //! A model into a local folder, in another format or with other shards. Tensors are streamed, large ones in pieces.
 
 mod manifest;
+mod origin;
+mod outdated;
 mod plan;
 mod write;
 
@@ -12,12 +14,14 @@ use futures_util::{StreamExt, TryStreamExt};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+pub(super) use self::outdated::Chosen;
 use self::plan::Part;
 use self::write::{Writer, encode};
-use super::ledger::{Copied, Destination, check_chosen, read_ledger};
+use super::ledger::{CONVERTED, Copied, Destination, check_chosen, read_ledger};
 use super::request::Request;
 use super::{Model, Need, Source};
 use crate::context::Context;
+use crate::formats::check_index;
 use crate::manifest::MANIFEST;
 use crate::options::{expected, one_of, parse_size};
 use crate::runtime::{Task, blocking};
@@ -26,8 +30,6 @@ use crate::{Error, ErrorKind, ReadOptions, Result, os};
 
 /// Large enough to compress as well as a whole tensor does, and small enough to decode many side by side.
 const PIECE: u64 = 32 << 20;
-/// What the ledger has for the version of a file that was converted rather than copied.
-const CONVERTED: &str = "converted";
 
 /// A format to write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -181,7 +183,7 @@ impl Model {
         }
         let (folder, source) = (os::absolute(&to)?, source.with_neighbours());
         let model = Self::open(context.clone(), source, Need::Everything).await?;
-        let parts = model.plan_conversion(&options)?;
+        let mut parts = model.plan_conversion(&options)?;
         let shards: Vec<_> = parts.iter().flat_map(|part| &part.shards).map(|shard| shard.name.clone()).collect();
         let indexes: Vec<_> = parts.iter().filter_map(|part| part.index.clone()).collect();
         let needed = |need| model.0.pins.iter().flat_map(|pin| pin.files.needed(need)).collect::<Vec<_>>();
@@ -210,6 +212,11 @@ impl Model {
             let message =
                 format!("a load of `{}` still takes the source's files, until they are removed", folder.display());
             context.warn("hidden", message);
+        }
+        let mut in_place = needed(Need::Weights);
+        in_place.retain(|file| file.is_at(&folder.join(&file.name)));
+        for part in &mut parts {
+            origin::record(part, &folder, &in_place, &superseded).await?;
         }
 
         let mut companions: Vec<_> = model.0.pins[0].files.needed(Need::Companions);
@@ -288,7 +295,10 @@ impl Model {
 
         let mut stored_bytes = 0;
         for Part { shards, index, metadata } in parts {
-            let entries = write::index(&shards, metadata, options.format);
+            let text = format!("{:#}\n", write::index(&shards, metadata, options.format));
+            if let Some(name) = &index {
+                check_index(name, &text)?;
+            }
             for shard in shards {
                 let counts: Vec<_> = counts.by_ref().take(shard.tensors.len()).collect();
                 let total: usize = counts.iter().sum();
@@ -302,7 +312,7 @@ impl Model {
             }
             if let Some(name) = index {
                 let destination = destination.clone();
-                blocking(move || destination.stage.write(&name, format!("{entries:#}\n").as_bytes())).await?;
+                blocking(move || destination.stage.write(&name, text.as_bytes())).await?;
             }
         }
         Ok(stored_bytes)

@@ -1,7 +1,10 @@
 //! Which of a folder's files make up its model. Pure: it sees only names, and those of subfolders end in a slash.
 
+mod rivals;
+
 use std::collections::{BTreeMap, BTreeSet};
 
+pub(super) use self::rivals::{single_beside, two_sets};
 use crate::error::some_of;
 use crate::manifest::{JOURNAL, MANIFEST};
 use crate::{Error, ErrorKind, Result};
@@ -120,6 +123,11 @@ pub(crate) fn is_rival(name: &str) -> bool {
     is_weight_file(name) || is_any_index(name)
 }
 
+/// The place of a weight file's or an index's format in the order of preference. The lowest is preferred.
+pub(super) fn rank(name: &str) -> Option<usize> {
+    FAMILIES.iter().position(|family| !family.sets(&[name]).is_empty())
+}
+
 pub(super) fn is_companion(name: &str) -> bool {
     without_extension(name, &COMPANION_EXTENSIONS).is_some()
         && is_visible(name)
@@ -223,7 +231,10 @@ pub(crate) fn choose(folder: &str, names: &[&str], variant: Option<&str>) -> Res
             return Err(unclear(&sets));
         }
         sets.retain(|set| set.is_index == has_index);
-        let (chosen, passed_over) = prefer(sets, variant.is_some());
+        let leftovers = rivals::take_leftovers(&mut sets);
+        let (chosen, mut passed_over) = prefer(sets, variant.is_some());
+        passed_over.extend(leftovers);
+        rivals::check(folder, &chosen, family, &names)?;
         match &chosen[..] {
             [] => continue,
             [set] if set.is_index => return Ok(Choice::Index(set.found[0].into())),

@@ -64,6 +64,24 @@ fn the_absent_parts_of_a_numbered_set_are_named() {
 }
 
 #[test]
+fn a_single_file_is_refused_beside_a_complete_set_of_its_name_and_taken_beside_a_leftover() {
+    check(&[
+        ("m.safetensors m.safetensors.index.json m-1-of-2.safetensors m-2-of-2.safetensors", "invalid_argument"),
+        ("m.mega m.mega.index.json m-1-of-1.mega", "invalid_argument"),
+        ("m.bin m.bin.index.json m-0-of-1.bin", "invalid_argument"),
+        ("m.gguf m-1-of-2.gguf m-2-of-2.gguf", "invalid_argument"),
+        ("m.fp16.mega m.mega.index.fp16.json m-1-of-1.fp16.mega -- fp16", "invalid_argument"),
+        ("m.safetensors m-1-of-2.safetensors", "m.safetensors"),
+        ("m.gguf m-2-of-2.gguf", "m.gguf"),
+        ("m.fp16.safetensors m.safetensors.index.json m-1-of-1.safetensors", "m.safetensors.index.json"),
+        ("m.safetensors m.mega.index.json m-1-of-1.mega", "m.mega.index.json"),
+        ("m.safetensors m.bin m.bin.index.json m-1-of-1.bin", "m.safetensors"),
+    ]);
+    assert_eq!(single_beside("m.bin.index.fp16.json", &["m.bin", "m.fp16.pt", "m.fp16.bin"]), Some("m.fp16.bin"));
+    assert_eq!(single_beside("m.mega.index.json", &["m.safetensors", "m-1-of-1.mega"]), None);
+}
+
+#[test]
 fn an_unclear_or_absent_model_is_refused() {
     check(&[
         ("a.safetensors.index.json b.safetensors.index.json", "invalid_argument"),

@@ -1,0 +1,135 @@
+//! What a conversion into its source's own folder records of that source.
+//!
+//! The record is text in the result's metadata: in its index, or in the header of a single safetensors file. So it goes
+//! wherever the result is copied, is replaced along with it, and costs a load no request. `docs/formats.md` describes
+//! it; its serialised form is fixed.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::UNIX_EPOCH;
+
+use md5::Md5;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+use super::plan::Part;
+use crate::manifest::{Hash, Sha};
+use crate::model::{layout, local_names};
+use crate::runtime::all;
+use crate::transfer::{ModelFile, files_at_once, scan};
+use crate::{Result, os};
+
+const KEY: &str = "mega.converted_from";
+const VERSION: u32 = 1;
+/// The size of the parts that boto3 and the AWS CLI upload, and of the smallest file that they upload in parts.
+const AWS_PART: u64 = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Origin {
+    version: u32,
+    /// The files that were read.
+    pub sources: Vec<SourceFile>,
+    /// The names of the other weight files and indexes that lay in the folder.
+    pub others: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SourceFile {
+    /// The path below the folder of the record.
+    pub name: String,
+    pub size: u64,
+    /// As [`modified`] gives it.
+    pub modified: Option<String>,
+    #[serde(flatten)]
+    pub hashes: Hashes,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hashes {
+    pub sha256: Sha,
+    /// Of the first block, in which most changes show.
+    pub start_sha256: Option<Sha>,
+    /// The ETag that S3 gives these bytes, if boto3 or the AWS CLI uploads them with its defaults.
+    pub etag: String,
+}
+
+impl Origin {
+    /// The record in `metadata`, if it has one of a version that this build knows.
+    pub fn read(metadata: &Map<String, Value>) -> Option<Self> {
+        let origin: Self = serde_json::from_str(metadata.get(KEY)?.as_str()?).ok()?;
+        let has_safe_names = origin.sources.iter().all(|source| mega_cache::is_safe_name(&source.name));
+        (origin.version == VERSION && has_safe_names).then_some(origin)
+    }
+}
+
+/// Adds the record to `part`, if some of `sources` lie in its folder. They, and the files `leaving` that the conversion
+/// replaces, are named from `root`.
+pub(super) async fn record(part: &mut Part, root: &Path, sources: &[Arc<ModelFile>], leaving: &[String]) -> Result<()> {
+    let prefix = layout::parent(&part.shards[0].name).to_owned();
+    let own: Vec<_> = sources.iter().filter(|file| file.name.starts_with(&prefix)).collect();
+    let Some(first) = own.first() else { return Ok(()) };
+    let describe = async |file: &Arc<ModelFile>| {
+        let modified = modified(&root.join(&file.name));
+        let hashes = hash(file).await?;
+        file.check_unmoved()?;
+        Ok(SourceFile { name: file.name[prefix.len()..].into(), size: file.size, modified, hashes })
+    };
+    let at_once = files_at_once(&first.context).min(os::cores());
+    let sources = all(own.iter().copied().map(describe).collect(), at_once).await?;
+
+    let mut others = local_names(&root.join(&prefix));
+    others.retain(|name| {
+        let is_source = sources.iter().any(|source| source.name == *name);
+        layout::is_rival(name) && !is_source && !leaving.contains(&format!("{prefix}{name}"))
+    });
+    let text = serde_json::to_string(&Origin { version: VERSION, sources, others }).expect("a record is plain data");
+    let metadata = if part.index.is_some() { &mut part.metadata } else { &mut part.shards[0].metadata };
+    metadata.insert(KEY.into(), text.into());
+    Ok(())
+}
+
+/// When a local file was last written, in seconds since 1970 with nine decimals.
+pub(super) fn modified(path: &Path) -> Option<String> {
+    let time = path.metadata().ok()?.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
+    Some(format!("{}.{:09}", time.as_secs(), time.subsec_nanos()))
+}
+
+/// Reads all of `file` at its source. This counts towards progress.
+pub(super) async fn sha256(file: &Arc<ModelFile>) -> Result<Sha> {
+    file.context.total.fetch_add(file.size, Relaxed);
+    let whole = scan(file, true, Sha256::new(), |whole, block| whole.update(&block.bytes)).await?;
+    Ok(Hash(whole.finalize().into()))
+}
+
+#[derive(Default)]
+struct Hasher {
+    whole: Sha256,
+    start: Option<Sha>,
+    /// The MD5 of each part of [`AWS_PART`] bytes.
+    parts: Vec<Md5>,
+}
+
+/// Like [`sha256`], with the other hashes too.
+async fn hash(file: &Arc<ModelFile>) -> Result<Hashes> {
+    file.context.total.fetch_add(file.size, Relaxed);
+    let hasher = scan(file, true, Hasher::default(), |hasher, block| {
+        hasher.whole.update(&block.bytes);
+        hasher.start.get_or_insert(block.sha256);
+        // A part is a whole number of blocks.
+        if block.range.start.is_multiple_of(AWS_PART) {
+            hasher.parts.push(Md5::new());
+        }
+        hasher.parts.last_mut().expect("the first block starts a part").update(&block.bytes);
+    })
+    .await?;
+    let count = hasher.parts.len();
+    let digests: Vec<u8> = hasher.parts.into_iter().flat_map(|part| part.finalize()).collect();
+    let etag = if file.size < AWS_PART {
+        hex::encode(digests)
+    } else {
+        format!("{}-{count}", hex::encode(Md5::digest(digests)))
+    };
+    Ok(Hashes { sha256: Hash(hasher.whole.finalize().into()), start_sha256: hasher.start, etag })
+}
