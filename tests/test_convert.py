@@ -375,6 +375,14 @@ def test_a_conversion_without_a_record_is_judged_by_the_times(folder, tmp_path):
         assert "`model.mega.index.json`" in message and "`model.safetensors`" in message
 
 
+def test_a_conversion_that_becomes_its_sources_rival_says_so(folder):
+    expected = save(folder / "model.safetensors", layers())
+    done = mega("convert", folder, folder, "--format", "safetensors", "--shard-size", "9kB")
+    assert "refuses to choose" in done["stderr"] and "two sets" in fails("invalid_argument", "load", folder)
+    (folder / "model.safetensors").unlink()
+    assert load(folder)["tensors"] == expected
+
+
 def test_a_conversion_that_its_own_source_hides_says_so(folder):
     write_as("mega", folder, layers())
     assert "still takes the source" in mega("convert", folder, folder, "--format", "safetensors")["stderr"]

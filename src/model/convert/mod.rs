@@ -209,8 +209,10 @@ impl Model {
         superseded.retain(|name| !is_source(name) && (!is_of_earlier || weights.contains(name)));
         check_chosen(&folder, &weights, &[&superseded[..], &present].concat(), None)?;
         if check_chosen(&folder, &weights, &superseded, None).is_err() {
-            let message =
-                format!("a load of `{}` still takes the source's files, until they are removed", folder.display());
+            let message = format!(
+                "a load of `{}` still takes the source's files, or refuses to choose, until they are removed",
+                folder.display()
+            );
             context.warn("hidden", message);
         }
         let mut in_place = needed(Need::Weights);
