@@ -49,6 +49,7 @@ def test_a_flag_beats_a_variable_which_beats_the_one_file_that_is_read(model, na
         "backend": "nogds",
         "reason": "asked for",
         "gds_mode": None,
+        "checked_by": "none",
     }
     assert prefetch(model.url, **named).is_relative_to(tmp_path / "etc/here")
 

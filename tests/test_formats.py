@@ -18,6 +18,8 @@ from support.models import BLOCK, LFS_POINTER, contents, read_digests, write_mod
 from support.stores import published
 from support.writers import FORMATS, digests, every_dtype, layers, rezip, save, write_as
 
+WITHOUT_CHECKSUMS = ("safetensors", "mega", "mega zstd", "gguf", "gguf split", "pytorch legacy")
+
 
 @pytest.fixture(scope="module", params=FORMATS)
 def _written(request, tmp_path_factory):
@@ -41,7 +43,8 @@ def size_of(folder):
 @pytest.mark.parametrize("place", ["s3", "http", "http without ranges", "hub"])
 def test_every_format_loads_cold_warm_and_offline(store, written, place, request):
     folder, name, expected = written
-    has_no_checksum = request.node.callspec.params["_written"] == "pytorch legacy" and place != "hub"
+    kind = request.node.callspec.params["_written"]
+    has_no_checksum = place != "hub" and kind in WITHOUT_CHECKSUMS
     with published(place, store, folder) as source:
         source += f"/{name}" if "http" in place else ""
         cold = load(source)

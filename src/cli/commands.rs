@@ -80,13 +80,10 @@ impl Session<'_> {
             }
             _ => backend.clone(),
         };
-        text += &format!(
-            "loaded {what} to {device} in {:.2} s ({how}, {checks}{stale})\n{}",
-            stats.seconds,
-            traffic(&stats)
-        );
-        text += &bottleneck(&stats, device);
+        text += &format!("loaded {what} to {device} in {:.2} s ({how}, {checks}{stale})\n", stats.seconds);
         text += advice_on_checks(&loaded.routes, arguments);
+        text += &traffic(&stats);
+        text += &bottleneck(&stats, device);
         let routes: Vec<_> = loaded.routes.iter().map(Route::to_json).collect();
         let json = json!({
             "backend": backend, "verified": loaded.verified, "stale": loaded.stale, "routes": routes, "tensors": tensors,

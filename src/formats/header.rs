@@ -42,8 +42,6 @@ pub(crate) struct Header {
     pub metadata: Map<String, Value>,
     /// Checksums of a range that holds all extents.
     pub payload_checks: Vec<(Range<u64>, Checksum)>,
-    /// Whether the format has a checksum for each extent, so that bytes without one count as unverified.
-    pub expects_checksums: bool,
     /// Something that the user should know, worded to follow the file's name.
     pub warning: Option<String>,
     /// From the start of the first extent to the end of the last.

@@ -69,7 +69,9 @@ pub use self::stream::TensorStream;
 use crate::context::Context;
 use crate::formats::{Header, Stored};
 use crate::runtime::{Task, all, locked};
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, fetch_crowd, forget_header, read_header, reread_header};
+use crate::transfer::{
+    HEADERS_AT_ONCE, ModelFile, crowd, fetch_crowd, forget_header, read_header, reread_document, reread_header,
+};
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 /// Which of a model's files matter.
@@ -293,8 +295,10 @@ async fn read_shards(
     }
     let by_name = check_splits(&shards).and_then(|()| name_tensors(&shards, pins));
     // A header or an index may have been damaged on the way, and must not fail the next run too.
-    let rereads = shards.iter().filter(|_| by_name.is_err()).map(|shard| reread_header(&shard.file));
-    let reread = all(rereads.collect(), HEADERS_AT_ONCE).await;
+    if by_name.is_err() {
+        all(shards.iter().map(|shard| reread_header(&shard.file)).collect(), HEADERS_AT_ONCE).await?;
+        all(pins.iter().flat_map(|pin| &pin.files.indexes).map(reread_document).collect(), 16).await?;
+    }
     for file in pins.iter().filter(|_| by_name.is_err()).flat_map(|pin| pin.files.needed(Need::Weights)) {
         if file.fetches.load(Relaxed) > 0 {
             file.discard();
@@ -302,7 +306,6 @@ async fn read_shards(
             forget_header(&file);
         }
     }
-    reread?;
     Ok((shards, by_name?))
 }
 

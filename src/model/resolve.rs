@@ -11,12 +11,13 @@ use super::Need;
 use super::files::{Files, Look};
 use super::folder::{Folder, may_be_absence};
 use super::layout::{self, Choice, PIPELINE_INDEX};
+use super::settle;
 use super::source::{Place, Selection};
 use crate::context::Context;
 use crate::error::some_of;
 use crate::formats::{Index, parse_components, parse_index};
 use crate::runtime::all;
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, read_document, read_header};
+use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, read_document, read_header, reread_document};
 use crate::{Error, ErrorKind, Result, os};
 
 /// A larger file is not a config or a tokenizer, whatever its name.
@@ -197,15 +198,26 @@ impl Resolver<'_> {
                 let footprint = early.iter().map(|file| file.size).sum();
                 early.iter().for_each(|file| file.footprint.store(footprint, Relaxed));
                 let is_far = is_far && (!self.selection.is_wanted_whole || crowd(&early).is_empty());
+                for file in early.iter().filter(|_| self.selection.is_wanted_whole) {
+                    file.verifier.expect_whole();
+                }
+                let asked = settle::ask_about_parts(folder, &early);
                 let headers = all(early.iter().cloned().map(read_header).collect(), HEADERS_AT_ONCE);
                 // Each file keeps its header or its error.
                 let reading = is_far.then(|| self.context.process.spawn(async { _ = headers.await }));
                 let index = read_document(&file, parse_index).await?;
-                let (shards, head_start) = match early.len() == likely.len() && index.shards == likely {
-                    true => (early, reading.into_iter().collect()),
-                    false => (shards(folder, &index.shards).await?, Vec::new()),
-                };
-                Ok((Files { head_start, ..self.gather(folder, Some(file), shards).await? }, vec![index]))
+                if early.len() == likely.len() && index.shards == likely {
+                    let files = self.gather(folder, Some(file), early).await?;
+                    return Ok((
+                        Files { head_start: reading.into_iter().collect(), since_last_part: asked, ..files },
+                        vec![index],
+                    ));
+                }
+                let shards = shards(folder, &index.shards).await;
+                if shards.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+                    reread_document(&file).await?;
+                }
+                Ok((self.gather(folder, Some(file), shards?).await?, vec![index]))
             }
             Choice::Files { names, passed_over } => {
                 if !passed_over.is_empty() {
@@ -251,6 +263,10 @@ impl Resolver<'_> {
             return Ok(None);
         }
         if !absent.is_empty() {
+            // A warm start has asked before.
+            if let Some(index) = index.as_ref().filter(|index| index.fetches.load(Relaxed) > 0) {
+                reread_document(index).await?;
+            }
             let manifest = folder.publication.manifest.as_ref().filter(|_| self.need != Need::Weights);
             let was_published = |prefix: &str| manifest.is_some_and(|manifest| manifest.names(prefix).next().is_some());
             let is_vital = absent.iter().any(|prefix| layout::must_have_weights(prefix) || was_published(prefix));

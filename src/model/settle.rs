@@ -12,6 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use mega_cache::Key;
 
 use super::company::Company;
+use super::folder::Folder;
 use super::ledger::read_ledger;
 use super::pin::Pinned;
 use super::record::version_key;
@@ -19,7 +20,7 @@ use super::source::{Address, Place, Selection};
 use super::{Need, layout};
 use crate::context::Context;
 use crate::manifest::Manifest;
-use crate::runtime::all;
+use crate::runtime::{Task, all};
 use crate::transfer::ModelFile;
 use crate::{Error, ErrorKind, Result};
 
@@ -209,6 +210,18 @@ fn still_for(files: &[Arc<ModelFile>]) -> Option<Duration> {
 /// Stores give times in whole seconds, so the difference of two may be a second more than the truth.
 fn whole_seconds(span: Duration) -> Duration {
     span.saturating_sub(Duration::from_secs(1))
+}
+
+/// Starts to ask about multipart uploads to `shards`, which a cold load does beside the reading of its index.
+pub(super) fn ask_about_parts(folder: &Folder, shards: &[Arc<ModelFile>]) -> Option<Task<Result<Option<Duration>>>> {
+    let Place::Remote(place) = folder.root.clone() else { return None };
+    let is_exempt = folder.publication.manifest.is_some() || folder.context.options.settle_time.is_zero();
+    // A pipeline's components are asked about together, later.
+    if is_exempt || shards.len() < 2 || !folder.prefix.is_empty() {
+        return None;
+    }
+    let names: Vec<_> = shards.iter().map(|shard| shard.name.clone()).collect();
+    Some(folder.context.process.spawn(async move { Ok(place.since_last_part(&names).await?) }))
 }
 
 async fn since_last_part(set: &mut [&mut Pinned]) -> Result<Option<Duration>> {

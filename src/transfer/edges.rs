@@ -101,9 +101,22 @@ pub(crate) async fn reread_header(file: &Arc<ModelFile>) -> Result<()> {
     reread(file, edges).await
 }
 
-async fn reread(file: &Arc<ModelFile>, edges: &Edges) -> Result<()> {
+/// The same for an index or the like, which would otherwise stay in the cache and fail every later run.
+pub(crate) async fn reread_document(file: &Arc<ModelFile>) -> Result<()> {
+    if is_worth_rereading(file) && file.read_at_source(0..file.size).await? != *read_range(file, 0..file.size).await?.0
+    {
+        return Err(file.reject("two reads of it differ"));
+    }
+    Ok(())
+}
+
+fn is_worth_rereading(file: &ModelFile) -> bool {
     let is_checked = file.sums().is_some() || file.verifier.has_passed();
-    if is_checked || file.as_remote().is_none() || file.context.options.offline || file.needs_one_stream() {
+    !is_checked && file.as_remote().is_some() && !file.context.options.offline && !file.needs_one_stream()
+}
+
+async fn reread(file: &Arc<ModelFile>, edges: &Edges) -> Result<()> {
+    if !is_worth_rereading(file) {
         return Ok(());
     }
     for (offset, bytes) in edges.parts() {

@@ -50,7 +50,7 @@ class Call(Exchange):
     @property
     def is_bulk(self):
         """Whether it asks for blocks, rather than a header."""
-        return self.method == "GET" and asks_for_blocks(self.path, self.headers, self.range)
+        return self.method == "GET" and stores.asks_for_blocks(self.path, self.headers, self.range)
 
     def forward(self):
         if not (self.status or self.is_dropped):

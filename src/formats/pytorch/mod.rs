@@ -95,7 +95,7 @@ fn assemble(pickle: &Pickle<'_>, locate: impl FnOnce(&[&str]) -> Parsed<Vec<Exte
     }
     let warning = (hidden > 0)
         .then(|| format!("has {hidden} more storages inside other objects or under odd keys, which are left out"));
-    let mut header = Header { extents: locate(&keys)?, expects_checksums: true, warning, ..Header::default() };
+    let mut header = Header { extents: locate(&keys)?, warning, ..Header::default() };
     for tensors::Found { info, view, storage } in found {
         let place = places[storage];
         let size = header.extents[place].size;
