@@ -51,8 +51,8 @@ pub use loader::Loader;
 pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
 pub use mega_drivers::mapping::Registrations;
 pub use model::{
-    Audit, Chooser, Compression, ConvertOptions, Converted, Damage, DeviceView, Distrust, Exchange, File, Format,
-    HeldFolder, Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, ShardMetadata,
+    Audit, Chooser, Compression, ConvertOptions, Converted, Damage, DeviceView, Distrust, Exchange, File, FileChoice,
+    Format, HeldFolder, Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, ShardMetadata,
     Signature, Source, TensorStream,
 };
 pub use options::{Backend, DirectIo, Options};

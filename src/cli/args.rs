@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::{Backend, DirectIo, Error, Format, Options, Pattern, PrefetchOptions, Result, Source};
+use crate::{Backend, DirectIo, Error, FileChoice, Format, Options, Pattern, PrefetchOptions, Result, Source};
 
 const SOURCES: &str = "\
 A SOURCE is a folder, an index or a weight file: a path, s3://bucket/key, gs://bucket/key, az://container/key,
@@ -197,6 +197,9 @@ pub(super) struct Convert {
     /// Compress with zstd the MEGA tensors that gain from it; they then load more slowly
     #[arg(long)]
     pub compress: bool,
+    /// Replace files in DIR that mega did not write, or that have been edited since
+    #[arg(long)]
+    pub force: bool,
 }
 
 #[derive(Args)]
@@ -210,9 +213,39 @@ pub(super) struct Push {
     /// An earlier version in the same store, to copy unchanged data from
     #[arg(long, value_name = "SOURCE")]
     pub base: Option<PathBuf>,
-    /// Write nothing, and show what would move
+    /// Write nothing, and show what would be new, replaced and deleted
     #[arg(long)]
     pub dry_run: bool,
+    /// Also delete the files that an earlier push wrote, and that DIR lacks
+    #[arg(long)]
+    pub delete: bool,
+    /// Replace files that DEST's manifest does not know as they are now
+    #[arg(long)]
+    pub force: bool,
+    /// Follow links that lead out of DIR, wherever to
+    #[arg(long)]
+    pub follow_links: bool,
+    #[command(flatten)]
+    pub files: Files,
+}
+
+#[derive(Args)]
+pub(super) struct Files {
+    /// Take every file of the folder, and leave none out
+    #[arg(long)]
+    all: bool,
+    /// Take only the files whose paths match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    files: Vec<Pattern>,
+    /// Leave out the files whose paths match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    exclude_files: Vec<Pattern>,
+}
+
+impl Files {
+    pub fn choice(&self) -> FileChoice {
+        FileChoice { all: self.all, files: self.files.clone(), exclude_files: self.exclude_files.clone() }
+    }
 }
 
 impl Common {
@@ -232,12 +265,15 @@ pub(super) struct Prefetch {
     /// Copy the model's files to this folder too
     #[arg(long, value_name = "DIR")]
     pub to: Option<PathBuf>,
+    /// With --to: replace files in DIR that mega did not write, or that have been edited since
+    #[arg(long, requires = "to")]
+    force: bool,
     /// Fetch only the tensors whose names match; may be repeated
     #[arg(long, value_name = "GLOB")]
     include: Vec<Pattern>,
     #[command(flatten)]
     fetching: Fetching,
-    /// First take the pins off all other models in the cache
+    /// Then take the pins off all other models in the cache
     #[arg(long, requires = "pin")]
     pub unpin_others: bool,
     /// Keep running: fetch new versions as they appear, and follow changes to the list
@@ -255,6 +291,7 @@ impl Prefetch {
     pub fn options(&self) -> PrefetchOptions {
         PrefetchOptions {
             to: self.to.clone(),
+            force: self.force,
             include: self.include.clone(),
             is_for_later: true,
             ..self.fetching.options()
@@ -275,6 +312,8 @@ pub(super) struct Run {
 
 #[derive(Args)]
 pub(super) struct Fetching {
+    #[command(flatten)]
+    files: Files,
     /// Read what is cached already, and fetch again what is damaged (the default)
     #[arg(long, overrides_with = "no_verify")]
     verify: bool,
@@ -291,7 +330,8 @@ pub(super) struct Fetching {
 
 impl Fetching {
     pub fn options(&self) -> PrefetchOptions {
-        PrefetchOptions { verify: self.verify || !self.no_verify, pin: self.pin, ..PrefetchOptions::default() }
+        let (verify, choice) = (self.verify || !self.no_verify, self.files.choice());
+        PrefetchOptions { verify, choice, pin: self.pin, ..PrefetchOptions::default() }
     }
 }
 

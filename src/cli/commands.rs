@@ -149,7 +149,12 @@ impl Session<'_> {
 
     pub fn convert(mut self, arguments: &Convert) -> Result<Report> {
         let compression = arguments.compress.then(Default::default);
-        let mut options = ConvertOptions { format: arguments.format, compression, ..ConvertOptions::default() };
+        let mut options = ConvertOptions {
+            format: arguments.format,
+            compression,
+            force: arguments.force,
+            ..ConvertOptions::default()
+        };
         options.set_shard_size(&arguments.shard_size)?;
         let work = self.loader.convert(self.common.source(&arguments.source), &arguments.folder, options);
         let (done, stats) = (self.console.watch(work)?, self.loader.stats());

@@ -11,7 +11,14 @@ use crate::{PushAction, PushOptions, Result};
 
 impl Session<'_> {
     pub fn push(mut self, arguments: &Push) -> Result<Report> {
-        let options = PushOptions { base: arguments.base.as_ref().map(Into::into), dry_run: arguments.dry_run };
+        let options = PushOptions {
+            base: arguments.base.as_ref().map(Into::into),
+            dry_run: arguments.dry_run,
+            delete: arguments.delete,
+            force: arguments.force,
+            follow_links: arguments.follow_links,
+            choice: arguments.files.choice(),
+        };
         let pushed = self.console.watch(self.loader.push(&arguments.folder, &arguments.destination, options))?;
         let (stats, mut text, mut unchanged) = (self.loader.stats(), String::new(), 0);
         for file in &pushed.files {

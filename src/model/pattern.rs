@@ -1,10 +1,10 @@
-//! Choosing tensors by name.
+//! Choosing tensors and files by name.
 
 use globset::{GlobBuilder, GlobMatcher};
 
 use crate::{Error, Result};
 
-/// A glob over whole tensor names: `*`, `?`, `[0-3]` and `{q,k}`. A `*` matches dots and slashes too.
+/// A glob over whole names of tensors or paths of files: `*`, `?`, `[0-3]` and `{q,k}`. A `*` matches dots and slashes too.
 #[derive(Clone, Debug)]
 pub struct Pattern(GlobMatcher);
 
@@ -14,6 +14,11 @@ impl Pattern {
         self.0.is_match(name)
     }
 
+    /// As it was written.
+    pub(crate) fn as_str(&self) -> &str {
+        self.0.glob().glob()
+    }
+
     /// Whether `name` is chosen by `patterns`. No patterns choose everything.
     pub(crate) fn choose(patterns: &[Self], name: &str) -> bool {
         patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(name))
@@ -21,7 +26,7 @@ impl Pattern {
 
     /// The error for `patterns` that have chosen nothing, which is more likely a slip than a wish.
     pub(crate) fn unmatched(patterns: &[Self]) -> Error {
-        let patterns = crate::error::some_of(patterns.iter().map(|pattern| pattern.0.glob().glob()));
+        let patterns = crate::error::some_of(patterns.iter().map(Self::as_str));
         let hint = "a pattern must match the whole name, as `*.mlp.*` does; `mega inspect` lists the names";
         Error::new(crate::ErrorKind::NotFound, format!("no tensor matches {patterns}"), hint)
     }

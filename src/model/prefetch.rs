@@ -10,7 +10,7 @@ use super::files::Files;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::Place;
-use super::{Model, Need, Pattern, Source, export, settle};
+use super::{FileChoice, Model, Need, Pattern, Source, export, settle};
 use crate::context::Context;
 use crate::manifest::MANIFEST;
 use crate::runtime::blocking;
@@ -23,6 +23,10 @@ use crate::{DirectIo, Error, Result};
 pub struct PrefetchOptions {
     /// Copy the files to this folder too, and return it. Changes made there cannot reach the cache.
     pub to: Option<PathBuf>,
+    /// With `to`: replace files there that mega did not write, or that have been edited since.
+    pub force: bool,
+    /// Which files of the folder, if not the default ones.
+    pub choice: FileChoice,
     /// Fetch only the blocks of tensors that match one of these. The folder then lacks the shards that are not whole.
     pub include: Vec<Pattern>,
     /// Read what is cached already, and fetch again what fails its CRC. This is the default; without it, only its
@@ -42,6 +46,8 @@ impl Default for PrefetchOptions {
     fn default() -> Self {
         Self {
             to: None,
+            force: false,
+            choice: FileChoice::default(),
             include: Vec::new(),
             verify: true,
             pin: false,
@@ -63,7 +69,10 @@ impl PrefetchOptions {
 #[derive(Debug)]
 pub struct HeldFolder {
     path: PathBuf,
-    first_shard: String,
+    /// Both by their paths below the folder.
+    shards: Vec<String>,
+    indexes: Vec<String>,
+    left_out: Vec<String>,
     hold: Option<Arc<Hold>>,
     is_stale: bool,
     /// Names its files together.
@@ -82,9 +91,20 @@ impl HeldFolder {
         self.is_stale
     }
 
-    /// The first of its weight files, for tools that take a file.
+    /// The first of its weight files, for tools that take a file. The folder itself if it has none.
     pub fn first_weights(&self) -> PathBuf {
-        self.path.join(&self.first_shard)
+        self.shards.first().map_or(self.path.clone(), |name| self.path.join(name))
+    }
+
+    /// The weight files that were chosen, and their indexes, by their paths below the folder.
+    #[doc(hidden)]
+    pub fn weights(&self) -> (&[String], &[String]) {
+        (&self.shards, &self.indexes)
+    }
+
+    /// The paths below the source that it lacks. One that ends in a slash stands for a whole folder.
+    pub fn left_out(&self) -> &[String] {
+        &self.left_out
     }
 
     /// Makes the hold outlast an `exec`, for as long as the new program keeps the descriptors that it is given.
@@ -151,8 +171,10 @@ impl Model {
             pin.pin_in_cache().await?;
         }
         context.settle().await;
-        let (first_shard, hold) = (pin.files.shards[0].name.clone(), pin.hold.clone());
-        Ok(HeldFolder { path, first_shard, hold, is_stale: pin.recalled, version })
+        let names = |files: &[Arc<ModelFile>]| files.iter().map(|file| file.name.clone()).collect();
+        let (shards, indexes, hold) = (names(&pin.files.shards), names(&pin.files.indexes), pin.hold.clone());
+        let left_out = Vec::new();
+        Ok(HeldFolder { path, shards, indexes, left_out, hold, is_stale: pin.recalled, version })
     }
 
     fn plan_included(&self, patterns: &[Pattern]) -> Result<Vec<Plan>> {

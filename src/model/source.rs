@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::FileChoice;
 use super::publication::Shared;
 use crate::context::Context;
 use crate::{Error, Result, os};
@@ -30,6 +31,10 @@ pub(crate) struct Selection {
     pub has_neighbours: bool,
     /// Whether its manifest is passed over, by work that writes one. Such a look is not recorded.
     pub ignores_manifest: bool,
+    /// Whether it is opened for its files and not its tensors, so that weights which mega cannot load are no failure.
+    pub is_for_files: bool,
+    /// Which files are taken beside the weights, or in their place.
+    pub choice: FileChoice,
     /// Whether it names one file, whose bytes are not parsed.
     pub is_raw: bool,
     /// Whether a local path is read through the cache.
@@ -69,6 +74,11 @@ impl Source {
 
     pub(crate) fn needing_latest(mut self, needs_latest: bool) -> Self {
         self.selection.needs_latest = needs_latest;
+        self
+    }
+
+    pub(crate) fn for_files(mut self, choice: FileChoice) -> Self {
+        (self.selection.is_for_files, self.selection.choice) = (true, choice);
         self
     }
 

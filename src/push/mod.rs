@@ -27,7 +27,7 @@ pub(crate) use self::remanifest::write_manifest;
 use crate::context::Context;
 use crate::error::some_of;
 use crate::model::{Place, layout};
-use crate::{Error, ErrorKind, Result, Source, Stats};
+use crate::{Error, ErrorKind, FileChoice, Result, Source, Stats};
 
 /// How to push. Start from the default, and set fields.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +37,14 @@ pub struct PushOptions {
     pub base: Option<Source>,
     /// Write nothing, and report what would move.
     pub dry_run: bool,
+    /// Also delete the files that an earlier push wrote, and that the folder lacks.
+    pub delete: bool,
+    /// Replace files that the destination's manifest does not know as they are now.
+    pub force: bool,
+    /// Follow links that lead out of the folder, wherever to.
+    pub follow_links: bool,
+    /// Which files of the folder, if not the default ones.
+    pub choice: FileChoice,
 }
 
 /// What a push did with a file.

@@ -49,7 +49,13 @@ impl Outgoing {
             ));
         }
         // A folder may hold several sets of weights, or one that this build cannot read, but not half of one.
-        match Model::open(context.clone(), Source::from(folder).without_manifest(), Need::Weights).await {
+        match Model::open(
+            context.clone(),
+            Source::from(folder).without_manifest().for_files(Default::default()),
+            Need::Weights,
+        )
+        .await
+        {
             Err(error) if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) => {
                 return Err(error);
             }

@@ -18,7 +18,12 @@ use crate::{Model, Result, Source};
 pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Result<(String, Vec<String>)> {
     let (address, _) = source.clone().single()?;
     check_online(&context, &Target::of(&address.locate(&context).await?)?)?;
-    let model = Model::open(context.clone(), source.without_manifest().with_neighbours(), Need::Everything).await?;
+    let model = Model::open(
+        context.clone(),
+        source.without_manifest().with_neighbours().for_files(Default::default()),
+        Need::Everything,
+    )
+    .await?;
     match Target::of(model.folder())? {
         Target::Folder(path) => {
             let locked = Locked::new(&context, &path)?;

@@ -105,6 +105,8 @@ pub struct ConvertOptions {
     pub metadata: Map<String, Value>,
     /// Only for MEGA.
     pub shard_metadata: ShardMetadata,
+    /// Replace files in the folder that mega did not write, or that have been edited since.
+    pub force: bool,
 }
 
 impl Default for ConvertOptions {
@@ -117,6 +119,7 @@ impl Default for ConvertOptions {
             compression: None,
             metadata: Map::new(),
             shard_metadata: ShardMetadata::default(),
+            force: false,
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Which of a folder's files make up its model. Pure: it sees only names, and those of subfolders end in a slash.
 
+mod kinds;
 mod rivals;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub(crate) use self::kinds::{foreign_format, holds_weights, is_bookkeeping, is_hidden, is_training_leftover};
 pub(super) use self::rivals::{single_beside, two_sets};
 use crate::error::some_of;
 use crate::manifest::{JOURNAL, MANIFEST};

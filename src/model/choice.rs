@@ -1,0 +1,46 @@
+//! Which of a folder's files the user asks for, in place of the default.
+
+use super::Pattern;
+
+/// Overrides which of a folder's files are taken. The patterns match whole paths below the folder.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct FileChoice {
+    /// Take every file: other copies of the weights, training leftovers and hidden files too.
+    pub all: bool,
+    /// If there are any, take just the files that match one, whatever they are.
+    pub files: Vec<Pattern>,
+    /// Leave out the files that match one, whatever else would take them.
+    pub exclude_files: Vec<Pattern>,
+}
+
+impl FileChoice {
+    /// Whether the file at `path` is taken, given whether it is by default.
+    pub(crate) fn takes(&self, path: &str, by_default: bool) -> bool {
+        let is_wanted = if self.files.is_empty() { self.all || by_default } else { Pattern::choose(&self.files, path) };
+        is_wanted && !self.exclude_files.iter().any(|pattern| pattern.matches(path))
+    }
+
+    /// Whether it may take a file that is left out by default.
+    pub(crate) fn may_add(&self) -> bool {
+        self.all || !self.files.is_empty()
+    }
+
+    /// Whether it may leave out a file that is taken by default.
+    pub(crate) fn may_remove(&self) -> bool {
+        !self.files.is_empty() || !self.exclude_files.is_empty()
+    }
+
+    /// Text that tells it from other choices, or `None` for the default. The cache's records store it.
+    pub(crate) fn name(&self) -> Option<String> {
+        let texts = |patterns: &[Pattern]| patterns.iter().map(|it| it.as_str().to_owned()).collect::<Vec<_>>();
+        match (self.all, self.may_remove()) {
+            (false, false) => None,
+            (true, false) => Some(Self::ALL.into()),
+            (all, true) => Some(serde_json::json!([all, texts(&self.files), texts(&self.exclude_files)]).to_string()),
+        }
+    }
+
+    /// The [name](Self::name) of the choice that takes every file.
+    pub(crate) const ALL: &str = "all";
+}

@@ -1,0 +1,71 @@
+//! What a file or a folder is, as far as its name tells.
+
+use super::{is_number, is_weight_file, without_extension};
+use crate::manifest::{JOURNAL, MANIFEST};
+
+/// Formats of weights that mega hands over but cannot load, by their extensions.
+#[rustfmt::skip]
+const FOREIGN_FORMATS: [(&str, &[&str]); 11] = [
+    ("ONNX", &["onnx", "onnx_data", "onnx.data", "ort"]),
+    ("torch.distributed.checkpoint", &["distcp"]),
+    ("Keras", &["h5", "keras"]),
+    ("TensorFlow", &["pb", "tflite"]),
+    ("Flax", &["msgpack"]),
+    ("TensorRT", &["engine", "plan"]),
+    ("Core ML", &["mlmodel"]),
+    ("NeMo", &["nemo"]),
+    ("Paddle", &["pdparams", "pdiparams"]),
+    ("rust-bert", &["ot"]),
+    ("llamafile", &["llamafile"]),
+];
+
+const LEFTOVER_FOLDERS: [&str; 6] = ["runs", "logs", "wandb", "lightning_logs", "tensorboard", "tb_logs"];
+/// Followed by a step's number.
+const CHECKPOINT_FOLDERS: [&str; 2] = ["tmp-checkpoint-", "global_step"];
+/// What trainers save to carry on from. A rank's number may follow.
+const TRAINING_STATES: [&str; 7] =
+    ["optimizer", "scheduler", "scaler", "rng_state", "random_states", "sampler", "training_args"];
+
+/// The name of the format that the file `name` has, if it is one of weights that mega cannot load.
+pub(crate) fn foreign_format(name: &str) -> Option<&'static str> {
+    let found = FOREIGN_FORMATS.iter().find(|(_, extensions)| without_extension(name, extensions).is_some());
+    found.map(|(format, _)| *format)
+}
+
+/// Whether the file `name` is named like weights, in any format.
+pub(crate) fn holds_weights(name: &str) -> bool {
+    is_weight_file(name) || foreign_format(name).is_some()
+}
+
+/// Whether `path`, or a folder that it lies in, starts with a dot.
+pub(crate) fn is_hidden(path: &str) -> bool {
+    path.split('/').any(|part| part.starts_with('.'))
+}
+
+/// Whether `path` is mega's own record of a folder, which is no part of the model and is never copied.
+pub(crate) fn is_bookkeeping(path: &str) -> bool {
+    let is_ours = |part| [".mega-files.json", ".mega-staging", ".mega-push"].contains(&part);
+    [MANIFEST, JOURNAL].contains(&path) || path.split('/').any(is_ours)
+}
+
+/// Whether `path`, or a folder that it lies in, is what a trainer leaves behind. A folder's path ends in a slash.
+pub(crate) fn is_training_leftover(path: &str) -> bool {
+    let (folders, file) = path.rsplit_once('/').unwrap_or(("", path));
+    folders.split('/').any(is_leftover_folder) || is_leftover_file(file)
+}
+
+fn is_leftover_folder(name: &str) -> bool {
+    let is_step = |start| name.strip_prefix(start).is_some_and(|step| step.parse::<u64>().is_ok());
+    LEFTOVER_FOLDERS.contains(&name) || name.starts_with("checkpoint-") || CHECKPOINT_FOLDERS.into_iter().any(is_step)
+}
+
+fn is_leftover_file(name: &str) -> bool {
+    let is_state = |stem: &str| {
+        let unranked = stem.rsplit_once(['_', '-']).filter(|(_, rank)| is_number(rank)).map_or(stem, |(rest, _)| rest);
+        TRAINING_STATES.contains(&unranked) || stem.ends_with("optim_states")
+    };
+    name == "trainer_state.json"
+        || name.starts_with("events.out.tfevents.")
+        || without_extension(name, &["log"]).is_some()
+        || without_extension(name, &["pt", "pth", "bin", "pkl", "safetensors"]).is_some_and(is_state)
+}
