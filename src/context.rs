@@ -21,7 +21,10 @@ const BYTES_PER_REQUEST: u64 = 1 << 20;
 
 const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How far a [`Loader`](crate::Loader) is with all that it has been asked for. Neither number ever falls.
+/// How far a [`Loader`](crate::Loader) is.
+///
+/// While there is a `phase`, the numbers are that phase's alone, and start from zero with it. Otherwise they cover all
+/// that the loader has been asked for, and never fall.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
@@ -29,6 +32,39 @@ pub struct Progress {
     pub done: u64,
     /// Bytes known to be needed.
     pub total: u64,
+    /// The step that a push, or the writing of a manifest, is at.
+    pub phase: Option<Phase>,
+}
+
+/// A step of work that goes over its bytes more than once. It displays as one word in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Reading files to work out their checksums.
+    Hashing,
+    /// Reading the destination's files, to see whether they are what they should be.
+    Comparing,
+    /// Uploading or copying files.
+    Sending,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Hashing => "hashing",
+            Self::Comparing => "comparing",
+            Self::Sending => "sending",
+        })
+    }
+}
+
+/// Ends the last phase when it is dropped.
+pub(crate) struct PhasedWork<'a>(&'a Context);
+
+impl Drop for PhasedWork<'_> {
+    fn drop(&mut self) {
+        *locked(&self.0.phase_start) = None;
+    }
 }
 
 pub(crate) struct Context {
@@ -48,6 +84,8 @@ pub(crate) struct Context {
     pub repairs: AtomicU64,
     pub done: AtomicU64,
     pub total: AtomicU64,
+    /// The current phase, with `done` and `total` as they were when it began.
+    phase_start: Mutex<Option<Progress>>,
     pub reads: Mutex<ReadLog>,
     /// The bytes from the cache and from stores that its counters have.
     reported: Mutex<[u64; 2]>,
@@ -113,6 +151,7 @@ impl Context {
             reported: Mutex::default(),
             done: AtomicU64::new(0),
             total: AtomicU64::new(0),
+            phase_start: Mutex::default(),
             reads: Mutex::default(),
             destinations: Default::default(),
             began,
@@ -266,8 +305,21 @@ impl Context {
         .with_limit()
     }
 
+    /// Keep the result for as long as the work that calls [`Context::begin_phase`] lasts.
+    pub fn phased_work(&self) -> PhasedWork<'_> {
+        PhasedWork(self)
+    }
+
+    /// What is added to `done` and `total` from now on counts towards `phase`.
+    pub fn begin_phase(&self, phase: Phase) {
+        let (done, total) = (self.done.load(Relaxed), self.total.load(Relaxed));
+        *locked(&self.phase_start) = Some(Progress { done, total, phase: Some(phase) });
+    }
+
     pub fn progress(&self) -> Progress {
-        let done = self.done.load(Relaxed);
-        Progress { done, total: self.total.load(Relaxed).max(done) }
+        let start = locked(&self.phase_start).unwrap_or(Progress { done: 0, total: 0, phase: None });
+        let done = self.done.load(Relaxed).saturating_sub(start.done);
+        let total = self.total.load(Relaxed).saturating_sub(start.total);
+        Progress { done, total: total.max(done), phase: start.phase }
     }
 }

@@ -43,7 +43,7 @@ mod tensor;
 mod transfer;
 mod upkeep;
 
-pub use context::Progress;
+pub use context::{Phase, Progress};
 pub use dtype::Dtype;
 pub use error::{Error, ErrorKind, Result};
 pub use formats::Cut;
@@ -56,7 +56,7 @@ pub use model::{
     Signature, Source, TensorStream,
 };
 pub use options::{Backend, DirectIo, Options};
-pub use push::{PushAction, PushOptions, Pushed, PushedFile};
+pub use push::{PushAction, PushChange, PushOptions, Pushed, PushedFile};
 pub use runtime::{block_on, block_on_with};
 pub use stats::{Activity, Stage, Stats};
 pub use tensor::{Device, Tensor, TensorInfo};

@@ -1,13 +1,15 @@
 //! A model as an ordinary folder: links to sealed entries, under their own names.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::entry::{DATA, SEALED};
 use crate::files::PAGE;
 use crate::survey::walk;
-use crate::{At, Cache, Entry, Key, Result, os};
+use crate::{At, Cache, Entry, Key, LAYOUT, Result, os};
 
 pub(crate) const FOLDERS: &str = "folders";
 /// The note that says where a replaced entry was linked: a line for each path below [`FOLDERS`].
@@ -33,6 +35,27 @@ impl Cache {
         }
         link_all(&folder)?;
         self.sync(&folder).map(|()| folder)
+    }
+
+    /// The root of the cache in whose folders or sealed entries `path` lies, if any. `path` must have no links in it.
+    pub fn root_above(path: &Path) -> Option<&Path> {
+        path.ancestors().find_map(|keyed| {
+            Key::parse(keyed.file_name()?.to_str()?)?;
+            let (area, layout) = (keyed.parent()?, keyed.parent()?.parent()?);
+            let is_area = area.ends_with(FOLDERS) || area.ends_with(SEALED);
+            layout.parent().filter(|_| is_area && layout.ends_with(LAYOUT))
+        })
+    }
+
+    /// For each of `paths` that is a hard or symbolic link to the data of a sealed entry, that entry's key.
+    pub fn keys_behind(&self, paths: &[PathBuf]) -> Vec<Option<Key>> {
+        let identify = |item: fs::DirEntry| {
+            let key = Key::parse(item.file_name().to_str()?)?;
+            Some((os::file_id(&fs::metadata(item.path().join(DATA)).ok()?), key))
+        };
+        let sealed: HashMap<_, _> =
+            fs::read_dir(self.area(SEALED)).into_iter().flatten().flatten().filter_map(identify).collect();
+        paths.iter().map(|path| sealed.get(&os::file_id(&fs::metadata(path).ok()?)).cloned()).collect()
     }
 }
 

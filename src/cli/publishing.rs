@@ -6,8 +6,9 @@ use serde_json::json;
 
 use super::args::Push;
 use super::commands::{Report, Session, counted};
-use crate::error::{printable, size};
-use crate::{PushAction, PushOptions, Result};
+use super::console::say;
+use crate::error::{printable, size, some_of};
+use crate::{PushChange, PushOptions, Result};
 
 impl Session<'_> {
     pub fn push(mut self, arguments: &Push) -> Result<Report> {
@@ -22,15 +23,21 @@ impl Session<'_> {
         let pushed = self.console.watch(self.loader.push(&arguments.folder, &arguments.destination, options))?;
         let (stats, mut text, mut unchanged) = (self.loader.stats(), String::new(), 0);
         for file in &pushed.files {
-            let (name, sent) = (printable(&file.name), size(file.bytes_uploaded));
-            match file.action {
-                PushAction::Unchanged => unchanged += 1,
-                PushAction::Deleted => text += &format!("delete  {name}\n"),
-                PushAction::Uploaded if file.bytes_reused == 0 => text += &format!("write   {name}  {sent}\n"),
-                PushAction::Uploaded => {
-                    text += &format!("write   {name}  {sent}, reusing {}\n", size(file.bytes_reused))
-                }
+            let name = printable(&file.name);
+            let mut amounts = size(file.bytes_uploaded).to_string();
+            if file.bytes_reused > 0 {
+                amounts += &format!(", reusing {}", size(file.bytes_reused));
             }
+            match file.change {
+                PushChange::Unchanged => unchanged += 1,
+                PushChange::New => text += &format!("new      {name}  {amounts}\n"),
+                PushChange::Replaced => text += &format!("replace  {name}  {amounts}\n"),
+                PushChange::Deleted => text += &format!("delete   {name}\n"),
+            }
+        }
+        if !pushed.left_out.is_empty() {
+            let advice = if arguments.files.choice().may_remove() { "" } else { "; --all takes them too" };
+            say(&format!("mega: left out {}{advice}", printable(&some_of(&pushed.left_out))));
         }
         let (sent, reused, unchanged) =
             (size(pushed.bytes_uploaded()), size(pushed.bytes_reused()), counted(unchanged, "file"));

@@ -11,6 +11,7 @@ use twox_hash::XxHash3_128;
 use super::{ChunkHash, Hash, Sha, Sums};
 use crate::Result;
 use crate::formats::{Edges, Header, parse_header};
+use crate::model::pass::{Pass, has_checks};
 use crate::runtime::blocking;
 use crate::transfer::{Block, FileHasher, ModelFile, published_checksum, scan, scan_twice, with_true_parts};
 
@@ -77,13 +78,16 @@ struct Hashes {
     crcs: Vec<u32>,
     /// For the store's checksum.
     published: Option<FileHasher>,
+    /// For the checksums that the file has of itself.
+    own_checks: Option<Pass>,
 }
 
 impl Hashes {
-    fn new(file: &ModelFile, header: Option<&Header>, checksum: Option<&Checksum>) -> Self {
-        let chunker = Chunker::new(chunk_sizes(file.size, header));
+    fn new(file: &ModelFile, header: Option<&Arc<Header>>, checksum: Option<&Checksum>) -> Self {
+        let chunker = Chunker::new(chunk_sizes(file.size, header.map(Arc::as_ref)));
+        let own_checks = header.filter(|header| has_checks(header)).cloned().map(Pass::new);
         let published = checksum.map(|checksum| FileHasher::new(checksum, file.size));
-        Self { whole: Sha256::new(), chunker, blocks: Vec::new(), crcs: Vec::new(), published }
+        Self { whole: Sha256::new(), chunker, blocks: Vec::new(), crcs: Vec::new(), published, own_checks }
     }
 
     fn take(&mut self, block: &Block) {
@@ -94,6 +98,9 @@ impl Hashes {
         if let Some(hasher) = &mut self.published {
             hasher.update(&block.bytes);
         }
+        if let Some(pass) = &mut self.own_checks {
+            pass.take(block.range.clone(), &block.bytes);
+        }
     }
 
     fn matches_store(&mut self) -> bool {
@@ -102,7 +109,7 @@ impl Hashes {
 }
 
 /// Every node will hold the file to these hashes, so they must not be of bytes that were damaged on the way.
-async fn hash(file: &Arc<ModelFile>, header: Option<&Header>, is_counted: bool) -> Result<Hashes> {
+async fn hash(file: &Arc<ModelFile>, header: Option<&Arc<Header>>, is_counted: bool) -> Result<Hashes> {
     let start = |checksum| Hashes::new(file, header, checksum);
     if file.info().is_none() {
         return scan(file, is_counted, start(None), Hashes::take).await;
@@ -122,13 +129,26 @@ async fn hash(file: &Arc<ModelFile>, header: Option<&Header>, is_counted: bool) 
     Err(file.reject("it does not match the checksum that its store has"))
 }
 
-/// Reads `file` at its source. `header` is its own, if it is a weight file.
+async fn check_own_checksums(file: &Arc<ModelFile>, header: &Header, pass: Pass) -> Result<()> {
+    let (failed, _) = pass.finish(file).await?;
+    match failed.iter().flatten().min() {
+        Some(extent) => Err(file.reject(&format!("{} fails its checksum", header.describe(*extent)))),
+        None if !failed.is_empty() => Err(file.reject("its payload fails its checksum")),
+        None => Ok(()),
+    }
+}
+
+/// Reads `file` at its source. `header` is its own, if it is a weight file. Fails if the file fails the checksums that it
+/// has of itself, as MEGA and ZIP files do.
 pub(crate) async fn describe(
     file: &Arc<ModelFile>,
     header: Option<Arc<Header>>,
     is_counted: bool,
 ) -> Result<Described> {
-    let Hashes { whole, chunker, blocks, crcs, .. } = hash(file, header.as_deref(), is_counted).await?;
+    let Hashes { whole, chunker, blocks, crcs, own_checks, .. } = hash(file, header.as_ref(), is_counted).await?;
+    if let Some((header, pass)) = header.as_ref().zip(own_checks) {
+        check_own_checksums(file, header, pass).await?;
+    }
     let parsed = file.edges().cloned().zip(header);
     let header = blocking(|| parsed.map(|(edges, header)| header_ranges(edges, &header)).unwrap_or_default()).await;
     let sums = Sums {

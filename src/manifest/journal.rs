@@ -34,6 +34,14 @@ pub(crate) struct Journal {
     pub files: BTreeMap<String, Staged>,
     /// The files to delete after the commit.
     pub stale: BTreeSet<String>,
+    /// The version that each of `stale` had, so that a file that someone has written since is not deleted. A version is
+    /// an ETag, or a local file's inode, size and time.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub stale_versions: BTreeMap<String, String>,
+    /// The versions of files that this push, or a killed one before it, may have put in place. In a bucket, only those
+    /// that the uploads in `files` no longer show.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub placed: BTreeMap<String, BTreeSet<String>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -45,9 +53,30 @@ pub(crate) struct Staged {
 
 impl Journal {
     pub fn new(lease_ms: u64) -> Self {
-        let (owner, files, stale) =
-            (format!("{}-{:032x}", std::process::id(), fastrand::u128(..)), BTreeMap::new(), BTreeSet::new());
-        Self { format: FORMAT.into(), version: 1, state: State::Staging, owner, lease_ms, beat: 0, files, stale }
+        Self {
+            format: FORMAT.into(),
+            version: 1,
+            state: State::Staging,
+            owner: format!("{}-{:032x}", std::process::id(), fastrand::u128(..)),
+            lease_ms,
+            beat: 0,
+            files: BTreeMap::new(),
+            stale: BTreeSet::new(),
+            stale_versions: BTreeMap::new(),
+            placed: BTreeMap::new(),
+        }
+    }
+
+    /// Marks it as committing. `stale` has the files to delete afterwards, each with its version.
+    pub fn begin_commit(&mut self, stale: BTreeMap<String, String>) {
+        self.state = State::Committing;
+        self.stale = stale.keys().cloned().collect();
+        self.stale_versions = stale;
+    }
+
+    /// Every file that it says something about.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.files.keys().chain(&self.stale).chain(self.placed.keys())
     }
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
@@ -56,6 +85,7 @@ impl Journal {
             mega_cache::is_safe_name(name) && staged.upload.as_ref().is_none_or(|upload| upload.name == *name)
         });
         journal.stale.retain(|name| mega_cache::is_safe_name(name));
+        journal.placed.retain(|name, _| mega_cache::is_safe_name(name));
         Some(journal)
     }
 

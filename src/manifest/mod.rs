@@ -3,7 +3,7 @@
 mod describe;
 mod journal;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -106,6 +106,9 @@ pub(crate) struct Manifest {
     pub files: Entries,
     /// Of `location` and `files`, since a manifest can be damaged like any other file.
     pub checksum: Sha,
+    /// Those of `files` that a push wrote, which `--delete` may remove. `None` if the manifest does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pushed: Option<BTreeSet<String>>,
 }
 
 fn checksum(location: &Option<String>, files: &Entries) -> Sha {
@@ -114,7 +117,13 @@ fn checksum(location: &Option<String>, files: &Entries) -> Sha {
 
 impl Manifest {
     pub fn new(location: Option<String>, files: Entries) -> Self {
-        Self { format: FORMAT.into(), version: 1, checksum: checksum(&location, &files), location, files }
+        let checksum = checksum(&location, &files);
+        Self { format: FORMAT.into(), version: 1, location, files, checksum, pushed: Some(BTreeSet::new()) }
+    }
+
+    /// Whether a push is known to have written the file `name`, with the content that is listed.
+    pub fn was_pushed(&self, name: &str) -> bool {
+        self.pushed.as_ref().is_some_and(|pushed| pushed.contains(name))
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

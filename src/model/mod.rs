@@ -17,7 +17,7 @@ mod folder;
 pub(crate) mod layout;
 mod ledger;
 mod mapped;
-mod pass;
+pub(crate) mod pass;
 mod pattern;
 mod pin;
 mod prefetch;

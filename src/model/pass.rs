@@ -24,11 +24,11 @@ pub(super) fn is_summed(extent: &Extent) -> bool {
     extent.checksum.is_some() && !extent.range.is_empty()
 }
 
-pub(super) fn has_checks(header: &Header) -> bool {
+pub(crate) fn has_checks(header: &Header) -> bool {
     !header.payload_checks.is_empty() || header.extents.iter().any(is_summed)
 }
 
-pub(super) struct Pass {
+pub(crate) struct Pass {
     header: Arc<Header>,
     /// By start. A number past the extents is that of a check of the payload.
     waiting: VecDeque<(Range<u64>, usize)>,

@@ -6,52 +6,60 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryFutureExt};
 use mega_remote::{ObjectInfo, Uploader};
 
+use super::changes::{Changes, Versions};
+use super::contents::{Comparisons, Contents, Existing, Trace, names_that_matter};
 use super::lease::Lease;
 use super::outgoing::Outgoing;
 use super::plan::{Stock, parts};
-use super::survey::{AT_ONCE, Survey, etag_of, survey, survey_base};
+use super::source::SourceFolder;
+use super::survey::{AT_ONCE, Survey, etag_of, list, survey, survey_base};
 use super::swap::Swapper;
 use super::upload::{Filled, Job, fill, mend};
-use super::{PushedFile, conflict};
+use super::{PushOptions, PushedFile, conflict};
 use crate::context::Context;
-use crate::manifest::{Entries, JOURNAL, Journal, MANIFEST, Manifest, Staged, State};
+use crate::manifest::{JOURNAL, Journal, MANIFEST, Manifest, Sha, Staged, State};
 use crate::model::{Place, layout};
 use crate::runtime::all;
+use crate::transfer::ModelFile;
 use crate::{Error, ErrorKind, Result};
 
 /// What has to be done.
 struct Work<'a> {
-    here: Survey,
-    /// The files that are there already, with their ETags.
-    kept: Vec<(&'a Outgoing, String)>,
+    changes: Changes<'a>,
+    /// The ETag of the manifest that is there.
+    manifest_etag: Option<String>,
     jobs: Vec<Job<'a>>,
-    stale: BTreeSet<String>,
 }
 
 struct Push<'a> {
-    context: &'a Context,
-    files: &'a [Outgoing],
+    context: &'a Arc<Context>,
+    source: &'a SourceFolder,
+    options: &'a PushOptions,
     to: &'a Uploader,
     base: Option<(Uploader, Survey)>,
 }
 
 pub(super) async fn push(
-    context: &Context,
-    files: Vec<Outgoing>,
+    context: &Arc<Context>,
+    source: &SourceFolder,
     to: Uploader,
     base: Option<Place>,
-    dry_run: bool,
+    options: &PushOptions,
 ) -> Result<Vec<PushedFile>> {
     let base = if let Some(base) = base { Some(survey_base(context, base).await?) } else { None };
-    let push = Push { context, files: &files, to: &to, base };
-    if dry_run {
-        let left = Swapper::new(context, &to).read(JOURNAL).await?.and_then(|found| Journal::parse(&found.bytes));
-        let work = push.plan(left.as_ref()).await?;
+    let push = Push { context, source, options, to: &to, base };
+    // A push that is refused must write nothing, not even its journal. So it plans before it takes the lease, and again
+    // once it has it. The second time, no file is read that has not changed.
+    let mut seen = Comparisons::new();
+    let left = Swapper::new(context, &to).read(JOURNAL).await?.and_then(|found| Journal::parse(&found.bytes));
+    let work = push.plan(left.as_ref(), &mut seen).await?;
+    if options.dry_run {
         return Ok(work.report(work.jobs.iter().map(Job::to_send)));
     }
+    drop(work);
     let lease = Lease::take(context, &to).await?;
     let failure = tokio::select! {
-        pushed = push.run(&lease) => match pushed {
+        pushed = push.run(&lease, &mut seen) => match pushed {
             Ok(pushed) => return Ok(pushed),
             Err(failure) => failure,
         },
@@ -65,24 +73,53 @@ pub(super) async fn push(
     }
 }
 
+fn version_of(info: &ObjectInfo) -> String {
+    etag_of(info).unwrap_or_default()
+}
+
 impl Work<'_> {
+    /// `sent` has the bytes that are sent for each job.
     fn report(&self, sent: impl Iterator<Item = u64>) -> Vec<PushedFile> {
-        let kept = self.kept.iter().map(|(own, _)| PushedFile::unchanged(own.name(), own.file.size));
-        let written =
-            self.jobs.iter().zip(sent).map(|(job, sent)| PushedFile::written(job.own.name(), job.own.file.size, sent));
-        kept.chain(written).chain(self.stale.iter().map(|name| PushedFile::deleted(name))).collect()
+        self.changes.report(&self.jobs.iter().map(|job| job.own.name()).zip(sent).collect())
     }
 }
 
 impl<'a> Push<'a> {
-    /// `left` is the journal of a push that did not end.
-    async fn plan(&self, left: Option<&Journal>) -> Result<Work<'a>> {
-        let here = survey(self.context, self.to).await?;
-        // What that push has put in place, with its hash and its ETag.
+    /// The uploads of the journal `left` that have been completed: each file's hash and ETag.
+    async fn completed(&self, left: Option<&Journal>) -> Result<BTreeMap<String, (Sha, String)>> {
         let results = left.into_iter().flat_map(Journal::filled).map(async |(upload, sha256)| {
             Ok(self.to.result_of(upload).await?.map(|etag| (upload.name.clone(), (sha256, etag))))
         });
-        let placed: BTreeMap<_, _> = all(results.collect(), AT_ONCE).await?.into_iter().flatten().collect();
+        Ok(all(results.collect(), AT_ONCE).await?.into_iter().flatten().collect())
+    }
+
+    /// What `here` holds, as far as ETags tell.
+    async fn contents(&self, here: &Survey, left: Option<&Journal>) -> Result<Contents> {
+        let completed = self.completed(left).await?;
+        let manifest_time = here.objects.iter().find(|info| info.name == MANIFEST).and_then(|info| info.modified);
+        let mut files = BTreeMap::new();
+        for info in &here.objects {
+            let (name, version) = (&info.name, version_of(info));
+            let upload = completed.get(name).filter(|(_, etag)| *etag == version);
+            let trace = match left {
+                Some(_) if upload.is_some() => Trace::Placed,
+                Some(left) => Trace::of(left, name, &version, info.modified <= manifest_time),
+                None => Trace::None,
+            };
+            let sha256 = upload.map(|(hash, _)| *hash).or(here.known.get(name).map(|(_, sums)| sums.sha256));
+            let file = ModelFile::at_source(self.context, self.to.place(), info.clone()).ok();
+            files.insert(name.clone(), Existing { version, file, sha256, trace, is_off_limits: false });
+        }
+        let label = self.to.place().to_string();
+        Ok(Contents { label, manifest: here.manifest.clone(), files, indexes: BTreeMap::new() })
+    }
+
+    /// `left` is the journal of a push that did not end.
+    async fn plan(&self, left: Option<&Journal>, seen: &mut Comparisons) -> Result<Work<'a>> {
+        let here = survey(self.context, self.to, &names_that_matter(self.source, None, left)).await?;
+        let mut there = self.contents(&here, left).await?;
+        there.identify(self.context, self.source, seen).await?;
+        let changes = Changes::decide(self.context, self.source, there, self.options)?;
 
         let folders = [(self.to, &here)].into_iter().chain(self.base.iter().map(|(folder, found)| (folder, found)));
         let (mut stock, mut objects) = (Stock::default(), Vec::new());
@@ -92,50 +129,49 @@ impl<'a> Push<'a> {
             stock.add(sums);
             objects.push(Arc::new((folder.clone(), info.clone())));
         }
-        // With nothing to compare them with, the files are hashed while they are sent.
-        let is_first = objects.is_empty() && placed.is_empty();
-        if !is_first {
-            Outgoing::hash_all(self.context, self.files, true).await?;
+        // With nothing to copy from, the files can be hashed while they are sent.
+        if !objects.is_empty() {
+            Outgoing::hash_in_phase(self.context, &self.source.files).await?;
         }
-        let (mut kept, mut jobs) = (Vec::new(), Vec::new());
-        for own in self.files {
-            let listed = here.known.get(own.name()).and_then(|(_, sums)| Some((sums.sha256, sums.etag.clone()?)));
+        let mut jobs = Vec::new();
+        for own in &self.source.files {
             // Where that push's upload cannot be aborted, only writing the file stops it from landing later.
-            let theirs = left.filter(|_| !self.to.can_abort()).and_then(|left| left.files.get(own.name())?.sha256);
-            let is_safe = |(sha256, _): &(_, _)| theirs.is_none_or(|theirs| theirs == *sha256);
-            match placed.get(own.name()).cloned().or(listed).filter(is_safe) {
-                Some((sha256, etag)) if sha256 == own.described().sums.sha256 => kept.push((own, etag)),
-                _ => {
-                    let found = if is_first {
-                        vec![None; parts(own.file.size).len()]
-                    } else {
-                        stock.find(&own.described().sums)
-                    };
-                    let origins =
-                        found.into_iter().map(|found| found.map(|(object, range)| (objects[object].clone(), range)));
-                    jobs.push(Job { own, origins: origins.collect(), upload: None, left: Vec::new() });
-                }
+            let pending = left.filter(|_| !self.to.can_abort()).and_then(|left| left.files.get(own.name())?.sha256);
+            if changes.there.has_identical(own) && pending.is_none_or(|hash| hash == own.described().sums.sha256) {
+                continue;
+            }
+            let found = match objects.is_empty() {
+                true => vec![None; parts(own.file.size).len()],
+                false => stock.find(&own.described().sums),
+            };
+            let origins = found.into_iter().map(|found| found.map(|(object, range)| (objects[object].clone(), range)));
+            jobs.push(Job { own, origins: origins.collect(), upload: None, left: Vec::new() });
+        }
+        Ok(Work { changes, manifest_etag: here.etag, jobs })
+    }
+
+    /// Fails if someone else has written to the folder since `changes` were decided.
+    async fn check_undisturbed(&self, left: Option<&Journal>, changes: &Changes<'_>) -> Result<()> {
+        let names = names_that_matter(self.source, changes.there.manifest.as_ref(), left);
+        let objects = list(self.to, &names).await?;
+        let mut now: Versions = objects.iter().map(|info| (info.name.clone(), version_of(info))).collect();
+        // The push that this one took over from may have had a completion under way. Such a file is written again.
+        for (name, (_, etag)) in self.completed(left).await? {
+            let is_identical =
+                self.source.files.iter().any(|own| own.name() == name && changes.there.has_identical(own));
+            if self.source.has(&name) && !is_identical && now.get(&name) == Some(&etag) {
+                now.remove(&name);
             }
         }
-        let listed = here.manifest.iter().flat_map(|manifest| manifest.files.keys());
-        let mut stale: BTreeSet<_> =
-            listed.chain(placed.keys()).chain(left.iter().flat_map(|left| &left.stale)).cloned().collect();
-        self.files.iter().for_each(|own| _ = stale.remove(own.name()));
-        super::warn_if_hidden(
-            self.context,
-            self.to.place(),
-            self.files,
-            here.names.iter().filter(|name| !stale.contains(*name)),
-        );
-        Ok(Work { here, kept, jobs, stale })
+        changes.check_still_holds(&now)
     }
 
     /// The failure comes with whether the store has refused to complete an upload.
-    async fn run(&self, lease: &Lease<'_>) -> Result<Vec<PushedFile>, (Error, bool)> {
+    async fn run(&self, lease: &Lease<'_>, seen: &mut Comparisons) -> Result<Vec<PushedFile>, (Error, bool)> {
         let early = |error| (error, false);
         self.abort_outdated(lease).await.map_err(early)?;
-        let mut work = self.plan(lease.inherited.as_ref()).await.map_err(early)?;
-        lease.expect_manifest(Some(work.here.etag.clone())).await;
+        let mut work = self.plan(lease.inherited.as_ref(), seen).await.map_err(early)?;
+        lease.expect_manifest(Some(work.manifest_etag.clone())).await;
         let filled = self.stage(lease, &mut work).await.map_err(early)?;
         let etags = self.complete(lease, &work.jobs, &filled).await.map_err(|error| (error, true))?;
         self.publish(lease, &work, etags).await.map_err(early)?;
@@ -148,8 +184,8 @@ impl<'a> Push<'a> {
         if full.is_empty() {
             return Ok(());
         }
-        Outgoing::hash_all(self.context, self.files, true).await?;
-        let ours: BTreeSet<_> = self.files.iter().map(|own| (own.name(), own.described().sums.sha256)).collect();
+        Outgoing::hash_in_phase(self.context, &self.source.files).await?;
+        let ours: BTreeSet<_> = self.source.files.iter().map(|own| (own.name(), own.described().sums.sha256)).collect();
         let outdated = full.into_iter().filter(|(upload, sha256)| !ours.contains(&(&upload.name, *sha256)));
         all(outdated.map(|(upload, _)| self.to.abort(&upload.name, &upload.id).err_into()).collect(), AT_ONCE)
             .await
@@ -173,13 +209,16 @@ impl<'a> Push<'a> {
 
     /// Ends with the journal committing, if there is anything to commit.
     async fn stage(&self, lease: &Lease<'_>, work: &mut Work<'a>) -> Result<Vec<Vec<Filled>>> {
-        let (jobs, stale) = (&mut work.jobs, work.stale.clone());
-        if jobs.is_empty() && stale.is_empty() {
+        let Work { changes, jobs, .. } = work;
+        if jobs.is_empty() && changes.deleted.is_empty() {
             return Ok(Vec::new());
         }
         lease.test_conditions().await?;
         let announce = |journal: &mut Journal| {
-            jobs.iter().for_each(|job| _ = journal.files.entry(job.own.name().into()).or_default())
+            for job in &*jobs {
+                journal.files.entry(job.own.name().into()).or_default();
+            }
+            journal.placed = changes.placed().map(|(name, etag)| (name.clone(), [etag.clone()].into())).collect();
         };
         lease.update(announce).await?;
         all(jobs.iter_mut().map(|job| self.begin(lease, job)).collect(), AT_ONCE).await?;
@@ -191,15 +230,17 @@ impl<'a> Push<'a> {
         };
         lease.update(|journal| record(journal, false)).await?;
 
-        let filled = fill(self.context, self.to, jobs, Outgoing::hash_all(self.context, self.files, false)).await?;
+        let files = &self.source.files;
+        let filled = fill(self.context, self.to, jobs, Outgoing::hash_all(self.context, files, false)).await?;
         jobs.iter().zip(&filled).try_for_each(|(job, filled)| job.check(filled))?;
-        self.files.iter().try_for_each(|own| own.file.check_unmoved())?;
+        files.iter().try_for_each(|own| own.file.check_unmoved())?;
         if filled.iter().flatten().any(Filled::is_copy) {
             Self::check_origins(jobs).await?;
         }
+        self.check_undisturbed(lease.inherited.as_ref(), changes).await?;
         let commit = |journal: &mut Journal| {
             record(journal, true);
-            (journal.state, journal.stale) = (State::Committing, stale);
+            journal.begin_commit(changes.deleted.clone());
         };
         lease.update(commit).await.map(|()| filled)
     }
@@ -240,16 +281,15 @@ impl<'a> Push<'a> {
     }
 
     async fn publish(&self, lease: &Lease<'_>, work: &Work<'_>, etags: Vec<String>) -> Result<()> {
-        let files = work.jobs.iter().map(|job| job.own).zip(etags).chain(work.kept.iter().cloned());
-        let files: Entries = files.map(|(own, etag)| (own.name().into(), own.sums(Some(etag)))).collect();
-        let manifest = Manifest::new(Some(self.to.place().to_string()), files);
-        if work.here.manifest.as_ref() != Some(&manifest) {
+        let written = work.jobs.iter().map(|job| job.own.name()).zip(etags.into_iter().map(Some)).collect();
+        let manifest = work.changes.manifest(Some(self.to.place().to_string()), &written);
+        if work.changes.there.manifest.as_ref() != Some(&manifest) {
             let bytes = manifest.to_checked_bytes()?;
             lease.confirm().await?;
             lease.expect_manifest(None).await;
-            if lease.swapper.swap(MANIFEST, &bytes, work.here.etag.clone(), |_| false).await?.is_none() {
+            if lease.swapper.swap(MANIFEST, &bytes, work.manifest_etag.clone(), |_| false).await?.is_none() {
                 // The push that this one took over from may have had its own manifest under way.
-                let now = survey(self.context, self.to).await?;
+                let now = survey(self.context, self.to, &BTreeSet::new()).await?;
                 lease.update(|_| {}).await?;
                 let is_theirs = |(left, other): (&Journal, &Manifest)| {
                     let hash = |name| other.files.get(name).map(|sums| sums.sha256);
@@ -263,13 +303,35 @@ impl<'a> Push<'a> {
                 }
             }
         }
-        let delete = async |name: &String| Ok(lease.confirm().await.map(|()| self.to.delete(name))?.await?);
-        all(work.stale.iter().map(delete).collect(), AT_ONCE).await?;
+        all(work.changes.deleted.iter().map(|(name, etag)| self.delete(lease, name, etag)).collect(), AT_ONCE).await?;
         // A request that was repeated may have begun two uploads.
         if lease.inherited.is_some() || self.context.stats().retries > 0 {
             self.abort_all(lease).await?;
         }
         lease.end().await
+    }
+
+    /// Deletes the file `name`, unless someone has replaced it. Not every store heeds a condition, so it looks first.
+    async fn delete(&self, lease: &Lease<'_>, name: &str, etag: &str) -> Result<()> {
+        let is_replaced = async || {
+            let objects =
+                self.to.place().join(layout::parent(name)).look_up(&name[layout::parent(name).len()..]).await?;
+            let objects = objects.map(|listing| listing.files).unwrap_or_default();
+            Ok::<_, Error>(objects.iter().any(|info| name.ends_with(&info.name) && version_of(info) != etag))
+        };
+        if !is_replaced().await? {
+            lease.confirm().await?;
+            if self.to.delete_if(name, etag).await? {
+                return Ok(());
+            }
+            // The condition has failed, or the store does not take one.
+            if !is_replaced().await? {
+                return Ok(self.to.delete(name).await?);
+            }
+        }
+        let label = self.to.place().join(name).to_string();
+        self.context.warn(&label, format!("`{label}` was not deleted, since someone has just replaced it"));
+        Ok(())
     }
 
     /// Aborts every upload to a file that the journal names.

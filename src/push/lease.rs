@@ -52,7 +52,8 @@ impl<'a> Lease<'a> {
                     .filter(|now| now.bytes == found.bytes)
                     .ok_or_else(|| conflict(to.place()))?;
             }
-            (journal.state, journal.files, journal.stale) = (left.state, left.files.clone(), left.stale.clone());
+            let Journal { state, files, stale, stale_versions, placed, .. } = left.clone();
+            journal = Journal { state, files, stale, stale_versions, placed, ..journal };
             inherited = Some(left);
         }
         let (bytes, renewed) = (journal.to_bytes(), Instant::now());

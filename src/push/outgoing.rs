@@ -1,7 +1,5 @@
-//! The files that are to be published, and their checksums.
+//! A file that is to be published, and its checksums.
 
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,19 +8,32 @@ use tokio::sync::OnceCell;
 use super::survey::etag_of;
 use crate::context::Context;
 use crate::formats::Header;
-use crate::manifest::{Described, JOURNAL, MANIFEST, Manifest, Sums, describe};
-use crate::model::{Need, check_local_is_idle, header_of, layout};
-use crate::runtime::{all, blocking};
+use crate::manifest::{Described, Manifest, Sums, describe};
+use crate::model::header_of;
+use crate::runtime::all;
 use crate::transfer::{ModelFile, files_at_once};
-use crate::{Error, ErrorKind, Model, Result, Source, os};
-
-/// With more, the folder is not a model's.
-const MOST_FILES: usize = 20_000;
+use crate::{ErrorKind, Phase, Result, os};
 
 pub(crate) struct Outgoing {
     pub(super) file: Arc<ModelFile>,
-    header: Option<Arc<Header>>,
+    /// If it is a weight file that mega can read.
+    pub(super) header: Option<Arc<Header>>,
     described: OnceCell<Described>,
+}
+
+/// Whether `name` has one of PyTorch's extensions, which all kinds of other files have too.
+pub(super) fn has_generic_extension(name: &str) -> bool {
+    let extension = name.rsplit('.').next().unwrap_or_default();
+    ["bin", "pt", "pth", "ckpt"].contains(&&*extension.to_ascii_lowercase())
+}
+
+/// Whether the name or the first bytes of `file` show that it is meant to be weights.
+async fn claims_to_be_weights(file: &Arc<ModelFile>) -> Result<bool> {
+    if !has_generic_extension(&file.name) {
+        return Ok(true);
+    }
+    const SIGNATURES: [&[u8]; 3] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"GGUF"];
+    Ok(file.size >= 4 && SIGNATURES.contains(&&*file.read_at_source(0..4).await?))
 }
 
 impl Outgoing {
@@ -31,48 +42,10 @@ impl Outgoing {
         let header = match header_of(&file).await {
             Err(error) if error.is_lfs_pointer() => return Err(error),
             Err(error) if matches!(error.kind(), ErrorKind::InvalidFormat | ErrorKind::Unsupported) => None,
+            Err(error) if error.kind() == ErrorKind::Corrupt && !claims_to_be_weights(&file).await? => None,
             header => header?,
         };
         Ok(Self { file, header, described: OnceCell::new() })
-    }
-
-    /// All files below `folder` that are not hidden or in `except`. The indexes come last, as they must be written.
-    pub(super) async fn gather(context: &Arc<Context>, folder: &Path, except: Option<&Path>) -> Result<Vec<Self>> {
-        if folder.is_file() {
-            return Err(Error::argument(format!("`{}` is not a folder", folder.display()), "push the model's folder"));
-        }
-        let except = except.and_then(|path| path.canonicalize().ok());
-        if except.is_some() && except == folder.canonicalize().ok() {
-            return Err(Error::argument(
-                "the folder would be pushed onto itself",
-                "to give it checksums, run `mega manifest`",
-            ));
-        }
-        // A folder may hold several sets of weights, or one that this build cannot read, but not half of one.
-        match Model::open(
-            context.clone(),
-            Source::from(folder).without_manifest().for_files(Default::default()),
-            Need::Weights,
-        )
-        .await
-        {
-            Err(error) if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) => {
-                return Err(error);
-            }
-            _ => {}
-        }
-        let (shared, root) = (context.clone(), folder.to_owned());
-        let files = blocking(move || {
-            let mut names = Vec::new();
-            walk(&root, "", &mut except.into_iter().collect(), &mut names)?;
-            names.retain(|name| ![MANIFEST, JOURNAL].contains(&&**name));
-            names.sort_by_cached_key(|name| (layout::is_any_index(name), name.clone()));
-            os::allow_open_files(names.len() + 100);
-            names.iter().map(|name| ModelFile::local(&shared, &root, name, None)).collect::<Result<Vec<_>>>()
-        });
-        let files = files.await?;
-        check_local_is_idle(context, folder).await?;
-        all(files.into_iter().map(Self::new).collect(), 16).await
     }
 
     pub(super) fn name(&self) -> &str {
@@ -94,6 +67,15 @@ impl Outgoing {
         Manifest::new(location, files.iter().map(entry).collect())
     }
 
+    /// Hashes `files` as a phase of its own, unless they have been hashed.
+    pub(super) async fn hash_in_phase(context: &Context, files: &[Self]) -> Result<()> {
+        if files.iter().all(|own| own.described.initialized()) {
+            return Ok(());
+        }
+        context.begin_phase(Phase::Hashing);
+        Self::hash_all(context, files, true).await
+    }
+
     /// With `is_counted`, this counts towards progress.
     pub async fn hash_all(context: &Context, files: &[Self], is_counted: bool) -> Result<()> {
         let unhashed = || files.iter().filter(|file| !file.described.initialized());
@@ -106,35 +88,4 @@ impl Outgoing {
         let at_once = if is_local { (4 * files_at_once(context)).min(os::cores()) } else { files_at_once(context) };
         all(unhashed().map(hash).collect(), at_once).await.map(drop)
     }
-}
-
-/// Links are followed, as a hub's cache is made of them. `barred` has the folders above this one, and the destination.
-fn walk(folder: &Path, prefix: &str, barred: &mut Vec<PathBuf>, names: &mut Vec<String>) -> Result<()> {
-    let failed = |error| Error::io("list", folder.display(), &error);
-    let real = folder.canonicalize().map_err(failed)?;
-    if barred.contains(&real) {
-        return Ok(());
-    }
-    barred.push(real);
-    for item in fs::read_dir(folder).map_err(failed)? {
-        let path = item.map_err(failed)?.path();
-        let name = path.file_name().unwrap_or_default();
-        if name.as_encoded_bytes().starts_with(b".") {
-            continue;
-        }
-        let odd =
-            || Error::argument(format!("the name of `{}` cannot be published", path.display()), "rename the file");
-        let name = [prefix, name.to_str().filter(|name| mega_cache::is_safe_name(name)).ok_or_else(odd)?].concat();
-        if path.is_dir() {
-            walk(&path, &(name + "/"), barred, names)?
-        } else {
-            names.push(name)
-        }
-        if names.len() > MOST_FILES {
-            let message = format!("the folder holds more than {MOST_FILES} files");
-            return Err(Error::new(ErrorKind::Unsupported, message, "push the model's own folder"));
-        }
-    }
-    barred.pop();
-    Ok(())
 }

@@ -16,6 +16,7 @@ use crate::{Model, Result, Source};
 
 /// Returns the manifest's path or URL, and the names that it lists.
 pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Result<(String, Vec<String>)> {
+    let _phases = context.phased_work();
     let (address, _) = source.clone().single()?;
     check_online(&context, &Target::of(&address.locate(&context).await?)?)?;
     let model = Model::open(
@@ -48,16 +49,24 @@ pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Res
     }
 }
 
-/// Only the model's files and those that `old` lists, since a push deletes what a manifest lists and it lacks.
+/// The manifest of the model's files, and of those that `old` lists and that are still there.
 async fn describe(
     context: &Arc<Context>,
     model: &Model,
     old: Option<Manifest>,
     location: Option<String>,
 ) -> Result<Manifest> {
-    let others: BTreeSet<_> = old.into_iter().flat_map(|old| old.files.into_keys()).collect();
+    let others: BTreeSet<_> = old.iter().flat_map(|old| old.files.keys().cloned()).collect();
     let files = all(model.files_at_source(others).await?.into_iter().map(Outgoing::new).collect(), 16).await?;
-    Outgoing::hash_all(context, &files, true).await?;
+    Outgoing::hash_in_phase(context, &files).await?;
     model.check_unchanged().await?;
-    Ok(Outgoing::manifest(&files, location))
+    let mut manifest = Outgoing::manifest(&files, location);
+    // Listing a file does not make it a push's to delete.
+    if let Some(old) = old {
+        let hash_in = |manifest: &Manifest, name: &String| manifest.files.get(name).map(|sums| sums.sha256);
+        let mut pushed = old.pushed.clone().unwrap_or_default();
+        pushed.retain(|name| manifest.files.contains_key(name) && hash_in(&manifest, name) == hash_in(&old, name));
+        manifest.pushed = Some(pushed);
+    }
+    Ok(manifest)
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use futures_util::TryFutureExt;
-use mega_remote::{ObjectInfo, Uploader};
+use mega_remote::{Listing, ObjectInfo, Uploader};
 
+use super::contents::folders_of;
 use super::swap::Swapper;
 use crate::context::Context;
 use crate::error::some_of;
@@ -24,8 +24,8 @@ pub(super) struct Survey {
     pub manifest: Option<Manifest>,
     /// Its objects that are still those that the manifest was written for.
     pub known: BTreeMap<String, (ObjectInfo, Arc<Sums>)>,
-    /// All its own files, as far as they can be listed.
-    pub names: Vec<String>,
+    /// All objects in the folders that were looked at.
+    pub objects: Vec<ObjectInfo>,
 }
 
 pub(super) fn etag_of(info: &ObjectInfo) -> Option<String> {
@@ -47,32 +47,41 @@ pub(super) async fn read_manifest(swapper: &Swapper<'_>) -> Result<Option<(Strin
     }
 }
 
-pub(super) async fn survey(context: &Context, folder: &Uploader) -> Result<Survey> {
-    let (place, swapper) = (folder.place(), Swapper::new(context, folder));
-    let (etag, parsed) = read_manifest(&swapper).await?.unzip();
-    let unusable = |error: &Error| context.warn(&place.to_string(), format!("{error}; going on without it"));
-    let manifest = parsed.and_then(|parsed| parsed.inspect_err(unusable).ok());
-    let listed = || manifest.iter().flat_map(|manifest| &manifest.files);
-    let parents: BTreeSet<_> = listed().map(|(name, _)| layout::parent(name)).chain([""]).collect();
+/// The objects in the folders that hold `names`. Where listing is not allowed, just those of `names`.
+pub(super) async fn list(folder: &Uploader, names: &BTreeSet<&str>) -> Result<Vec<ObjectInfo>> {
+    let place = folder.place();
+    // Without the right to list, a store refuses requests for objects that are not there.
+    let stat = async |name: &&str| match place.stat(name).await.map_err(Error::from) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AccessDenied) => Ok(None),
+        found => found.map(Some),
+    };
     let list = async |parent: &str| {
         let Some(listing) = place.join(parent).list().await? else {
-            let stats = listed()
-                .filter(|(name, _)| layout::parent(name) == parent)
-                .map(|(name, _)| place.stat(name).map_ok_or_else(|_| Ok(None), |info| Ok(Some(info))));
+            let stats = names.iter().filter(|name| layout::parent(name) == parent).map(stat);
             return Ok(all(stats.collect(), AT_ONCE).await?.into_iter().flatten().collect());
         };
         Ok::<Vec<_>, Error>(
             listing.files.into_iter().map(|info| info.clone().named([parent, &info.name].concat())).collect(),
         )
     };
-    let objects = all(parents.into_iter().map(list).collect(), AT_ONCE).await?.concat();
-    let names = objects.iter().map(|info| info.name.clone()).filter(|name| !name.contains('/')).collect();
-    let know = |info: ObjectInfo| {
+    Ok(all(folders_of(names).into_iter().map(list).collect(), AT_ONCE).await?.concat())
+}
+
+/// Looks at the files that the manifest lists, and at `others`.
+pub(super) async fn survey(context: &Context, folder: &Uploader, others: &BTreeSet<&str>) -> Result<Survey> {
+    let (place, swapper) = (folder.place(), Swapper::new(context, folder));
+    let (etag, parsed) = read_manifest(&swapper).await?.unzip();
+    let unusable = |error: &Error| context.warn(&place.to_string(), format!("{error}; going on without it"));
+    let manifest = parsed.and_then(|parsed| parsed.inspect_err(unusable).ok());
+    let listed = manifest.iter().flat_map(|manifest| manifest.files.keys()).map(String::as_str);
+    let names = listed.chain(others.iter().copied()).collect();
+    let objects = list(folder, &names).await?;
+    let know = |info: &ObjectInfo| {
         let sums = manifest.as_ref()?.files.get(&info.name)?.clone();
-        (sums.size == info.size && sums.etag.is_some() && sums.etag == etag_of(&info))
-            .then(|| (info.name.clone(), (info, sums)))
+        (sums.size == info.size && sums.etag.is_some() && sums.etag == etag_of(info))
+            .then(|| (info.name.clone(), (info.clone(), sums)))
     };
-    Ok(Survey { known: objects.into_iter().filter_map(know).collect(), etag, manifest, names })
+    Ok(Survey { known: objects.iter().filter_map(know).collect(), etag, manifest, objects })
 }
 
 pub(super) async fn survey_base(context: &Context, base: Place) -> Result<(Uploader, Survey)> {
@@ -80,7 +89,12 @@ pub(super) async fn survey_base(context: &Context, base: Place) -> Result<(Uploa
     let folder = folder.ok_or_else(|| {
         Error::argument(format!("the base `{base}` is not in the store"), "give its folder in the same store")
     })?;
-    let found = survey(context, &folder).await?;
+    let found = survey(context, &folder, &BTreeSet::new()).await?;
+    let is_empty = |listing: Listing| listing.files.is_empty() && listing.folders.is_empty();
+    if found.manifest.is_none() && folder.place().list().await?.is_some_and(is_empty) {
+        let message = format!("the base `{base}` was not found, or is empty{}", folder.place().whereabouts());
+        return Err(Error::new(ErrorKind::NotFound, message, "check the URL of --base"));
+    }
     let hint = format!("run `mega manifest {base}` first");
     let Some(manifest) = &found.manifest else {
         return Err(Error::new(ErrorKind::NotFound, format!("the base `{base}` has no manifest"), hint));

@@ -18,7 +18,7 @@ use crate::backends::host::Buffer;
 use crate::context::Context;
 use crate::ranges::length;
 use crate::runtime::blocking;
-use crate::{Error, Result};
+use crate::{Error, Phase, Result};
 
 /// At 90 MB/s a connection, this many fill 25 Gbit/s. The memory budget usually allows fewer.
 const PARTS_AT_ONCE: usize = 40;
@@ -94,6 +94,7 @@ pub(super) async fn fill(
 ) -> Result<Vec<Vec<Filled>>> {
     let filler = Filler::new(context, to);
     let fail = |error| _ = filler.failure.set(error);
+    context.begin_phase(Phase::Sending);
     context.total.fetch_add(jobs.iter().map(|job| job.own.file.size).sum(), Relaxed);
     let mut work = Vec::new();
     for (at, job) in jobs.iter().enumerate() {
