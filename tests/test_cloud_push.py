@@ -103,8 +103,8 @@ def test_what_changed_on_either_side_is_sent_and_what_went_is_deleted(cloud, des
     flip_byte(folder / SHARD, 500)
     cloud.put("llama/config.json", b"{}")
     cloud.delete("llama/gone already.txt")
-    actions = moved(mega("push", folder, dest))
-    actions.pop("gone already.txt", None)
+    assert "config.json" in fails("conflict", "push", folder, dest, "--delete")
+    actions = moved(mega("push", folder, dest, "--delete", "--force"))
     assert actions == dict.fromkeys([SHARD, "config.json", "shrinks.txt"], "uploaded") | {"old.txt": "deleted"}
     assert cloud.files() == tree(folder) | {"notes.txt": b"a stranger's"}
     assert load(dest)["tensors"] == read_digests(folder)
@@ -254,7 +254,7 @@ def test_a_push_outlasts_a_fault_at_each_write(cloud, dest, folder, successor, f
     (folder / "old.txt").write_text("soon gone")
     mega("push", folder, dest)
     cloud.script = lambda call: call.is_write and strike(call)
-    mega("push", successor, dest)
+    mega("push", successor, dest, "--delete")
     assert_published(cloud, successor)
 
 

@@ -77,7 +77,7 @@ def test_a_manifest_written_in_a_bucket_spares_the_first_push(site, tmp_path):
 def test_writing_the_manifest_again_keeps_the_files_that_it_listed(tmp_path):
     write_model(tmp_path / "model", size=1000)
     (tmp_path / "model/notes.log").write_text("not a companion")
-    mega("push", "model", "out")
+    mega("push", "model", "out", "--all")
     assert "notes.log" in mega("manifest", "out")["files"]
 
 

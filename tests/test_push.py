@@ -10,29 +10,9 @@ import mega_loader
 import pytest
 from support.command import fails, finish, load, mega, result, start, wait_until
 from support.models import LFS_POINTER, contents, flip_byte, read_digests, shard_name, tree, write_model
-from support.pushes import load_beside_a_push, moved
+from support.pushes import Folder, load_beside_a_push, moved
 from support.wire import INDEX, JOURNAL, MANIFEST, PART, once
 from support.writers import write_pipeline
-
-
-class Folder:
-    """A local destination, with the methods of a `Site`."""
-
-    def __init__(self, path):
-        self.path, self.source = path, str(path)
-
-    def put(self, name, data):
-        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.path / name).write_bytes(data)
-
-    def delete(self, name):
-        (self.path / name).unlink()
-
-    def names(self):
-        return {path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()}
-
-    def files(self):
-        return {name: (self.path / name).read_bytes() for name in self.names() - {MANIFEST}}
 
 
 @pytest.fixture(params=["bucket", "folder"])
@@ -54,13 +34,13 @@ def test_a_push_publishes_every_visible_file_as_it_is(folder, dest, tmp_path):
     Folder(tmp_path / "elsewhere").put("vocab.txt", b"linked")
     (folder / "linked").symlink_to(tmp_path / "elsewhere")
     expected = {k: v for k, v in tree(folder).items() if k[0] != "."} | {"linked/vocab.txt": b"linked"}
-    pushed = mega("push", folder, dest.source)
+    pushed = mega("push", folder, dest.source, "--follow-links")
     assert dest.files() == expected and moved(pushed) == dict.fromkeys(expected, "uploaded")
     assert (pushed["stats"]["bytes_uploaded"], pushed["stats"]["bytes_reused"]) == (sum(map(len, expected.values())), 0)
     assert not pushed["dry_run"] and "warning" not in pushed["stderr"]
     assert set(mega("verify", dest.source)["files"]) == expected.keys()
     assert load(dest.source)["tensors"] == read_digests(folder)
-    assert moved(mega("push", folder, dest.source)) == {}
+    assert moved(mega("push", folder, dest.source, "--follow-links")) == {}
 
 
 def test_files_are_skipped_by_content_not_by_size_or_time(folder, dest):
@@ -71,7 +51,7 @@ def test_files_are_skipped_by_content_not_by_size_or_time(folder, dest):
     assert dest.files() == tree(folder)
 
 
-def test_only_what_the_last_manifest_listed_is_deleted(folder, dest, tmp_path):
+def test_only_the_replaced_shards_are_deleted(folder, dest, tmp_path):
     strangers = {"notes.txt": b"mine", "checkpoint-9/model.safetensors": b"mine too"}
     for name, data in strangers.items():
         dest.put(name, data)
@@ -82,11 +62,13 @@ def test_only_what_the_last_manifest_listed_is_deleted(folder, dest, tmp_path):
     assert dest.files() == tree(tmp_path / "next") | strangers and load(dest.source)["tensors"] == expected
 
 
-def test_files_changed_behind_the_manifest_are_uploaded_again(folder, dest):
+def test_files_changed_behind_the_manifest_are_uploaded_again_by_force(folder, dest):
     mega("push", folder, dest.source)
     dest.put(shard_name(1), (folder / shard_name(2)).read_bytes())
     dest.delete(shard_name(3))
-    assert moved(mega("push", folder, dest.source)) == {shard_name(1): "uploaded", shard_name(3): "uploaded"}
+    assert shard_name(1) in fails("conflict", "push", folder, dest.source)
+    pushed = mega("push", folder, dest.source, "--force")
+    assert moved(pushed) == {shard_name(1): "uploaded", shard_name(3): "uploaded"}
     assert dest.files() == tree(folder)
 
 
@@ -111,9 +93,9 @@ def test_a_dry_run_tells_what_would_move_and_moves_nothing(folder, dest):
     before = dest.files()
     flip_byte(folder / shard_name(2), 2000)
     (folder / "config.json").unlink()
-    plan = mega("push", folder, dest.source, "--dry-run")
+    plan = mega("push", folder, dest.source, "--dry-run", "--delete")
     assert plan["dry_run"] and moved(plan) == {shard_name(2): "uploaded", "config.json": "deleted"}
-    assert dest.files() == before and mega("push", folder, dest.source)["files"] == plan["files"]
+    assert dest.files() == before and mega("push", folder, dest.source, "--delete")["files"] == plan["files"]
 
 
 def test_everything_is_staged_before_anything_is_published(folder, site, tmp_path):
@@ -122,7 +104,7 @@ def test_everything_is_staged_before_anything_is_published(folder, site, tmp_pat
     write_model(tmp_path / "next", size=1002, seed=1)
     (tmp_path / "next" / INDEX).write_text((folder / INDEX).read_text() + "\n")
     site.reset()
-    mega("push", "next", site.source)
+    mega("push", "next", site.source, "--delete")
 
     def step(exchange):
         if exchange.name == JOURNAL:
@@ -161,10 +143,12 @@ def test_a_broken_shard_is_refused_before_anything_is_sent(folder, site, harm):
 
 def test_a_folder_without_weights_cannot_wipe_a_model(folder, dest, tmp_path):
     mega("push", folder, dest.source)
-    Folder(tmp_path / "bare").put("config.json", b"{}")
-    for name in ("bare", "absent"):
-        assert name in fails("not_found", "push", name, dest.source)
-    assert dest.files() == tree(folder)
+    Folder(tmp_path / "bare").put("notes.txt", b"no weights")
+    (tmp_path / "empty").mkdir()
+    for name in ("empty", "absent"):
+        assert name in fails("not_found", "push", name, dest.source, "--delete")
+    assert moved(mega("push", "bare", dest.source)) == {"notes.txt": "uploaded"}
+    assert dest.files() == tree(folder) | tree(tmp_path / "bare")
 
 
 def test_a_missing_bucket_and_a_wrong_key_are_named(folder, site):
@@ -213,7 +197,7 @@ def test_a_half_committed_folder_is_changed_until_the_next_push(folder, tmp_path
     out.put(shard_name(1), (tmp_path / "new" / shard_name(1)).read_bytes())
     fails("changed", "load", "out", MEGA_RETRY_TIMEOUT=0.2, MEGA_STALL_TIMEOUT=0.5)
     fails("changed", "push", "out", "onward", MEGA_RETRY_TIMEOUT=0.2, MEGA_STALL_TIMEOUT=0.5)
-    mega("push", "new", "out")
+    mega("push", "new", "out", *["--force"] * (earlier == "copied"))
     assert load("out")["tensors"] == new and Folder(tmp_path / "out").files() == tree(tmp_path / "new")
 
 
@@ -247,7 +231,7 @@ def test_writing_a_manifest_does_not_stop_a_push_that_is_staging(folder, site, t
     new, release = write_model(tmp_path / "new", size=1000, seed=1), threading.Event()
     site.reset()
     site.script = lambda exchange: exchange.action == "part" and release.wait(60)
-    push = start("push", "new", site.source, "--json", MEGA_STALL_TIMEOUT=2)
+    push = start("push", "new", site.source, "--json", "--force", MEGA_STALL_TIMEOUT=2)
     wait_until(lambda: site.seen("part"))
     fails("conflict", "manifest", site.source)
     release.set()

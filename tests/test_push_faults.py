@@ -42,8 +42,13 @@ def wide(tmp_path):
     return tmp_path / "wide"
 
 
-def start_push(site, folder, **env):
-    return start("push", folder, site.source, "--json", **site.env | env)
+def start_push(site, folder, *flags, **env):
+    return start("push", folder, site.source, "--json", "--delete", *flags, **site.env | env)
+
+
+def flags_over(earlier):
+    """What it takes to push over a model that was `pushed` or `copied` there."""
+    return ["--force"] if earlier == "copied" else []
 
 
 def outcome(process):
@@ -104,7 +109,7 @@ def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(m
             site.upload(old.folder) if earlier == "copied" else mega("push", old.folder, site.source)
             site.script = fault = Fault(how, step)
             patience = {"MEGA_RETRY_TIMEOUT": 0.2} if how == "outage" else {}
-            fault.process = start_push(site, new.folder, **LEASE, **patience)
+            fault.process = start_push(site, new.folder, *flags_over(earlier), **LEASE, **patience)
             done = finish(fault.process)
             site.settle()
             if how == "reply lost" or not step:
@@ -114,7 +119,7 @@ def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(m
                 site.script = lambda exchange: "authorization" in exchange.headers or site.sign(exchange)
                 read(site, site.source, "listing")
                 read(site, f"{site.url}/models/{site.prefix}/", "guessing")
-                mega("push", new.folder, site.source, **site.env | LEASE)
+                result(start_push(site, new.folder, *flags_over(earlier), **LEASE))
             assert site.names() == {MANIFEST, *tree(new.folder), *["old.txt"] * (earlier == "copied")}
             assert not site.uploads()
             assert load(site.source, MEGA_CACHE_DIR=tmp_path / site.prefix / "listing")["tensors"] == new.digests
@@ -136,7 +141,7 @@ def test_no_kind_of_reader_gets_a_half_committed_model(site, versions, cache, ea
     fault = Fault("killed", None)
     kill = once(is_at("complete"), lambda exchange: setattr(fault, "step", ("complete", exchange.name, 1)))
     site.script = lambda exchange: kill(exchange) or fault(exchange)
-    fault.process = start_push(site, new.folder)
+    fault.process = start_push(site, new.folder, *flags_over(earlier))
     finish(fault.process)
     site.settle()
     assert json.loads(site.get(JOURNAL))["state"] == "committing"
@@ -159,7 +164,9 @@ def test_no_kind_of_reader_gets_a_half_committed_model(site, versions, cache, ea
 def test_a_reader_that_a_push_overtakes_gets_one_version(site, versions, earlier):
     old, new, _ = versions
     site.upload(old.folder) if earlier == "copied" else mega("push", old.folder, site.source)
-    site.script = once(is_at("get", shard_name(2, 2)), lambda _: mega("push", new.folder, site.source))
+    site.script = once(
+        is_at("get", shard_name(2, 2)), lambda _: result(start_push(site, new.folder, *flags_over(earlier)))
+    )
     assert load(site.source)["tensors"] == new.digests
 
 
@@ -192,7 +199,7 @@ def test_a_dead_push_is_undone_by_a_push_of_other_files(site, versions, step, fo
     finish(fault.process)
     site.settle()
     site.script = None
-    mega("push", versions[follower].folder, site.source, **LEASE)
+    mega("push", versions[follower].folder, site.source, "--delete", **LEASE)
     assert_published(site, versions[follower].folder)
 
 
@@ -261,7 +268,7 @@ def test_a_push_that_wakes_after_a_takeover_loses_and_spoils_nothing(site, versi
         stack.callback(first.kill)
         assert asleep.wait(60)
         other.script = once(lambda it: wakes == "during" and other.seen("part") and marks_committing(it), wake)
-        mega("push", taker.folder, site.source, **other.env | {"MEGA_STALL_TIMEOUT": 1})
+        mega("push", taker.folder, site.source, "--delete", **other.env | {"MEGA_STALL_TIMEOUT": 1})
         if wakes == "after":
             wake()
         wait_until(lambda: kinds)
@@ -326,7 +333,7 @@ def test_a_store_with_odd_conditional_writes_works_and_says_what_was_given_up(si
     site.script = script
     for version in versions[:2]:
         site.reset()
-        said = warnings(mega("push", version.folder, site.source))
+        said = warnings(mega("push", version.folder, site.source, "--delete"))
         assert_published(site, version.folder)
         assert len(site.log) < 60
         if quirk == "matches bare etags":

@@ -6,10 +6,10 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::entry::{DATA, SEALED};
+use crate::entry::{DATA, SEALED, STAMP, TABLE};
 use crate::files::PAGE;
 use crate::survey::walk;
-use crate::{At, Cache, Entry, Key, LAYOUT, Result, os};
+use crate::{At, Cache, Entry, Fill, Key, LAYOUT, Result, block_count, block_range, os};
 
 pub(crate) const FOLDERS: &str = "folders";
 /// The note that says where a replaced entry was linked: a line for each path below [`FOLDERS`].
@@ -47,16 +47,36 @@ impl Cache {
         })
     }
 
-    /// For each of `paths` that is a hard or symbolic link to the data of a sealed entry, that entry's key.
-    pub fn keys_behind(&self, paths: &[PathBuf]) -> Vec<Option<Key>> {
-        let identify = |item: fs::DirEntry| {
-            let key = Key::parse(item.file_name().to_str()?)?;
-            Some((os::file_id(&fs::metadata(item.path().join(DATA)).ok()?), key))
+    /// For each of `paths` that is a hard or symbolic link to a sealed entry of the cache at `root`, the CRCs of that
+    /// entry's blocks. `None` also if the data has been written to since it was sealed.
+    pub fn crcs_of_links(root: &Path, paths: &[PathBuf]) -> Vec<Option<Vec<u32>>> {
+        let mut entries = HashMap::new();
+        for item in fs::read_dir(root.join(LAYOUT).join(SEALED)).into_iter().flatten().flatten() {
+            if let Ok(data) = fs::metadata(item.path().join(DATA)) {
+                entries.insert(os::file_id(&data), item.path());
+            }
+        }
+        let crcs = |path: &PathBuf| {
+            let data = fs::metadata(path).ok()?;
+            sealed_crcs(entries.get(&os::file_id(&data))?, &data)
         };
-        let sealed: HashMap<_, _> =
-            fs::read_dir(self.area(SEALED)).into_iter().flatten().flatten().filter_map(identify).collect();
-        paths.iter().map(|path| sealed.get(&os::file_id(&fs::metadata(path).ok()?)).cloned()).collect()
+        paths.iter().map(crcs).collect()
     }
+}
+
+/// The CRCs in the table of the sealed entry in `folder`, if it is whole and its `data` has not been written to since.
+fn sealed_crcs(folder: &Path, data: &fs::Metadata) -> Option<Vec<u32>> {
+    if !os::fits_stamp(data, &fs::read_to_string(folder.join(STAMP)).ok()?) {
+        return None;
+    }
+    let table = fs::read(folder.join(TABLE)).ok()?;
+    let (rows, _) = table.as_chunks();
+    let crc = |block: usize| {
+        let range = block_range(data.len(), block);
+        let fill = Fill::decode(*rows.get(block)?, &range);
+        fill.covers(&range).then_some(fill.crc)
+    };
+    (0..block_count(data.len())).map(crc).collect()
 }
 
 impl Entry {

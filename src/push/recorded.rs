@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use mega_cache::{Cache, Entry, Key};
+use mega_cache::{Cache, Key};
 use mega_remote::{Algorithm, Checksum};
 use serde::Deserialize;
 
@@ -15,13 +15,15 @@ use super::links;
 use super::outgoing::Outgoing;
 use super::source::SourceFolder;
 use crate::context::Context;
-use crate::manifest::{MANIFEST, Manifest, Sha};
+use crate::manifest::{Hash, MANIFEST, Manifest, Sha};
 use crate::model::pass::has_checks;
 use crate::runtime::blocking;
 use crate::transfer::{FileHasher, scan};
 use crate::{Error, ErrorKind, Result, os};
 
-const COPY_AGAIN: &str = "download or copy the file again; if the change is meant, save the file again or `touch` it";
+const COPY_AGAIN: &str = "copy the file again; if the change is meant, `touch` the file, or run `mega manifest`";
+const PREFETCH_AGAIN: &str = "repair it with `mega prefetch --verify`, then push again";
+const DOWNLOAD_AGAIN: &str = "download the file again; if the change is meant, `touch` it";
 
 enum Expected {
     Sha256(Sha),
@@ -36,6 +38,7 @@ struct Record {
     expected: Expected,
     /// Who says so, in words that follow "it does not match".
     authority: String,
+    hint: &'static str,
 }
 
 /// The names of the files, each with the path that it leads to.
@@ -50,12 +53,12 @@ pub(super) async fn check(context: &Arc<Context>, source: &SourceFolder) -> Resu
     }
     Outgoing::hash_in_phase(context, &source.files).await?;
     let by_name: BTreeMap<_, _> = source.files.iter().map(|own| (own.name(), own)).collect();
-    for Record { name, expected, authority } in records {
+    for Record { name, expected, authority, hint } in records {
         let own = by_name[&*name];
         if !matches(own, expected).await? {
             own.file.check_unmoved()?;
             let message = format!("`{}` is damaged: it does not match {authority}", own.file.label);
-            return Err(Error::new(ErrorKind::Corrupt, message, COPY_AGAIN));
+            return Err(Error::new(ErrorKind::Corrupt, message, hint));
         }
     }
     Ok(())
@@ -116,18 +119,21 @@ fn in_manifests(context: &Context, root: &Path, targets: &Targets) -> Result<Vec
             // Pointing a link at another file is an edit too.
             if modified(target).max(modified(&file)) <= written {
                 let authority = format!("`{label}`, and was not saved after that");
-                records.push(Record { name: name.clone(), expected: Expected::Sha256(sums.sha256), authority });
+                records.push(Record {
+                    name: name.clone(),
+                    expected: Expected::Sha256(sums.sha256),
+                    authority,
+                    hint: COPY_AGAIN,
+                });
             }
         }
     }
     Ok(records)
 }
 
-/// `None` if the entry's data has been written to since it was sealed.
-fn of_entry(name: &str, entry: &Entry) -> Option<Record> {
-    let expected = Expected::BlockCrcs(entry.fills().iter().map(|fill| fill.crc).collect());
+fn of_cache_entry(name: &str, crcs: Vec<u32>) -> Record {
     let authority = "the checksums that it got in mega's cache".into();
-    entry.is_sealed().then(|| Record { name: name.into(), expected, authority })
+    Record { name: name.into(), expected: Expected::BlockCrcs(crcs), authority, hint: PREFETCH_AGAIN }
 }
 
 /// For the files of a prefetched folder, which may be in another cache than this run's, and for other links to entries.
@@ -137,9 +143,8 @@ fn of_cache_links(context: &Context, targets: &Targets) -> Vec<Record> {
     let paths: Vec<_> = targets.values().cloned().collect();
     let mut records = Vec::new();
     for root in roots {
-        let cache = Cache::new(root, None, context.options.stall_timeout);
-        for (name, key) in targets.keys().zip(cache.keys_behind(&paths)) {
-            records.extend(key.and_then(|key| cache.find_any(&key)).and_then(|entry| of_entry(name, &entry)));
+        for (name, crcs) in targets.keys().zip(Cache::crcs_of_links(root, &paths)) {
+            records.extend(crcs.map(|crcs| of_cache_entry(name, crcs)));
         }
     }
     records
@@ -154,14 +159,16 @@ fn of_cache_copies(context: &Context, root: &Path, targets: &Targets) -> Vec<Rec
     #[derive(Deserialize)]
     struct Copied {
         key: String,
+        /// The key of its entry, where that is another than the file's own.
+        entry: Option<String>,
         stamp: String,
     }
     let bytes = fs::read(root.join(".mega-files.json")).unwrap_or_default();
     let ledger: Ledger = serde_json::from_slice(&bytes).unwrap_or_default();
     let record = |(name, copied): (String, Copied)| {
         let meta = fs::metadata(targets.get(&name)?).ok().filter(|meta| os::stamp(meta) == copied.stamp)?;
-        let entry = context.cache.find(&Key::try_from(copied.key).ok()?, meta.len()).ok()??;
-        of_entry(&name, &entry)
+        let entry = context.cache.find(&Key::try_from(copied.entry.unwrap_or(copied.key)).ok()?, meta.len()).ok()??;
+        entry.is_complete().then(|| of_cache_entry(&name, entry.fills().iter().map(|fill| fill.crc).collect()))
     };
     ledger.files.into_iter().filter_map(record).collect()
 }
@@ -182,7 +189,12 @@ fn of_hub_file(root: &Path, name: &str, target: &Path) -> Option<Record> {
     let hash = hex::decode(hash).ok()?;
     let expected = match hash.len() {
         20 => Expected::GitBlob(hash),
-        _ => Expected::Sha256(crate::manifest::Hash(hash.try_into().ok()?)),
+        _ => Expected::Sha256(Hash(hash.try_into().ok()?)),
     };
-    Some(Record { name: name.into(), expected, authority: "the hash that it has on the hub".into() })
+    Some(Record {
+        name: name.into(),
+        expected,
+        authority: "the hash that it has on the hub".into(),
+        hint: DOWNLOAD_AGAIN,
+    })
 }

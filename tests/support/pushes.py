@@ -4,14 +4,42 @@ import json
 
 from .command import finish, start_load
 from .models import shard_name
+from .wire import MANIFEST
 
 # The journal of a dead push lapses soon.
 LEASE = {"MEGA_STALL_TIMEOUT": 0.5}
 SHARD = shard_name(1, 1)
 
 
+class Folder:
+    """A local destination, with the methods of a `Site`."""
+
+    def __init__(self, path):
+        self.path, self.source = path, str(path)
+
+    def put(self, name, data):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_bytes(data)
+
+    def get(self, name):
+        return (self.path / name).read_bytes()
+
+    def delete(self, name):
+        (self.path / name).unlink()
+
+    def names(self):
+        return {path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()}
+
+    def files(self):
+        return {name: (self.path / name).read_bytes() for name in self.names() - {MANIFEST}}
+
+
 def moved(pushed):
     return {file["name"]: file["action"] for file in pushed["files"] if file["action"] != "unchanged"}
+
+
+def changes(pushed):
+    return {file["name"]: file["change"] for file in pushed["files"] if file["change"] != "unchanged"}
 
 
 def is_at(action, name=None):
