@@ -170,7 +170,7 @@ impl Session<'_> {
 }
 
 pub(super) fn describe_folder(model: &Wanted, folder: &HeldFolder) -> Value {
-    json!({"source": model.shown(), "path": folder.path().to_string_lossy(), "stale": folder.is_stale()})
+    json!({"source": model.shown(), "path": folder.path().to_string_lossy(), "stale": folder.is_stale(), "left_out": folder.left_out()})
 }
 
 /// What would make a load verified.

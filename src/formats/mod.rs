@@ -30,6 +30,7 @@ use crate::{Dtype, Error, ErrorKind, TensorInfo};
 const MAX_HEADER: u64 = 100_000_000;
 const MAX_RANK: usize = 32;
 pub(crate) const LFS_POINTER: &str = "is a Git LFS pointer, not the file it points to";
+const HTML_PAGE: &str = "is an HTML page, not a model file";
 
 /// Why a parser has no result.
 #[derive(Debug)]
@@ -115,6 +116,19 @@ pub(crate) fn parse_header(edges: &Edges) -> Parsed<Header> {
     }
 }
 
+/// Whether `error` says that a pointer or a web page lies in a model file's place.
+pub(crate) fn is_impostor(error: &Error) -> bool {
+    [LFS_POINTER, HTML_PAGE].iter().any(|what| error.to_string().ends_with(what))
+}
+
+/// Fails if `start`, the first bytes of the file `label`, are those of a Git LFS pointer.
+pub(crate) fn refuse_pointer(start: &[u8], label: &str) -> Result<(), Error> {
+    match refuse_impostors(&Edges::whole(start.into())) {
+        Err(Stop::Refused(refusal)) if refusal.what == LFS_POINTER => Err(refusal.about(label)),
+        _ => Ok(()),
+    }
+}
+
 /// Names the things that often turn up in a model file's place. Returns the file's first bytes.
 fn refuse_impostors(edges: &Edges) -> Parsed<&[u8]> {
     let start = edges.first(edges.size.min(264))?;
@@ -125,7 +139,7 @@ fn refuse_impostors(edges: &Edges) -> Parsed<&[u8]> {
         Err(Stop::refused(ErrorKind::InvalidFormat, LFS_POINTER, hint))
     } else if mega_remote::is_html(start) {
         let hint = "a login or error page was saved or served in its place; check where it came from";
-        Err(Stop::refused(ErrorKind::InvalidFormat, "is an HTML page, not a model file", hint))
+        Err(Stop::refused(ErrorKind::InvalidFormat, HTML_PAGE, hint))
     } else {
         Ok(start)
     }

@@ -20,7 +20,9 @@ use crate::formats::Header;
 use crate::manifest::{Chunker, Manifest, Sums, placed};
 use crate::ranges::{merge, touches};
 use crate::runtime::all;
-use crate::transfer::{FileHasher, ModelFile, TRIES, files_at_once, published_checksum, scan, with_true_parts};
+use crate::transfer::{
+    FileHasher, ModelFile, TRIES, files_at_once, may_be_foreign, published_checksum, scan, with_true_parts,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// What was found of a source.
@@ -62,7 +64,7 @@ impl Audit {
 type Finding = (String, Vec<Range<u64>>);
 
 pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit> {
-    let (address, selection) = source.single()?;
+    let (address, selection) = source.for_files(Default::default()).single()?;
     let place = address.locate(&context).await?;
     if context.options.offline && matches!(place, Place::Remote(_)) {
         return Err(Error::new(ErrorKind::Offline, "mega is offline, and this reads the store", "unset MEGA_OFFLINE"));
@@ -136,7 +138,7 @@ async fn check(
         Err(error) if finding.is_none() && error.kind() == ErrorKind::Corrupt => {
             return damage(error.to_string().replacen(&format!("`{}` ", file.label), "", 1), Vec::new());
         }
-        Err(error) if finding.is_none() => return Err(error),
+        Err(error) if finding.is_none() && !may_be_foreign(name, &error) => return Err(error),
         header => header.unwrap_or_default(),
     };
     let finding = match finding {

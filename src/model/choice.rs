@@ -18,7 +18,21 @@ impl FileChoice {
     /// Whether the file at `path` is taken, given whether it is by default.
     pub(crate) fn takes(&self, path: &str, by_default: bool) -> bool {
         let is_wanted = if self.files.is_empty() { self.all || by_default } else { Pattern::choose(&self.files, path) };
-        is_wanted && !self.exclude_files.iter().any(|pattern| pattern.matches(path))
+        is_wanted && !self.excludes(path)
+    }
+
+    /// Whether files are looked for in the folder at `path`, which ends in a slash.
+    pub(crate) fn enters(&self, path: &str, by_default: bool) -> bool {
+        (by_default || self.may_add()) && !self.excludes(path)
+    }
+
+    fn excludes(&self, path: &str) -> bool {
+        self.exclude_files.iter().any(|pattern| pattern.matches(path))
+    }
+
+    /// Those of `files` that are no patterns, and so can be asked for where there is no listing.
+    pub(crate) fn plain_names(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(Pattern::as_str).filter(|text| !text.contains(['*', '?', '[', '{', '\\']))
     }
 
     /// Whether it may take a file that is left out by default.

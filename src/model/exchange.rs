@@ -148,7 +148,7 @@ impl Exchange {
             let (context, source, version, options) =
                 (context.clone(), source.clone(), version.clone(), options.clone());
             async move {
-                let model = Model::open(context, source, Need::Everything).await?;
+                let model = Model::open(context, source.for_files(Default::default()), Need::Everything).await?;
                 if Self::new(model.clone(), Need::Everything).version() != version {
                     return Err(Error::changed(&model.folder().to_string()));
                 }

@@ -1,16 +1,17 @@
 //! The files of one version of one model, and the second look that shows whether they still are.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use mega_cache::Key;
 use mega_remote::Version;
 
-use super::Need;
 use super::folder::Folder;
 use super::layout::{self, Choice};
 use super::publication::{Publication, check_idle};
 use super::source::Place;
+use super::{FileChoice, Need};
 use crate::context::Context;
 use crate::manifest::JOURNAL;
 use crate::runtime::{Task, all};
@@ -28,8 +29,16 @@ pub(super) struct Files {
     pub indexes: Vec<Arc<ModelFile>>,
     /// Sorted by name.
     pub shards: Vec<Arc<ModelFile>>,
-    /// `None` if they were not looked for.
+    /// All other files that are handed over. `None` if they were not looked for.
     pub companions: Option<Vec<Arc<ModelFile>>>,
+    /// Whether there are no shards, and the companions are the model.
+    pub is_plain: bool,
+    /// The [name](FileChoice::name) of the choice that the companions were taken by.
+    pub choice: Option<String>,
+    /// The paths that are not handed over, sorted. One that ends in a slash stands for a whole folder.
+    pub left_out: Vec<String>,
+    /// The listings that the weights were found in, the model's own first, until the companions are.
+    pub folders: Vec<Folder>,
     /// The folders that were looked into, unless the version came from the records.
     pub looks: Vec<Look>,
     /// Reads of headers that began while the index was on its way.
@@ -44,19 +53,40 @@ pub(super) struct Look {
     pub listed: bool,
     /// If its shards were chosen by their names alone: the variant, and the names.
     pub choice: Option<(Option<String>, Vec<String>)>,
+    /// How many of its names are those of weights, in any format.
+    weight_count: usize,
 }
 
 impl Files {
     /// The indexes come last.
     pub fn needed(&self, need: Need) -> Vec<Arc<ModelFile>> {
-        let companions = self.companions.iter().flatten().filter(|_| need != Need::Weights);
+        let companions = self.companions.iter().flatten().filter(|file| match need {
+            Need::Weights => false,
+            Need::Companions => layout::is_for_config_calls(&file.name, file.size),
+            Need::Everything => true,
+        });
         let weights = self.shards.iter().chain(&self.indexes).filter(|_| need != Need::Companions);
         companions.chain(weights).cloned().collect()
     }
 
     /// A version out of the records may have been met without its companions, or have nothing else.
     pub fn can_serve(&self, need: Need) -> bool {
-        (need == Need::Weights || self.companions.is_some()) && (need == Need::Companions || !self.shards.is_empty())
+        match need {
+            Need::Weights => !self.shards.is_empty(),
+            Need::Companions => self.companions.is_some(),
+            Need::Everything => self.companions.is_some() && (self.is_plain || !self.shards.is_empty()),
+        }
+    }
+
+    /// Whether it has all the files that the choice called `wanted` takes.
+    pub fn is_chosen_by(&self, wanted: Option<&str>) -> bool {
+        self.choice.as_deref() == wanted || self.choice.as_deref() == Some(FileChoice::ALL) && wanted.is_none()
+    }
+
+    /// The files that must be of one upload: the shards, or in a plain folder whatever may hold weights.
+    pub fn parts(&self) -> Vec<Arc<ModelFile>> {
+        let plain = self.companions.iter().flatten().filter(|file| self.is_plain && layout::is_payload(&file.name));
+        self.shards.iter().chain(plain).cloned().collect()
     }
 
     pub fn are_on_disk(&self, need: Need) -> bool {
@@ -70,7 +100,8 @@ impl Files {
 
     /// The commit that they are all of, in a store that has commits.
     pub fn commit(&self) -> Option<&str> {
-        if let Version::Commit { commit, .. } = &self.shards.first()?.info()?.version { Some(commit) } else { None }
+        let first = self.shards.iter().chain(self.companions.iter().flatten()).next()?;
+        if let Version::Commit { commit, .. } = &first.info()?.version { Some(commit) } else { None }
     }
 
     /// Whether hashes show them to be of one version, so that there is no need to look again.
@@ -106,21 +137,46 @@ impl Files {
         if is_first && self.publication.has_missed(&top) {
             return Err(Error::changed(&top.to_string()));
         }
-        let home =
-            |name: &str| self.looks.iter().map(|look| &look.prefix).filter(|prefix| name.starts_with(*prefix)).max();
-        let own = |look: &Look| -> Vec<_> {
-            files.iter().filter(|file| home(&file.name) == Some(&look.prefix)).cloned().collect()
-        };
-        let first = self.looks[0].repeat(top, own(&self.looks[0]), unfinished).await?;
-        let repeat = async |look: &Look| look.repeat(open(look).await?, own(look), unfinished).await;
+        let by_look = self.by_look(files);
+        let own = |look: &Look| by_look.get(&*look.prefix).cloned().unwrap_or_default();
+        // Nothing says how many files a plain folder is to have, so one more shows an upload that is under way.
+        let counts_weights = self.is_plain && is_first && self.choice.is_none();
+        let first = self.looks[0].repeat(top, own(&self.looks[0]), unfinished, counts_weights).await?;
+        let repeat = async |look: &Look| look.repeat(open(look).await?, own(look), unfinished, counts_weights).await;
         let others = self.looks[1..].iter().filter(|look| !own(look).is_empty()).map(repeat);
         all(others.collect(), 16).await?.into_iter().chain([first]).collect()
+    }
+
+    /// Each of `files`, under the prefix of the nearest folder above it that was looked into.
+    fn by_look(&self, files: Vec<Arc<ModelFile>>) -> BTreeMap<&str, Vec<Arc<ModelFile>>> {
+        let prefixes: HashSet<_> = self.looks.iter().map(|look| &*look.prefix).collect();
+        let mut by_look = BTreeMap::<_, Vec<_>>::new();
+        for file in files {
+            let home = file.name.rmatch_indices('/').find_map(|(slash, _)| prefixes.get(&file.name[..=slash]).copied());
+            by_look.entry(home.unwrap_or_default()).or_default().push(file);
+        }
+        by_look
     }
 }
 
 impl Look {
+    pub fn at(folder: &Folder) -> Self {
+        let is_weights = |name: &&str| layout::holds_weights(name) && !layout::is_training_leftover(name);
+        let weight_count = folder.names().into_iter().filter(is_weights).count();
+        Self { prefix: folder.prefix.clone(), listed: folder.has_versions(), choice: None, weight_count }
+    }
+
     /// A change is the inner error, so that it does not keep other folders' unfinished files from being discarded.
-    async fn repeat(&self, folder: Folder, files: Vec<Arc<ModelFile>>, unfinished: &[Key]) -> Result<Result<()>> {
+    async fn repeat(
+        &self,
+        folder: Folder,
+        files: Vec<Arc<ModelFile>>,
+        unfinished: &[Key],
+        counts_weights: bool,
+    ) -> Result<Result<()>> {
+        if counts_weights && self.listed && Self::at(&folder).weight_count > self.weight_count {
+            return Ok(Err(Error::changed(&folder.to_string())));
+        }
         if let Some((variant, then)) = self.choice.as_ref().filter(|_| folder.has_versions()) {
             let now = layout::choose("", &folder.names(), variant.as_deref());
             if !matches!(now, Ok(Choice::Files { names, .. }) if names == *then) {

@@ -19,13 +19,14 @@ use crate::{Error, ErrorKind, Result, os};
 /// Names in a folder. Remote files come with their versions, and the names of subfolders end in a slash.
 type Entries = BTreeMap<String, Option<ObjectInfo>>;
 
+#[derive(Clone)]
 pub(super) struct Folder {
     pub context: Arc<Context>,
     /// The model's folder, which its files are named from.
     pub root: Place,
     /// The way from there to this one: nothing, or a path that ends in a slash.
     pub prefix: String,
-    listing: Option<Entries>,
+    listing: Option<Arc<Entries>>,
     /// Whether the listing is the store's own, rather than the manifest's.
     has_versions: bool,
     pub publication: Publication,
@@ -92,13 +93,13 @@ impl Folder {
             },
             Place::Remote(place) => place.list().await?.map(entries),
         };
-        Ok(Self { has_versions: listing.is_some(), listing, ..self }.or_listed_by_manifest())
+        Ok(Self { has_versions: listing.is_some(), listing: listing.map(Arc::new), ..self }.or_listed_by_manifest())
     }
 
     /// The same, for a remote folder whose listing takes one request.
     pub async fn list_if_small(self) -> Result<Self> {
         let Place::Remote(place) = self.place() else { return Ok(self) };
-        let listing = place.list_if_small().await?.map(entries);
+        let listing = place.list_if_small().await?.map(entries).map(Arc::new);
         Ok(Self { has_versions: listing.is_some(), listing, ..self })
     }
 
@@ -106,8 +107,9 @@ impl Folder {
     pub async fn list_only(self, name: &str) -> Result<Self> {
         let Place::Remote(place) = self.place() else { return Ok(self) };
         let (file, manifest) = tokio::try_join!(place.look_up(name), place.look_up(MANIFEST))?;
-        let listing =
-            file.zip(manifest).map(|(file, manifest)| entries(file).into_iter().chain(entries(manifest)).collect());
+        let listing = file
+            .zip(manifest)
+            .map(|(file, manifest)| Arc::new(entries(file).into_iter().chain(entries(manifest)).collect()));
         Ok(Self { has_versions: listing.is_some(), listing, ..self })
     }
 
@@ -123,7 +125,7 @@ impl Folder {
 
     fn or_listed_by_manifest(mut self) -> Self {
         let names = |manifest: &Manifest| manifest.names(&self.prefix).map(|name| (name.into(), None)).collect();
-        self.listing = self.listing.take().or_else(|| self.publication.manifest.as_deref().map(names));
+        self.listing = self.listing.take().or_else(|| self.publication.manifest.as_deref().map(names).map(Arc::new));
         self
     }
 
@@ -144,7 +146,27 @@ impl Folder {
     }
 
     pub fn names(&self) -> Vec<&str> {
-        self.listing.iter().flatten().map(|(name, _)| name.as_str()).collect()
+        self.listing.iter().flat_map(|entries| entries.keys()).map(String::as_str).collect()
+    }
+
+    /// The size of the file `name`, if that takes no request.
+    pub fn size_of(&self, name: &str) -> Option<u64> {
+        if let Place::Local(path) = self.place() {
+            return path.join(name).metadata().ok().map(|meta| meta.len());
+        }
+        let listed = self.listing.as_ref()?.get(name)?.as_ref().map(|info| info.size);
+        listed.or_else(|| Some(self.publication.manifest.as_ref()?.files.get(&[&self.prefix, name].concat())?.size))
+    }
+
+    /// Whether `name` is a link to a folder that the way to it leads through, so that a walk would never end.
+    pub fn leads_back(&self, name: &str) -> bool {
+        let (Place::Local(here), Some(name)) = (self.place(), name.strip_suffix('/')) else { return false };
+        let Some(target) =
+            Some(here.join(name)).filter(|path| path.is_symlink()).and_then(|path| path.canonicalize().ok())
+        else {
+            return false;
+        };
+        here.ancestors().filter_map(|above| above.canonicalize().ok()).any(|above| above.starts_with(&target))
     }
 
     /// The current version of the file `name`.

@@ -14,6 +14,7 @@ mod exchange;
 mod export;
 mod files;
 mod folder;
+mod headers;
 pub(crate) mod layout;
 mod ledger;
 mod mapped;
@@ -34,7 +35,7 @@ mod signature;
 mod source;
 mod stream;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -65,15 +66,12 @@ pub(crate) use self::shard::header_of;
 use self::signature::Roots;
 pub use self::signature::{Distrust, Signature};
 pub(crate) use self::source::Place;
-use self::source::Selection;
 pub use self::source::Source;
 pub use self::stream::TensorStream;
 use crate::context::Context;
-use crate::formats::{Header, Stored};
+use crate::formats::Stored;
 use crate::runtime::{Task, all, locked};
-use crate::transfer::{
-    HEADERS_AT_ONCE, ModelFile, crowd, fetch_crowd, forget_header, read_header, reread_document, reread_header,
-};
+use crate::transfer::ModelFile;
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 /// Which of a model's files matter.
@@ -114,7 +112,7 @@ impl Model {
 
     /// All its files, but no tensors.
     async fn without_headers(context: Arc<Context>, source: Source) -> Result<Self> {
-        Self::pin(context, source, Need::Everything, false).await
+        Self::pin(context, source.for_files(FileChoice::default()), Need::Everything, false).await
     }
 
     async fn pin(context: Arc<Context>, source: Source, need: Need, reads_headers: bool) -> Result<Self> {
@@ -130,9 +128,9 @@ impl Model {
         let footprint = files.iter().filter(|file| file.info().is_some()).map(|file| file.size).sum();
         files.iter().for_each(|file| file.footprint.store(footprint, Relaxed));
         let to_read = if reads_headers { &pins[..] } else { &[] };
-        let (shards, by_name) = match read_shards(&context, to_read, roots.as_ref(), &selection).await {
+        let (shards, by_name) = match headers::read_shards(&context, to_read, roots.as_ref(), &selection).await {
             Ok(read) => read,
-            Err(error) => return Err(explain(&pins, error).await),
+            Err(error) => return Err(explain(&context, &pins, error).await),
         };
         for pin in &pins {
             pin.remember(false).await?;
@@ -204,7 +202,9 @@ impl Model {
         let model = self.clone();
         self.0.context.spawn(async move {
             match work.await {
-                Err(error) if error.kind() == ErrorKind::Corrupt => Err(explain(&model.0.pins, error).await),
+                Err(error) if error.kind() == ErrorKind::Corrupt => {
+                    Err(explain(&model.0.context, &model.0.pins, error).await)
+                }
                 other => other,
             }
         })
@@ -252,118 +252,6 @@ impl Model {
 }
 
 /// The sources of a list are most likely in one folder, so the first speaks for all.
-async fn explain(pins: &[Pinned], error: Error) -> Error {
-    pins[0].files.publication.explain(&pins[0].files.shards[0].context, &pins[0].files.folder, error).await
-}
-
-async fn read_shards(
-    context: &Context,
-    pins: &[Pinned],
-    roots: Option<&Roots>,
-    selection: &Selection,
-) -> Result<(Vec<Shard>, HashMap<String, Pick>)> {
-    let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.shards.iter().map(|file| (&pin.files, file))).collect();
-    let crowd = if selection.is_wanted_whole {
-        crowd(&Vec::from_iter(files.iter().map(|(_, file)| Arc::clone(file))))
-    } else {
-        Vec::new()
-    };
-    // So that the cache knows whose they are, if this run ends early.
-    for pin in pins.iter().filter(|_| !crowd.is_empty()) {
-        pin.remember(false).await?;
-    }
-    fetch_crowd(&crowd).await?;
-    for (_, file) in files.iter().filter(|_| selection.is_wanted_whole) {
-        file.verifier.expect_whole();
-    }
-    let is_raw = selection.is_raw;
-    let header = async |file: Arc<ModelFile>| match is_raw {
-        true => Ok(Arc::new(Header::raw(file.size))),
-        false => context.spawn(read_header(file))?.await,
-    };
-    let headers = all(files.iter().map(|(_, file)| header(Arc::clone(file))).collect(), HEADERS_AT_ONCE).await?;
-    let mut shards = Vec::new();
-    for ((files, file), header) in files.into_iter().zip(headers) {
-        if let Some(what) = &header.warning {
-            context.warn(&file.label, format!("`{}` {what}", file.label));
-        }
-        if files.publication.manifest.is_some() && file.sums().is_none() && !is_raw {
-            let message =
-                format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
-            context.warn(&format!("unlisted in {}", files.folder), message);
-        }
-        let shard = shards.push_mut(Shard::new(file.clone(), header, files.component(&file.name)));
-        roots.iter().try_for_each(|roots| roots.demand(shard))?;
-    }
-    let by_name = check_splits(&shards).and_then(|()| name_tensors(&shards, pins));
-    // A header or an index may have been damaged on the way, and must not fail the next run too.
-    if by_name.is_err() {
-        all(shards.iter().map(|shard| reread_header(&shard.file)).collect(), HEADERS_AT_ONCE).await?;
-        all(pins.iter().flat_map(|pin| &pin.files.indexes).map(reread_document).collect(), 16).await?;
-    }
-    for file in pins.iter().filter(|_| by_name.is_err()).flat_map(|pin| pin.files.needed(Need::Weights)) {
-        if file.fetches.load(Relaxed) > 0 {
-            file.discard();
-        } else if !context.options.offline && !file.is_on_disk() {
-            forget_header(&file);
-        }
-    }
-    Ok((shards, by_name?))
-}
-
-/// The parts of a split GGUF file say how many they are, whatever they have been renamed to.
-fn check_splits(shards: &[Shard]) -> Result<()> {
-    let mut splits = BTreeMap::<_, Vec<_>>::new();
-    for shard in shards {
-        let [count, at, tensors] = ["split.count", "split.no", "split.tensors.count"]
-            .map(|key| shard.header.metadata.get(key).and_then(Value::as_u64));
-        if let (Some(count @ 2..), Some(at)) = (count, at) {
-            splits.entry((&shard.prefix, count)).or_default().push((at, tensors, shard));
-        }
-    }
-    for ((_, count), parts) in splits {
-        let (label, held) =
-            (&parts[0].2.file.label, parts.iter().map(|part| part.2.header.tensors.len() as u64).sum::<u64>());
-        if let Some(absent) = (0..count).find(|number| parts.iter().all(|(at, ..)| at != number)) {
-            let message = format!("`{label}` is one of {count} parts, and part {} was not found", absent + 1);
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                message,
-                "keep all parts together, named like m-00001-of-00003.gguf",
-            ));
-        }
-        if parts.iter().any(|(_, tensors, _)| tensors.is_some_and(|tensors| tensors != held)) {
-            let message = format!("`{label}` and its other parts disagree on how many tensors they have");
-            return Err(Error::new(
-                ErrorKind::InvalidFormat,
-                message,
-                "they are of different versions; upload them again",
-            ));
-        }
-    }
-    Ok(())
-}
-
-/// Checks that the shards belong together, and with their index.
-fn name_tensors(shards: &[Shard], pins: &[Pinned]) -> Result<HashMap<String, Pick>> {
-    let mut by_name = HashMap::new();
-    for (shard, Shard { file, .. }) in shards.iter().enumerate() {
-        for (tensor, info) in shards[shard].infos().enumerate() {
-            if let Some(first) = by_name.insert(info.name.clone(), Pick { shard, tensor }) {
-                let (name, first) = (&info.name, &shards[first.shard].file.label);
-                let message = format!("tensor `{name}` is in both `{first}` and `{}`", file.label);
-                let hint = "these files are not one model; name the file or the index that you want";
-                return Err(Error::new(ErrorKind::InvalidFormat, message, hint));
-            }
-        }
-    }
-    for (files, (file, index)) in pins.iter().flat_map(|pin| pin.indexes().map(|index| (&pin.files, index))) {
-        let is_present = |name: &str| by_name.contains_key(&[files.component(&file.name), name].concat());
-        if let Some((name, shard)) = index.weight_map.iter().find(|(name, _)| !is_present(name)) {
-            let message = format!("`{}` puts tensor `{name}` in `{shard}`, which does not have it", file.label);
-            let hint = "the index and the shards are of different versions; finish the upload, or upload them again";
-            return Err(Error::new(ErrorKind::InvalidFormat, message, hint));
-        }
-    }
-    Ok(by_name)
+async fn explain(context: &Arc<Context>, pins: &[Pinned], error: Error) -> Error {
+    pins[0].files.publication.explain(context, &pins[0].files.folder, error).await
 }

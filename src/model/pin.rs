@@ -84,10 +84,15 @@ impl Pinned {
             .map(Some)
     }
 
-    /// The shards of the last version of the same source that was confirmed.
-    pub fn last_confirmed_shards(&self) -> Vec<Arc<ModelFile>> {
-        let version = self.records.as_ref().and_then(|(records, _)| records.all().find(|version| version.confirmed));
-        version.map(|version| version.files.shards).unwrap_or_default()
+    /// The [parts](Files::parts) of the last version of the same source that was confirmed.
+    pub fn last_confirmed_parts(&self) -> Vec<Arc<ModelFile>> {
+        // Another choice of files has other parts, though nothing has been uploaded.
+        let is_alike = |version: &Recalled| {
+            !(version.files.is_plain || self.files.is_plain) || version.files.choice == self.files.choice
+        };
+        let version =
+            self.records.as_ref().and_then(|(records, _)| records.all().find(|it| it.confirmed && is_alike(it)));
+        version.map(|version| version.files.parts()).unwrap_or_default()
     }
 
     async fn new(

@@ -1,5 +1,6 @@
 //! A model onto local disk, as a folder.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,12 +11,13 @@ use super::files::Files;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::Place;
-use super::{FileChoice, Model, Need, Pattern, Source, export, settle};
+use super::{FileChoice, Model, Need, Pattern, Source, export, header_of, layout, settle};
 use crate::context::Context;
+use crate::formats::refuse_pointer;
 use crate::manifest::MANIFEST;
-use crate::runtime::blocking;
+use crate::runtime::{all, blocking};
 use crate::transfer::{self, Goal, ModelFile, Plan, Recheck, Trail};
-use crate::{DirectIo, Error, Result};
+use crate::{DirectIo, Error, ErrorKind, Result};
 
 /// How to prefetch. Start from the default, and set fields.
 #[derive(Clone, Debug)]
@@ -72,6 +74,7 @@ pub struct HeldFolder {
     /// Both by their paths below the folder.
     shards: Vec<String>,
     indexes: Vec<String>,
+    first_part: Option<String>,
     left_out: Vec<String>,
     hold: Option<Arc<Hold>>,
     is_stale: bool,
@@ -93,7 +96,7 @@ impl HeldFolder {
 
     /// The first of its weight files, for tools that take a file. The folder itself if it has none.
     pub fn first_weights(&self) -> PathBuf {
-        self.shards.first().map_or(self.path.clone(), |name| self.path.join(name))
+        self.first_part.as_ref().map_or(self.path.clone(), |name| self.path.join(name))
     }
 
     /// The weight files that were chosen, and their indexes, by their paths below the folder.
@@ -125,7 +128,13 @@ impl Model {
         let mut files = pin.files.needed(Need::Everything);
         let version = version_key(&files);
         let verify = options.verify && options.verified.as_ref() != Some(&version);
-        let is_shard = |file: &Arc<ModelFile>| self.0.shards.iter().any(|shard| Arc::ptr_eq(&shard.file, file));
+        let shard_names: HashSet<_> = self.0.shards.iter().map(|shard| &shard.file.name).collect();
+        let is_shard = |file: &Arc<ModelFile>| shard_names.contains(&file.name);
+        let mut left_out = pin.files.left_out.clone();
+        if context.options.trusted_roots.is_some() {
+            let is_unsigned = |file: &mut Arc<ModelFile>| layout::holds_weights(&file.name) && !is_shard(file);
+            left_out.extend(files.extract_if(.., is_unsigned).map(|file| file.name.clone()));
+        }
         let spares_memory = options.is_for_later && options.to.is_none() && context.options.direct_io != DirectIo::Off;
         let (trail, mut fetched) = (spares_memory.then(Arc::<Trail>::default), false);
         if !options.include.is_empty() {
@@ -135,13 +144,18 @@ impl Model {
                 self.plan_included(&options.include)?.into_iter().map(|plan| plan.leaving(trail.as_ref())).collect();
             let recheck = if verify { Recheck::Unseen } else { Recheck::Unsealed };
             fetched = transfer::run(context, plans, Goal::Cache(recheck)).await?.fetched;
-            let left_out: Vec<_> = files.extract_if(.., |file| is_shard(file) && !file.is_on_disk()).collect();
-            if !left_out.is_empty() {
-                let names = crate::error::some_of(left_out.iter().map(|file| &file.name));
+            let is_unwanted = |file: &mut Arc<ModelFile>| {
+                let is_extra = layout::holds_weights(&file.name) && !file.name.contains('/');
+                (is_shard(file) || is_extra) && !file.is_on_disk()
+            };
+            let partial: Vec<_> = files.extract_if(.., is_unwanted).map(|file| file.name.clone()).collect();
+            if !partial.is_empty() {
+                let names = crate::error::some_of(&partial);
                 let message =
                     format!("the chosen tensors are cached, but the folder lacks {names}, of which the rest is not");
                 context.warn(&format!("included {}", pin.files.folder), message);
             }
+            left_out.extend(partial);
         }
         let is_counted = |file: &Arc<ModelFile>| !options.include.is_empty() && is_shard(file);
         let plan = |file| if is_counted(file) { Plan::whole(file).quietly() } else { Plan::whole(file) };
@@ -155,6 +169,10 @@ impl Model {
         fetched |= self.prove(due.collect(), is_audited).await?;
         if is_audited {
             check_local_companions(context, &pin.files).await?;
+        }
+        let is_in_place = matches!(pin.files.folder, Place::Local(_)) && options.to.is_none();
+        if !is_in_place || pin.files.is_plain {
+            all(files.iter().filter(|file| !is_shard(file)).map(check_whole).collect(), 16).await?;
         }
         self.confirm(fetched).await?;
         context.meters.calls.add_bytes(files.iter().map(|file| file.size).sum());
@@ -173,8 +191,11 @@ impl Model {
         context.settle().await;
         let names = |files: &[Arc<ModelFile>]| files.iter().map(|file| file.name.clone()).collect();
         let (shards, indexes, hold) = (names(&pin.files.shards), names(&pin.files.indexes), pin.hold.clone());
-        let left_out = Vec::new();
-        Ok(HeldFolder { path, shards, indexes, left_out, hold, is_stale: pin.recalled, version })
+        left_out.retain(|_| !is_in_place);
+        left_out.sort();
+        let first_part =
+            pin.files.parts().iter().map(|file| file.name.clone()).min_by_key(|name| !layout::holds_weights(name));
+        Ok(HeldFolder { path, shards, indexes, first_part, left_out, hold, is_stale: pin.recalled, version })
     }
 
     fn plan_included(&self, patterns: &[Pattern]) -> Result<Vec<Plan>> {
@@ -190,6 +211,24 @@ impl Model {
             plans.extend(plan);
         }
         if plans.is_empty() { Err(Pattern::unmatched(patterns)) } else { Ok(plans) }
+    }
+}
+
+/// Fails if `file`, which is on disk and is not among the shards, is named like weights and provably lacks them.
+async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
+    const POINTER_SIZES: std::ops::Range<u64> = 100..300;
+    // Any file this short seems to have lost the rest of a header.
+    const SHORTEST_HEADER: u64 = 16;
+    if POINTER_SIZES.contains(&file.size) && file.check_not_rejected().is_ok() {
+        match refuse_pointer(&transfer::read_range(file, 0..file.size).await?.0, &file.label) {
+            Err(error) if layout::holds_weights(&file.name) => return Err(error),
+            Err(error) => file.context.warn(&file.label, error.to_string()),
+            Ok(()) => {}
+        }
+    }
+    match if file.size < SHORTEST_HEADER { Ok(None) } else { header_of(file).await } {
+        Err(error) if error.kind() == ErrorKind::Corrupt => Err(error),
+        _ => Ok(()),
     }
 }
 

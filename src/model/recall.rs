@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use mega_remote::OutageAlarm;
 
-use super::Need;
 use super::files::Files;
 use super::record::{Recalled, Records};
 use super::resolve::{Resolved, Resolver};
 use super::source::Place;
+use super::{Need, layout};
 use crate::context::Context;
 use crate::runtime::{blocking, locked};
 use crate::transfer::{ModelFile, offline};
@@ -64,7 +64,7 @@ pub(super) async fn resolve_or_recall(resolver: &Resolver<'_>, records: &Records
             fall_back(&error).ok_or(error)
         }
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            records.withdraw();
+            records.withdraw(need, layout::is_nothing_there(&error));
             Err(error)
         }
         other => other.map(Found::InStore),
@@ -102,8 +102,13 @@ pub(super) fn recall(context: &Context, place: &Place, records: &Records, need: 
             "unset MEGA_OFFLINE, or leave out --no-stale and MEGA_NO_STALE",
         ));
     }
-    let Some(latest) = records.all().next() else {
+    let Some(latest) = records.serving(need).next() else {
         context.cache.check_readable()?;
+        if records.all().next().is_some() {
+            let hint =
+                "it was cached with other --all, --files or --exclude-files; give the same, or unset MEGA_OFFLINE";
+            return Err(offline([place.to_string()]).with_hint(hint));
+        }
         return Err(offline([place.to_string()]));
     };
     if latest.withdrawn {

@@ -34,6 +34,14 @@ struct Record {
     /// Whether the store has said since that it has no such model.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     withdrawn: bool,
+    /// Whether it has no shards, and the companions are the model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    plain: bool,
+    /// The choice of files, unless that was the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    choice: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    left_out: Vec<String>,
 }
 
 /// The records of one source.
@@ -42,6 +50,8 @@ pub(super) struct Records {
     context: Arc<Context>,
     source: Remote,
     variant: Option<String>,
+    /// The name of the choice of files that is wanted. All choices share one key, so that a load finds its weights.
+    choice: Option<String>,
     key: Key,
 }
 
@@ -71,12 +81,12 @@ impl Records {
         let named = variant.as_ref().map(|name| format!("variant {name}"));
         let raw = selection.is_raw.then(|| "raw".into());
         let key = Key::of(source.identity().into_iter().chain(named).chain(alone).chain(neighbours).chain(raw));
-        Self { variant, ..Self::at(context, source, &key) }
+        Self { variant, choice: selection.choice.name(), ..Self::at(context, source, &key) }
     }
 
     /// The records under `key`, if they are of `source`.
     pub fn at(context: &Arc<Context>, source: &Remote, key: &Key) -> Self {
-        Self { context: context.clone(), source: source.clone(), variant: None, key: key.clone() }
+        Self { context: context.clone(), source: source.clone(), variant: None, choice: None, key: key.clone() }
     }
 
     /// The URL that the record `id` names.
@@ -96,8 +106,9 @@ impl Records {
     /// What eviction and `mega cache` need to know of `files`.
     pub fn card(&self, files: &Files, confirmed: bool) -> Card {
         let weights = files.needed(Need::Weights);
-        let others = files.companions.iter().flatten().chain(files.publication.cached_file());
-        let all = weights.iter().map(|file| (file, true)).chain(others.map(|file| (file, false)));
+        let companions = files.companions.iter().flatten().map(|file| (file, files.is_plain));
+        let manifest = files.publication.cached_file().map(|file| (file, false));
+        let all = weights.iter().map(|file| (file, true)).chain(companions).chain(manifest);
         let describe = |(file, is_needed): (&Arc<ModelFile>, _)| CardFile {
             name: file.name.clone(),
             size: file.size,
@@ -123,11 +134,8 @@ impl Records {
 
     fn version(files: &Files) -> Key {
         let key = version_key(&files.needed(Need::Everything));
-        files
-            .publication
-            .manifest
-            .iter()
-            .fold(key, |key, manifest| Key::of([key.to_string(), manifest.checksum.to_string()]))
+        let manifest = files.publication.manifest.iter().map(|manifest| manifest.checksum.to_string());
+        manifest.chain(files.choice.clone()).fold(key, |key, more| Key::of([key.to_string(), more]))
     }
 
     pub fn is_confirmed(&self, files: &Files) -> bool {
@@ -149,19 +157,27 @@ impl Records {
             confirmed,
             manifest: files.publication.remember(&self.context, durable)?,
             withdrawn: false,
+            plain: files.is_plain,
+            choice: files.choice.clone(),
+            left_out: files.left_out.clone(),
         };
         let bytes = serde_json::to_vec_pretty(&record).expect("a record is plain data");
         Ok(self.context.cache.put_record(&self.key, &Self::version(files), &bytes, durable)?)
     }
 
-    /// Marks all versions as deleted from the store. One that turns up there again is [put](Self::put) afresh.
-    pub fn withdraw(&self) {
+    /// Marks the versions as deleted from the store, after a look for `need` has failed. `is_gone` says that the
+    /// store has no file there at all. A version that turns up again is [put](Self::put) afresh.
+    pub fn withdraw(&self, need: Need, is_gone: bool) {
         // The oldest first, so that they keep their order.
         for bytes in self.context.cache.records(&self.key).into_iter().rev() {
             let (Ok(record), Some(version)) = (serde_json::from_slice::<Record>(&bytes), self.decode(&bytes)) else {
                 continue;
             };
-            if version.withdrawn {
+            // A load finds nothing in a plain folder, nor a pattern that matches no file, though all is still there.
+            let is_other_choice = self.choice.is_some() && self.choice != version.files.choice;
+            let is_out_of_sight =
+                version.files.is_plain && (need != Need::Everything || self.choice != version.files.choice);
+            if version.withdrawn || (is_other_choice || is_out_of_sight) && !is_gone {
                 continue;
             }
             let bytes =
@@ -185,7 +201,12 @@ impl Records {
 
     /// The most recent version that can be loaded with no word from the store.
     pub fn newest_whole(&self, need: Need) -> Option<Recalled> {
-        self.all().find(|version| version.confirmed && !version.withdrawn && version.files.are_on_disk(need))
+        self.serving(need).find(|version| version.confirmed && !version.withdrawn && version.files.are_on_disk(need))
+    }
+
+    /// The same as [`Records::all`], without those that lack wanted files by another choice.
+    pub fn serving(&self, need: Need) -> impl Iterator<Item = Recalled> {
+        self.all().filter(move |version| need == Need::Weights || version.files.is_chosen_by(self.choice.as_deref()))
     }
 
     fn decode(&self, bytes: &[u8]) -> Option<Recalled> {
@@ -201,6 +222,10 @@ impl Records {
             beside: record.beside,
             is_pipeline: record.pipeline.is_some(),
             indexes: each(record.pipeline.unwrap_or_else(|| record.index.into_iter().collect()))?,
+            is_plain: record.plain,
+            choice: record.choice,
+            left_out: record.left_out,
+            folders: Vec::new(),
             looks: Vec::new(),
             head_start: Vec::new(),
             since_last_part: None,

@@ -1,8 +1,9 @@
 //! From a place to the files of one version of one model.
 
+mod companions;
+mod plain;
 mod rivals;
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,11 +21,6 @@ use crate::runtime::all;
 use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, read_document, read_header, reread_document};
 use crate::{Error, ErrorKind, Result, os};
 
-/// A larger file is not a config or a tokenizer, whatever its name.
-const LARGEST_COMPANION: u64 = 64 << 20;
-/// With more candidates than this, the folder holds more than a model.
-const MOST_COMPANIONS: usize = 200;
-const MOST_COMPANION_FOLDERS: usize = 16;
 /// Shards are looked for in batches, so that an index of absent ones does not cost a request for each.
 const SHARDS_AT_A_TIME: usize = 1024;
 const UNFINISHED_PIPELINE: &str = "finish the upload or the copy, or name one component's folder";
@@ -107,7 +103,10 @@ impl Resolver<'_> {
         let (folder, name) = split.ok_or_else(is_folder)?;
         let folder = Folder::unlisted(self.context, folder).list_only(name).await?.published(self.selection).await?;
         let shards = vec![folder.file(name).await?];
-        Ok((Files { shards, companions: Some(Vec::new()), beside: true, ..nothing(&folder) }, Vec::new()))
+        Ok((
+            Files { shards, companions: Some(Vec::new()), folders: Vec::new(), beside: true, ..nothing(&folder) },
+            Vec::new(),
+        ))
     }
 
     fn variant(&self) -> Option<&str> {
@@ -131,7 +130,7 @@ impl Resolver<'_> {
     }
 
     async fn named_in(self, folder: &Folder, name: &str) -> Result<Resolved> {
-        let (files, indexes) = if name == PIPELINE_INDEX {
+        let (mut files, indexes) = if name == PIPELINE_INDEX {
             let no_weights =
                 || Error::new(ErrorKind::NotFound, format!("no component of `{folder}` has weights"), "check the path");
             self.pipeline(folder, Some(folder.file(name).await?)).await?.ok_or_else(no_weights)?
@@ -140,12 +139,18 @@ impl Resolver<'_> {
         } else {
             let names = if self.selection.is_in_list { vec![name.into()] } else { layout::parts(name) };
             let shards = if names.len() == 1 { vec![folder.file(name).await?] } else { shards(folder, &names).await? };
-            if self.selection.has_neighbours {
-                (self.gather(folder, None, shards).await?, Vec::new())
-            } else {
-                (Files { shards, companions: Some(Vec::new()), ..nothing(folder) }, Vec::new())
+            let is_load = !self.selection.is_for_files && self.need != Need::Companions;
+            if let Some(format) = layout::foreign_format(name).filter(|_| is_load) {
+                return Err(plain::cannot_load(&format!("`{}`", shards[0].label), format));
             }
+            (Files { shards, ..nothing(folder) }, Vec::new())
         };
+        if layout::is_index(name) || self.selection.has_neighbours {
+            self.add_companions(&mut files, Some(name)).await?;
+        } else {
+            (files.companions, files.folders) = (Some(Vec::new()), Vec::new());
+        }
+        let indexes = if files.is_plain { Vec::new() } else { indexes };
         Ok((Files { beside: true, ..files }, indexes))
     }
 
@@ -155,30 +160,43 @@ impl Resolver<'_> {
 
     /// Chooses among the folder's listing, or else among the files that were `guessed`.
     async fn among(self, folder: &Folder, guessed: Guessed) -> Result<Resolved> {
-        let has_index = names(folder, &guessed).contains(&PIPELINE_INDEX);
-        let own = choose(folder, &guessed, self.variant());
-        if has_index || choose(folder, &guessed, None).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-            let index = if has_index { Some(file(folder, &guessed, PIPELINE_INDEX).await?) } else { None };
-            if let Some(resolved) = self.pipeline(folder, index).await? {
-                return Ok(resolved);
-            }
+        let weights = match self.as_pipeline(folder, &guessed).await.transpose() {
+            Some(pipeline) => pipeline,
+            None => match choose(folder, &guessed, self.variant()) {
+                Ok(choice) => self.as_one_model(folder, choice, &guessed).await,
+                Err(refusal) => return self.as_plain_files(folder, refusal).await,
+            },
+        };
+        let (mut files, indexes) = match weights {
+            Err(error) if self.overrides(&error) => return self.as_plain_files(folder, error).await,
+            other => other?,
+        };
+        self.add_companions(&mut files, None).await?;
+        if files.needed(Need::Everything).is_empty() {
+            return self.as_plain_files(folder, Error::argument("no file is chosen", "check the patterns")).await;
         }
-        // A tokenizer may be published by itself.
-        if self.need == Need::Companions && own.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-            let files = self.gather(folder, None, Vec::new()).await?;
-            if !files.needed(self.need).is_empty() {
-                return Ok((files, Vec::new()));
-            }
+        let indexes = if files.is_plain { Vec::new() } else { indexes };
+        Ok((files, indexes))
+    }
+
+    /// `None` if `folder` is no pipeline.
+    async fn as_pipeline(self, folder: &Folder, guessed: &[Arc<ModelFile>]) -> Result<Option<Resolved>> {
+        if names(folder, guessed).contains(&PIPELINE_INDEX) {
+            self.pipeline(folder, Some(file(folder, guessed, PIPELINE_INDEX).await?)).await
+        } else if choose(folder, guessed, None).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            self.pipeline(folder, None).await
+        } else {
+            Ok(None)
         }
-        match own? {
-            Choice::Subfolder(name) => {
-                let inner = folder.below(&name).list().await?;
-                let mut resolved = (self.gather(folder, None, Vec::new()).await?, Vec::new());
-                join(&mut resolved, self.take_unrivalled(&inner, choose(&inner, &[], None)?, &[], None).await?);
-                Ok(resolved)
-            }
-            choice => self.take_unrivalled(folder, choice, &guessed, self.variant()).await,
-        }
+    }
+
+    async fn as_one_model(self, folder: &Folder, choice: Choice, guessed: &[Arc<ModelFile>]) -> Result<Resolved> {
+        let Choice::Subfolder(name) = choice else {
+            return self.take_unrivalled(folder, choice, guessed, self.variant()).await;
+        };
+        let (inner, mut resolved) = (folder.below(&name).list().await?, (nothing(folder), Vec::new()));
+        join(&mut resolved, self.take_unrivalled(&inner, choose(&inner, &[], None)?, &[], None).await?);
+        Ok(resolved)
     }
 
     /// The files of `choice`, which was made for `variant`.
@@ -207,20 +225,22 @@ impl Resolver<'_> {
                 let reading = is_far.then(|| self.context.process.spawn(async { _ = headers.await }));
                 let index = read_document(&file, parse_index).await?;
                 if early.len() == likely.len() && index.shards == likely {
-                    let files = self.gather(folder, Some(file), early).await?;
+                    let files = Files { indexes: vec![file], shards: early, ..nothing(folder) };
                     return Ok((
                         Files { head_start: reading.into_iter().collect(), since_last_part: asked, ..files },
                         vec![index],
                     ));
                 }
-                let shards = shards(folder, &index.shards).await;
-                if shards.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-                    reread_document(&file).await?;
+                match shards(folder, &index.shards).await {
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        reread_document(&file).await?;
+                        Err(stale_index(folder, &name, &index).unwrap_or(error))
+                    }
+                    shards => Ok((Files { indexes: vec![file], shards: shards?, ..nothing(folder) }, vec![index])),
                 }
-                Ok((self.gather(folder, Some(file), shards?).await?, vec![index]))
             }
             Choice::Files { names, passed_over } => {
-                if !passed_over.is_empty() {
+                if !passed_over.is_empty() && !self.selection.is_for_files && self.need != Need::Companions {
                     let message =
                         format!("loading {} from `{folder}`, and not {}", some_of(&names), some_of(passed_over));
                     self.context.warn(&folder.to_string(), message);
@@ -229,7 +249,7 @@ impl Resolver<'_> {
                     Some(shards) => shards,
                     None => shards(folder, &names).await?,
                 };
-                let mut files = self.gather(folder, None, shards).await?;
+                let mut files = Files { shards, ..nothing(folder) };
                 files.looks[0].choice = Some((variant.map(Into::into), names));
                 Ok((files, Vec::new()))
             }
@@ -282,11 +302,7 @@ impl Resolver<'_> {
         {
             return Err(others.iter().fold((*first).clone(), |all, other| all.and(&format!("; {other}"))));
         }
-        let mut own = Files { is_pipeline: true, ..self.gather(folder, None, Vec::new()).await? };
-        if let Some((companions, index)) = own.companions.as_mut().zip(index).filter(|_| !folder.is_listed()) {
-            companions.push(index);
-        }
-        let mut resolved = (own, Vec::new());
+        let mut resolved = (Files { is_pipeline: true, ..nothing(folder) }, Vec::new());
         components.into_iter().for_each(|(component, _)| join(&mut resolved, component));
         Ok(Some(resolved))
     }
@@ -304,40 +320,15 @@ impl Resolver<'_> {
                 Err(error) => return Err(error),
             }
         }
-        if layout::must_have_weights(prefix) {
+        let has_other_format = self.selection.is_for_files && folder.names().into_iter().any(layout::holds_weights);
+        if layout::must_have_weights(prefix) && !has_other_format {
             let message = format!("the component `{folder}` has no weights{}", folder.whereabouts());
-            return Err(Error::new(ErrorKind::NotFound, message, UNFINISHED_PIPELINE));
+            return Err(plain::with_foreign_formats(
+                &folder,
+                Error::new(ErrorKind::NotFound, message, UNFINISHED_PIPELINE),
+            ));
         }
-        Ok(((self.gather(&folder, None, Vec::new()).await?, Vec::new()), None))
-    }
-
-    /// Adds the companions, if they are needed or cost nothing to find.
-    async fn gather(
-        self,
-        folder: &Folder,
-        index: Option<Arc<ModelFile>>,
-        shards: Vec<Arc<ModelFile>>,
-    ) -> Result<Files> {
-        let mut files = Files { indexes: index.into_iter().collect(), shards, ..nothing(folder) };
-        let mut inner = folder.names();
-        inner.retain(|name| name.ends_with('/') && layout::holds_companions(name) && !files.shards.is_empty());
-        let is_free = folder.has_versions() && matches!(folder.root, Place::Remote(_)) && inner.is_empty();
-        if is_free || self.need != Need::Weights {
-            let mut found = companions(folder, self.need).await?;
-            let inner = inner.iter().take(MOST_COMPANION_FOLDERS).map(|name| folder.below(name).list());
-            for inner in all(inner.collect(), 16).await? {
-                found.extend(companions(&inner, self.need).await?);
-                // Such a module's few weights are not among the model's tensors, but its folder is broken without them.
-                if let Ok(Choice::Files { names, .. }) = choose(&inner, &[], None) {
-                    found.extend(self::shards(&inner, &names).await?);
-                }
-                files.looks.extend(nothing(&inner).looks);
-            }
-            let weights: HashSet<_> = files.shards.iter().chain(&files.indexes).map(|file| &file.name).collect();
-            found.retain(|file| !weights.contains(&file.name));
-            files.companions = Some(found);
-        }
-        Ok(files)
+        Ok(((nothing(&folder), Vec::new()), None))
     }
 }
 
@@ -350,7 +341,6 @@ async fn explained(folder: &Folder, work: impl Future<Output = Result<Resolved>>
 
 /// A look at `folder` that has taken no files yet.
 fn nothing(folder: &Folder) -> Files {
-    let (listed, prefix) = (folder.has_versions(), folder.prefix.clone());
     Files {
         folder: folder.root.clone(),
         beside: false,
@@ -359,7 +349,11 @@ fn nothing(folder: &Folder) -> Files {
         indexes: Vec::new(),
         shards: Vec::new(),
         companions: None,
-        looks: vec![Look { prefix, listed, choice: None }],
+        is_plain: false,
+        choice: None,
+        left_out: Vec::new(),
+        looks: vec![Look::at(folder)],
+        folders: vec![folder.clone()],
         head_start: Vec::new(),
         since_last_part: None,
     }
@@ -371,7 +365,7 @@ fn join((files, indexes): &mut Resolved, (inner, more): Resolved) {
     files.shards.extend(inner.shards);
     files.looks.extend(inner.looks);
     files.head_start.extend(inner.head_start);
-    files.companions = files.companions.take().zip(inner.companions).map(|(ours, theirs)| [ours, theirs].concat());
+    files.folders.extend(inner.folders);
     indexes.extend(more);
 }
 
@@ -439,23 +433,26 @@ async fn shards(folder: &Folder, names: &[String]) -> Result<Vec<Arc<ModelFile>>
     }
     let absent: Vec<_> =
         names.iter().zip(&answers).filter(|(_, answer)| is_absent(answer)).map(|(name, _)| name).collect();
-    if absent.is_empty() {
-        return answers.into_iter().collect();
-    }
-    let shards = if absent.len() == 1 { "the shard" } else { "the shards" };
-    let message = format!("`{folder}` lacks {shards} {}{}", some_of(absent), folder.whereabouts());
-    Err(Error::new(ErrorKind::NotFound, message, "finish the upload or the copy, then run again"))
+    if absent.is_empty() { answers.into_iter().collect() } else { Err(lacks_shards(folder, &absent)) }
 }
 
-async fn companions(folder: &Folder, need: Need) -> Result<Vec<Arc<ModelFile>>> {
-    let mut names = if folder.is_listed() { folder.names() } else { layout::USUAL_COMPANIONS.into() };
-    // One that was published and is gone is an error, where it is wanted.
-    let manifest = folder.publication.manifest.iter().filter(|_| need != Need::Weights && folder.has_versions());
-    names.extend(manifest.flat_map(|manifest| manifest.names(&folder.prefix)).filter(|name| !folder.may_have(name)));
-    names.retain(|name| layout::is_companion(name));
-    if names.len() > MOST_COMPANIONS {
-        names.retain(|name| layout::USUAL_COMPANIONS.contains(name));
-    }
-    let answers = folder.files(&names).await?.into_iter().filter(|answer| answer.is_ok() || folder.is_listed());
-    Ok(answers.collect::<Result<Vec<_>>>()?.into_iter().filter(|file| file.size <= LARGEST_COMPANION).collect())
+fn lacks_shards<S: AsRef<str>>(folder: &Folder, absent: &[S]) -> Error {
+    let shards = if absent.len() == 1 { "the shard" } else { "the shards" };
+    let message = format!("`{folder}` lacks {shards} {}{}", some_of(absent), folder.whereabouts());
+    Error::new(ErrorKind::NotFound, message, "finish the upload or the copy, then run again")
+}
+
+/// The error for the index `name`, if none of its shards is in `folder`, and another whole set is.
+fn stale_index(folder: &Folder, name: &str, index: &Index) -> Option<Error> {
+    let mut names = folder.names();
+    names.retain(|other| {
+        layout::base_name(other) == layout::base_name(name) && layout::rank(other) == layout::rank(name)
+    });
+    let whole = layout::first_of_whole_set(&names)?;
+    let message = format!(
+        "the index `{name}` in `{folder}` is stale: it names {}, and the whole set that is there starts with `{whole}`",
+        some_of(&index.shards)
+    );
+    let hint = "upload the index of that set, or remove this one; if an upload is under way, wait for it";
+    index.shards.iter().all(|shard| !folder.may_have(shard)).then(|| Error::new(ErrorKind::NotFound, message, hint))
 }

@@ -142,7 +142,7 @@ async fn assess(
         sets.entry(pin.files.folder.to_string()).or_default().push(pin);
     }
     for (folder, mut set) in sets {
-        let is_single = set.iter().map(|pin| pin.files.shards.len()).sum::<usize>() < 2;
+        let is_single = set.iter().map(|pin| pin.files.parts().len()).sum::<usize>() < 2;
         if is_single || set.iter().all(|pin| is_exempt(pin, selection)) {
             continue;
         }
@@ -168,7 +168,8 @@ async fn assess(
 }
 
 fn is_exempt(pin: &Pinned, selection: &Selection) -> bool {
-    let lists_all = |manifest: &Manifest| pin.files.shards.iter().all(|shard| manifest.files.contains_key(&shard.name));
+    let lists_all =
+        |manifest: &Manifest| pin.files.parts().iter().all(|shard| manifest.files.contains_key(&shard.name));
     let has_manifest = pin.files.publication.manifest.as_deref().is_some_and(lists_all);
     match &pin.files.folder {
         _ if has_manifest => true,
@@ -179,7 +180,7 @@ fn is_exempt(pin: &Pinned, selection: &Selection) -> bool {
 }
 
 fn shard_states(pin: &Pinned) -> Vec<ShardState> {
-    let cached = pin.last_confirmed_shards();
+    let cached = pin.last_confirmed_parts();
     let cached: BTreeMap<_, _> = cached.iter().map(|shard| (&shard.name, shard)).collect();
     let state = |shard: &Arc<ModelFile>| {
         // A shard that is uploaded again with the same bytes keeps its ETag. The first release recorded no times.
@@ -188,12 +189,14 @@ fn shard_states(pin: &Pinned) -> Vec<ShardState> {
         };
         ShardState { modified: shard.modified(), is_as_cached: cached.get(&shard.name).is_some_and(is_same) }
     };
-    pin.files.shards.iter().map(state).collect()
+    pin.files.parts().iter().map(state).collect()
 }
 
-/// Nothing says how many such shards there are to be, until the index comes.
+/// Nothing says how many such shards there are to be, until the index comes. The shares of ranks never get one.
 fn has_unnumbered_shards(pin: &Pinned) -> bool {
-    let is_unnumbered = |names: &Vec<String>| names.len() > 1 && layout::parts(&names[0]).len() == 1;
+    let is_unnumbered = |names: &Vec<String>| {
+        names.len() > 1 && layout::parts(&names[0]).len() == 1 && !layout::is_of_a_rank(&names[0])
+    };
     let mut chosen = pin.files.looks.iter().filter_map(|look| look.choice.as_ref());
     matches!(pin.files.folder, Place::Remote(_)) && chosen.any(|(_, names)| is_unnumbered(names))
 }
@@ -231,7 +234,7 @@ async fn since_last_part(set: &mut [&mut Pinned]) -> Result<Option<Duration>> {
         return asked.await;
     }
     let Place::Remote(folder) = &set[0].files.folder else { return Ok(None) };
-    let names: Vec<_> = set.iter().flat_map(|pin| &pin.files.shards).map(|shard| shard.name.clone()).collect();
+    let names: Vec<_> = set.iter().flat_map(|pin| pin.files.parts()).map(|shard| shard.name.clone()).collect();
     Ok(folder.since_last_part(&names).await?)
 }
 

@@ -10,8 +10,9 @@ use super::{Goal, ModelFile, Plan, Recheck, Report, TRIES, is_cache_failure, run
 use crate::backends::Target;
 use crate::backends::host::Buffer;
 use crate::backends::memory::{Filling, Memory};
-use crate::formats::{Edges, Header, Parsed, Refusal, Stop, parse_header};
+use crate::formats::{Edges, Header, Parsed, Refusal, Stop, is_impostor, parse_header};
 use crate::manifest::Sha;
+use crate::model::layout::names_its_format;
 use crate::ranges::{length, merge};
 use crate::runtime::{all, blocking};
 use crate::{Error, ErrorKind, Result};
@@ -68,8 +69,16 @@ async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
                 ranges.iter().zip(pieces).for_each(|(range, piece)| edges.add_piece(range.start, piece));
             }
             Err(Stop::Refused(refusal)) => {
-                reread(&file, &edges).await?;
-                return Err(refuse(&file, refusal));
+                let error = refusal.about(&file.label);
+                // A prefetch takes such a file as it is, and must find it again, with the store or without.
+                let is_foreign = may_be_foreign(&file.name, &error);
+                if !(is_foreign && file.is_whole()) {
+                    reread(&file, &edges).await?;
+                }
+                if !(is_foreign || error.kind() == ErrorKind::InvalidFormat && file.is_whole()) {
+                    file.discard();
+                }
+                return Err(error);
             }
         }
     };
@@ -87,6 +96,12 @@ async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
     }
     file.edges.get_or_init(|| edges);
     Ok(header)
+}
+
+/// Whether the file `name`, whose header has failed with `error`, may be sound, and only of a kind that mega cannot read.
+pub(crate) fn may_be_foreign(name: &str, error: &Error) -> bool {
+    let is_unknown = error.kind() == ErrorKind::InvalidFormat && !is_impostor(error) && !names_its_format(name);
+    is_unknown || error.kind() == ErrorKind::Unsupported
 }
 
 /// Spares the request for a file's first bytes. Without the note, they are read from the cached block.

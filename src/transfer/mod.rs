@@ -25,7 +25,8 @@ mod verify;
 pub(crate) use self::copies::is_intact_copy;
 pub(crate) use self::crowd::{crowd, fetch_crowd};
 pub(crate) use self::edges::{
-    HEADERS_AT_ONCE, forget_header, read_document, read_header, read_range, reread_document, reread_header,
+    HEADERS_AT_ONCE, forget_header, may_be_foreign, read_document, read_header, read_range, reread_document,
+    reread_header,
 };
 pub(crate) use self::file::{ModelFile, is_within_limit};
 pub(crate) use self::listed::TRIES;

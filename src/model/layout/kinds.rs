@@ -1,6 +1,6 @@
 //! What a file or a folder is, as far as its name tells.
 
-use super::{is_number, is_weight_file, without_extension};
+use super::{is_number, is_weight_file, parent, without_extension};
 use crate::manifest::{JOURNAL, MANIFEST};
 
 /// Formats of weights that mega hands over but cannot load, by their extensions.
@@ -19,6 +19,15 @@ const FOREIGN_FORMATS: [(&str, &[&str]); 11] = [
     ("llamafile", &["llamafile"]),
 ];
 
+/// Of configs, vocabularies, templates and code.
+const CONFIG_EXTENSIONS: [&str; 12] =
+    ["json", "txt", "model", "jinja", "py", "tiktoken", "vocab", "bpe", "spm", "codes", "yaml", "yml"];
+/// Of containers that may hold anything, and mostly hold weights.
+const DATA_EXTENSIONS: [&str; 6] = ["npz", "pkl", "data", "dat", "tensors", "weights"];
+const TOKENIZER_WORDS: [&str; 6] = ["tokenizer", "vocab", "merges", "spiece", "sentencepiece", "tekken"];
+/// A larger file is not a config, whatever its name.
+const LARGEST_CONFIG: u64 = 64 << 20;
+
 const LEFTOVER_FOLDERS: [&str; 6] = ["runs", "logs", "wandb", "lightning_logs", "tensorboard", "tb_logs"];
 /// Followed by a step's number.
 const CHECKPOINT_FOLDERS: [&str; 2] = ["tmp-checkpoint-", "global_step"];
@@ -35,6 +44,35 @@ pub(crate) fn foreign_format(name: &str) -> Option<&'static str> {
 /// Whether the file `name` is named like weights, in any format.
 pub(crate) fn holds_weights(name: &str) -> bool {
     is_weight_file(name) || foreign_format(name).is_some()
+}
+
+/// Whether a file that is called `path` must be in a format that mega reads. Many runtimes have a `model.bin` of their own.
+pub(crate) fn names_its_format(path: &str) -> bool {
+    without_extension(path, &["safetensors", "gguf", "mega", "megakv"]).is_some() || path.contains("pytorch_model")
+}
+
+pub(super) fn is_config(path: &str) -> bool {
+    without_extension(path, &CONFIG_EXTENSIONS).is_some() && !path.contains(".index.")
+}
+
+/// Whether it is for people to read or look at.
+pub(super) fn is_document(path: &str) -> bool {
+    let name = path[parent(path).len()..].to_lowercase();
+    ["readme", "license", "licence", "notice", "copying"].iter().any(|start| name.starts_with(start))
+        || without_extension(&name, &["md", "rst", "pdf", "html", "png", "jpg", "jpeg", "gif", "svg"]).is_some()
+}
+
+/// Whether `path` may hold a part of the weights, in a folder whose format mega does not know.
+pub(crate) fn is_payload(path: &str) -> bool {
+    holds_weights(path) || !(is_config(path) || is_document(path) || is_hidden(path) || path.contains(".index."))
+}
+
+/// Whether a call that wants a config, a tokenizer or a processor, and no weights, fetches this file.
+pub(crate) fn is_for_config_calls(path: &str, size: u64) -> bool {
+    let name = path[parent(path).len()..].to_lowercase();
+    let is_tokenizer = TOKENIZER_WORDS.iter().any(|word| name.starts_with(word));
+    let may_be_weights = holds_weights(&name) || without_extension(&name, &DATA_EXTENSIONS).is_some();
+    is_tokenizer || size <= LARGEST_CONFIG && !may_be_weights && !name.contains(".index.") && !name.contains(".data-")
 }
 
 /// Whether `path`, or a folder that it lies in, starts with a dot.

@@ -1,17 +1,26 @@
 //! Which of a folder's files make up its model. Pure: it sees only names, and those of subfolders end in a slash.
 
+mod copies;
+mod handover;
 mod kinds;
 mod rivals;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub(crate) use self::kinds::{foreign_format, holds_weights, is_bookkeeping, is_hidden, is_training_leftover};
+pub(crate) use self::copies::base_name;
+pub(super) use self::copies::has_variants;
+pub(super) use self::handover::{Handover, describes_model, is_model_file_below, lacks_weights};
+pub(crate) use self::kinds::{
+    foreign_format, holds_weights, is_bookkeeping, is_for_config_calls, is_hidden, is_payload, is_training_leftover,
+    names_its_format,
+};
 pub(super) use self::rivals::{single_beside, two_sets};
 use crate::error::some_of;
-use crate::manifest::{JOURNAL, MANIFEST};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const PIPELINE_INDEX: &str = "model_index.json";
+
+const NOTHING_THERE: &str = "there is nothing at";
 
 /// Where a folder cannot be listed, these are asked for, one row at a time.
 pub(super) const USUAL_WEIGHTS: [&[&str]; 2] = [
@@ -40,9 +49,6 @@ pub(super) const USUAL_COMPANIONS: [&str; 18] = [
     "chat_template.json", "scheduler_config.json",
 ];
 
-const COMPANION_EXTENSIONS: [&str; 12] =
-    ["json", "txt", "model", "jinja", "py", "tiktoken", "vocab", "bpe", "spm", "codes", "yaml", "yml"];
-
 /// A pipeline without an index is told by these subfolders, which may have a number, as `text_encoder_2` does.
 const USUAL_MODELS: [&str; 9] =
     ["transformer", "unet", "vae", "vqvae", "prior", "movq", "controlnet", "text_encoder", "image_encoder"];
@@ -51,9 +57,9 @@ const USUAL_HELPERS: [&str; 4] = ["safety_checker", "tokenizer", "scheduler", "f
 const PRECISIONS: [&str; 7] = ["fp8", "fp16", "bf16", "fp32", "ema", "non_ema", "no_ema"];
 /// How the names start of what lies beside weights with the same extension, and is no model.
 #[rustfmt::skip]
-const BYSTANDERS: [&str; 11] = [
+const BYSTANDERS: [&str; 16] = [
     "training_args", "optimizer", "scheduler", "scaler", "rng_state", "random_states", "trainer_state", "tokenizer",
-    "openvino", "mmproj", "imatrix",
+    "openvino", "mmproj", "imatrix", "mtp-", "mtp_", "draft-", "eagle3-", "dflash-",
 ];
 
 /// A format's file names.
@@ -117,7 +123,7 @@ pub(crate) fn is_weight_file(name: &str) -> bool {
 
 /// Whether a source that ends in `name` is likelier a file than a folder.
 pub(super) fn names_a_file(name: &str) -> bool {
-    is_index(name) || is_weight_file(name)
+    is_index(name) || holds_weights(name)
 }
 
 /// Whether a load of its folder could take this file for the model's.
@@ -130,13 +136,6 @@ pub(super) fn rank(name: &str) -> Option<usize> {
     FAMILIES.iter().position(|family| !family.sets(&[name]).is_empty())
 }
 
-pub(super) fn is_companion(name: &str) -> bool {
-    without_extension(name, &COMPANION_EXTENSIONS).is_some()
-        && is_visible(name)
-        && !name.contains(".index.")
-        && ![MANIFEST, JOURNAL].contains(&name)
-}
-
 /// Whether it is the index of some shards, or of a pipeline.
 pub(crate) fn is_any_index(name: &str) -> bool {
     name.contains(".index.") || name == PIPELINE_INDEX
@@ -145,11 +144,6 @@ pub(crate) fn is_any_index(name: &str) -> bool {
 /// The folders of a path, with the last slash.
 pub(crate) fn parent(name: &str) -> &str {
     &name[..name.rfind('/').map_or(0, |slash| slash + 1)]
-}
-
-/// Whether a model with weights of its own keeps companions in this subfolder, as sentence-transformers does.
-pub(super) fn holds_companions(folder: &str) -> bool {
-    folder == "additional_chat_templates/" || folder.split_once('_').is_some_and(|(number, _)| is_number(number))
 }
 
 fn component_kind(folder: &str) -> &str {
@@ -197,6 +191,37 @@ pub(super) fn likely_shards(index: &str, names: &[&str]) -> Vec<String> {
     let set: Vec<_> = numbered.filter(|(n, _)| n.before == stem && n.after.strip_prefix('.') == Some(after)).collect();
     let is_whole = set.iter().all(|(numbering, _)| numbering.count.parse() == Ok(set.len()));
     set.into_iter().filter(|_| is_whole).map(|(_, name)| name.into()).collect()
+}
+
+/// The first of `names` that is in a complete numbered set.
+pub(super) fn first_of_whole_set<'a>(names: &[&'a str]) -> Option<&'a str> {
+    numbered_sets(names).into_iter().find(|set| set.all_names().len() == set.found.len()).map(|set| set.found[0])
+}
+
+/// The parts that are missing, if all weights among `names`, in whatever format, are of one numbered set.
+pub(super) fn missing_parts(names: &[&str]) -> Vec<String> {
+    let weights = names.iter().filter(|name| holds_weights(name)).count();
+    match &numbered_sets(names)[..] {
+        [set] if set.found.len() == weights => set.all_names().split_off(weights),
+        _ => Vec::new(),
+    }
+}
+
+fn numbered_sets<'a>(names: &[&'a str]) -> Vec<Set<'a>> {
+    let mut sets = BTreeMap::<_, Vec<_>>::new();
+    for &name in names.iter().filter(|name| holds_weights(name)) {
+        if let Some(Numbering { before, count, after, .. }) = Numbering::of(name) {
+            sets.entry(([before, after].concat(), count)).or_default().push(name);
+        }
+    }
+    sets.into_iter().map(|((stem, count), found)| Set { stem, is_index: false, count: Some(count), found }).collect()
+}
+
+/// Whether `name` is that of one rank's share of a model, or of the folder that holds it.
+pub(super) fn is_of_a_rank(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let is_numbered = |after: &str| after.trim_start_matches(['-', '_']).starts_with(|c: char| c.is_ascii_digit());
+    name.split("rank").skip(1).any(is_numbered)
 }
 
 /// Picks one set of weights among the `names` in `folder`. The `variant` is in lower case.
@@ -254,16 +279,19 @@ pub(crate) fn choose(folder: &str, names: &[&str], variant: Option<&str>) -> Res
             let message = format!("`{folder}` has no variant `{variant}`, only {}", some_of(others));
             Error::new(ErrorKind::NotFound, message, "give --variant a part of one of those names, or leave it out")
         }
+        None if names.is_empty() => {
+            Error::new(ErrorKind::NotFound, format!("{NOTHING_THERE} `{folder}`"), "check its spelling")
+        }
         None => {
-            let holds = if names.is_empty() {
-                "no files of its own".into()
-            } else {
-                format!("no weights, only {}", some_of(names))
-            };
             let hint = "check the path; it must be the very folder that holds the weight files";
-            Error::new(ErrorKind::NotFound, format!("`{folder}` holds {holds}"), hint)
+            Error::new(ErrorKind::NotFound, format!("`{folder}` holds no weights, only {}", some_of(names)), hint)
         }
     })
+}
+
+/// Whether `error` is that of [`choose`] for a folder with no files.
+pub(super) fn is_nothing_there(error: &Error) -> bool {
+    error.to_string().starts_with(NOTHING_THERE)
 }
 
 /// Whether `word` stands on its own in `stem`. An underscore may come before it but not after: `q4_k` is not `q4_k_m`.
@@ -277,8 +305,9 @@ fn has_word(stem: &str, word: &str) -> bool {
 
 fn is_quantisation(name: &str) -> bool {
     let is_one = |word: &str| {
-        let rest = ["iq", "tq", "q", "bf", "f", "mxfp", "nvfp"].iter().find_map(|start| word.strip_prefix(start));
-        rest.is_some_and(|rest| is_number(rest.split('_').next().unwrap_or_default()))
+        let kind = word.split('_').next().unwrap_or_default();
+        let bits = ["iq", "tq", "q", "mxfp", "nvfp"].iter().find_map(|start| kind.strip_prefix(start));
+        bits.is_some_and(is_number) || ["bf16", "f16", "f32", "f64"].contains(&kind)
     };
     name.to_lowercase().split(['.', '-']).any(is_one)
 }
