@@ -53,7 +53,8 @@ def test_every_dtype_and_edge_shape(path, layout):
     assert digests(load_state_dict(path, borrow=True)) == digests(tensors)
 
 
-@pytest.mark.parametrize(("layout", "protocol"), [*(("zip", n) for n in (2, 3, 4, 5)), ("legacy", 2), ("legacy", 5)])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("layout", ["zip", "legacy"])
 def test_a_training_checkpoint_gives_its_tensors_under_dotted_names(path, layout, protocol):
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
@@ -76,6 +77,28 @@ def test_a_training_checkpoint_gives_its_tensors_under_dotted_names(path, layout
     expected = torch_digests(path)
     assert {"model.1.num_batches_tracked", "lists.2.1.0", "optimizer.state.-1.step"} < expected.keys()
     assert_loads(path, expected)
+
+
+@pytest.mark.parametrize("layout", ["zip", "legacy"])
+def test_protocol_0_is_refused_as_pytorch_refuses_it(path, layout):
+    write(torch.nn.Linear(2, 2).state_dict(), path, layout, pickle_protocol=0)
+    with pytest.raises((AssertionError, pickle.UnpicklingError)):
+        torch.load(path, weights_only=False)
+    assert "pickle protocol 0" in fails("unsupported", "load", path)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("layout", ["zip", "legacy"])
+def test_a_checkpoint_of_numpy_arrays_is_refused(path, layout, protocol):
+    write({"model": {"weight": np.ones((2, 3), np.float32)}, "step": 1}, path, layout, pickle_protocol=protocol)
+    assert "NumPy arrays" in fails("unsupported", "load", path)
+
+
+def test_numpy_arrays_beside_tensors_are_warned_of_unless_they_are_a_generator_s_state(path):
+    write({"step": torch.tensor(1), "weight": np.ones(3)}, path)
+    assert "NumPy arrays" in load(path)["stderr"]
+    write({"step": torch.tensor(1), "random": np.random.RandomState(0).get_state()}, path)
+    assert load(path)["stderr"] == ""
 
 
 @each_layout

@@ -15,8 +15,13 @@ use crate::ErrorKind;
 
 /// The first pickle of the older layout holds this number.
 const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+/// Protocols 0 and 1 write it in decimal.
+const LEGACY_MAGIC_AS_TEXT: &[u8] = b"L119547037146038801333356L\n.";
 
 pub(super) fn is_legacy(start: &[u8]) -> bool {
+    if start.starts_with(LEGACY_MAGIC_AS_TEXT) {
+        return true;
+    }
     // From protocol 4 on, a frame's length comes first.
     matches!(start, [0x80, 2 | 3, rest @ ..] | [0x80, _, 0x95, _, _, _, _, _, _, _, _, rest @ ..] if rest.starts_with(LEGACY_MAGIC))
 }
@@ -93,8 +98,17 @@ fn assemble(pickle: &Pickle<'_>, locate: impl FnOnce(&[&str]) -> Parsed<Vec<Exte
         let what = "has its tensors inside an object, such as a whole module or TorchScript";
         return Err(Stop::unsupported(what, "save `module.state_dict()` instead"));
     }
-    let warning = (hidden > 0)
-        .then(|| format!("has {hidden} more storages inside other objects or under odd keys, which are left out"));
+    if found.is_empty() && tensors::has_arrays(pickle) {
+        return Err(Stop::unsupported(
+            "holds NumPy arrays, and no tensors",
+            "save them as tensors, with `torch.from_numpy`",
+        ));
+    }
+    let warning = match (hidden, tensors::count_named_arrays(pickle)) {
+        (0, 0) => None,
+        (0, arrays) => Some(format!("has NumPy arrays beside its tensors ({arrays}), which are left out")),
+        _ => Some(format!("has {hidden} more storages inside other objects or under odd keys, which are left out")),
+    };
     let mut header = Header { extents: locate(&keys)?, warning, ..Header::default() };
     for tensors::Found { info, view, storage } in found {
         let place = places[storage];

@@ -116,6 +116,8 @@ fn literal<'a>(opcode: u8, cursor: &mut Cursor<'a>) -> Parsed<Option<Node<'a>>> 
         b'U' | 0x8c => Node::Text(counted(1)?),
         b'T' | b'X' => Node::Text(counted(4)?),
         0x8d => Node::Text(counted(8)?),
+        // Only protocol 0 has these. Their escapes can stay, since it never gives a tensor to be named.
+        b'S' | b'V' => Node::Text(cursor.line()?),
         b'C' => counted(1).map(|_| Node::Other)?,
         b'B' | 0x8b => counted(4).map(|_| Node::Other)?,
         0x8e | 0x96 => counted(8).map(|_| Node::Other)?,
@@ -187,6 +189,11 @@ impl<'a> Machine<'a> {
             b't' | b'l' | 0x91 => Node::List(self.pop_to_mark()?),
             b'd' => Node::Dict(self.pop_to_mark()?),
             b'Q' => Node::Persistent(self.pop()?),
+            // Protocol 0 turns the description of a storage into its `repr`.
+            b'P' => {
+                let what = "was saved with pickle protocol 0, which PyTorch cannot load either";
+                return Err(Stop::unsupported(what, "save it again, without `pickle_protocol=0`"));
+            }
             b'R' | 0x81 => self.call(2)?,
             0x92 => self.call(3)?,
             b'o' => self.pop_to_mark().map(|_| Node::Other)?,

@@ -64,6 +64,28 @@ pub(super) fn storages<'a>(pickle: &Pickle<'a>) -> HashMap<&'a str, Storage<'a>>
     found.map(|storage| (storage.key, storage)).collect()
 }
 
+fn is_array(pickle: &Pickle<'_>, id: Id) -> bool {
+    let Node::Call(call) = pickle.node(id) else { return false };
+    pickle.global(call.callee).is_some_and(|(module, name)| {
+        module.starts_with("numpy") && (name.ends_with("reconstruct") || name == "_frombuffer")
+    })
+}
+
+/// Whether there is a NumPy array anywhere in the pickle.
+pub(super) fn has_arrays(pickle: &Pickle<'_>) -> bool {
+    (0..pickle.nodes.len() as Id).any(|id| is_array(pickle, id))
+}
+
+/// Counts the NumPy arrays that are values of dictionaries, as weights would be. A generator's state is in a tuple.
+pub(super) fn count_named_arrays(pickle: &Pickle<'_>) -> usize {
+    let entries = pickle.nodes.iter().flat_map(|node| match node {
+        Node::Dict(entries) => entries.as_chunks().0,
+        Node::Call(call) => call.entries.as_chunks().0,
+        _ => &[],
+    });
+    entries.filter(|[_, value]| is_array(pickle, *value)).count()
+}
+
 pub(super) struct Found<'a> {
     pub info: TensorInfo,
     pub view: View,
