@@ -2,6 +2,7 @@
 
 use std::io;
 
+pub(crate) use mega_remote::printable;
 use serde::Serialize;
 
 /// The class of a failure. It serialises, and displays, in snake case.
@@ -104,7 +105,7 @@ impl Error {
         // Any call can be the one that finds no descriptor left, and the usual advice for its failure is then wrong.
         let lacks_descriptors = self.message.contains(&io::Error::from_raw_os_error(libc::EMFILE).to_string());
         let hint = if lacks_descriptors { "raise the limit on open files, as with `ulimit -n 65536`" } else { hint };
-        Self { hint: hint.into(), ..self }
+        Self { hint: printable(hint), ..self }
     }
 
     /// Adds `more` to the message.
@@ -129,6 +130,8 @@ impl Error {
             _ if is_no_space(error) => (ErrorKind::NoSpace, "free some space"),
             _ => (ErrorKind::Io, "check the path, the disk and the process's limits"),
         };
+        // A URL may have been given in a path's place.
+        let path = mega_remote::without_secrets(&path.to_string());
         Self::new(kind, format!("cannot {action} `{path}`: {error}"), hint)
     }
 }
@@ -136,11 +139,6 @@ impl Error {
 /// Wider than [`mega_cache::Error::is_full`], which is for what an eviction can cure.
 fn is_no_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge)
-}
-
-/// `text` with control characters escaped: names from a file must not drive a terminal.
-pub(crate) fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
 }
 
 pub(crate) fn size(bytes: u64) -> impl std::fmt::Display {

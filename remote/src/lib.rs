@@ -14,8 +14,10 @@ mod object;
 mod outage;
 mod payload;
 mod place;
+mod printable;
 mod reply;
 mod retry;
+mod secrets;
 mod stores;
 mod transport;
 mod upload;
@@ -31,7 +33,10 @@ pub use meter::{Meter, Operation, Reading, Span};
 pub use object::{Digest, Fetched, Object, ObjectInfo, Version};
 pub use outage::OutageAlarm;
 pub use place::{Document, Listing, Place};
+pub use printable::printable;
 pub use reply::is_html;
+pub use secrets::without_secrets;
+pub use stores::links::advice_on_url;
 pub use upload::{Condition, Part, Put, Upload, Uploader};
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -45,7 +45,7 @@ impl<'a> Patience<'a> {
             error.message += &format!("; gave up after {waited:.1?} without progress");
             return Err(error);
         }
-        tracing::debug!("retrying: {error}");
+        tracing::debug!("retrying: {}", crate::printable(&error.message));
         // The first retry of a broken connection, or after a mend, has nothing to wait for.
         let free = if error.retry == Retry::Now { 3 } else { u32::from(error.kind != crate::ErrorKind::Throttled) };
         let pause = self.failures.checked_sub(free).map_or(Duration::ZERO, |doublings| {

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use mega_remote::without_secrets;
+
 use super::args::{Common, Prefetch};
 use crate::options::file::read_text;
 use crate::{Error, Result, Source};
@@ -24,19 +26,14 @@ impl Wanted {
     pub fn shown(&self) -> String {
         let text = self.source.to_string_lossy();
         match url::Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme())) {
-            Some(url) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
-            None if self.source.exists() || text.starts_with("s3://") && !text.contains('@') => text.into(),
+            Some(url) => without_secrets(&format!("{}{}", url.origin().ascii_serialization(), url.path())),
+            None if self.source.exists() => text.into(),
+            // A key may have a question mark in it.
+            None if text.starts_with("s3://") => without_secrets(&text),
             // It may be a URL that is mistyped.
-            None => without_user(text.split('?').next().unwrap_or_default()),
+            None => without_secrets(&text).split('?').next().unwrap_or_default().into(),
         }
     }
-}
-
-fn without_user(text: &str) -> String {
-    let (scheme, rest) = text.split_at(text.find("://").map_or(0, |at| at + 3));
-    let user =
-        rest.rsplit_once('@').filter(|(user, _)| user.split('/').next().is_some_and(|start| start.contains(':')));
-    [scheme, user.map_or(rest, |(_, host)| host)].concat()
 }
 
 /// In the order given.

@@ -118,11 +118,13 @@ fn print(output: &str) -> Result<()> {
 
 fn usage(mut error: clap::Error, as_json: bool) -> u8 {
     // A misplaced argument may be a URL with a secret in it.
-    let culprit = clap::error::ContextKind::InvalidArg;
-    for kind in [culprit, clap::error::ContextKind::InvalidSubcommand] {
-        if let Some((scheme, _)) = error.get(kind).map(ToString::to_string).unwrap_or_default().split_once("://") {
-            error.insert(kind, clap::error::ContextValue::String(format!("{scheme}://...")));
-        }
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
+        let Some(ContextValue::String(text)) = error.get(kind) else { continue };
+        let shown = match text.split_once("://") {
+            Some((scheme, _)) => format!("{scheme}://..."),
+            None => mega_remote::without_secrets(text),
+        };
+        error.insert(kind, ContextValue::String(crate::error::printable(&shown)));
     }
     if as_json && error.use_stderr() {
         let text = error.render().to_string();

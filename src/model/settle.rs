@@ -78,7 +78,7 @@ pub(super) async fn open_settled(
         match all(opening.collect(), 64).await {
             // An upload may bring its index before its shards.
             Err(error) if watched.is_some() && !is_late && may_be_upload(&error) => {}
-            Err(error) => return Err(error),
+            Err(error) => return Err(super::source::with_url_advice(error, addresses)),
             Ok(mut pins) => {
                 let files =
                     version_key(&Vec::from_iter(pins.iter().flat_map(|pin| pin.files.needed(Need::Everything))));

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use super::FileChoice;
 use super::publication::Shared;
 use crate::context::Context;
-use crate::{Error, Result, os};
+use crate::{Error, ErrorKind, Result, os};
 
-const SCHEMES: [&str; 9] = ["s3:", "gs:", "gcs:", "az:", "hf:", "http:", "https:", "webhdfs:", "swebhdfs:"];
+const SCHEMES: [&str; 11] =
+    ["s3:", "s3a:", "s3n:", "gs:", "gcs:", "az:", "hf:", "http:", "https:", "webhdfs:", "swebhdfs:"];
 
 /// A folder, an index or a weight file: a path, or a `file://`, `s3://`, `gs://`, `az://`, `http(s)://`, `hf://` or
 /// `webhdfs://` URL.
@@ -72,8 +73,9 @@ impl Source {
         self
     }
 
+    /// Once it needs the latest version, it stays so.
     pub(crate) fn needing_latest(mut self, needs_latest: bool) -> Self {
-        self.selection.needs_latest = needs_latest;
+        self.selection.needs_latest |= needs_latest;
         self
     }
 
@@ -175,6 +177,31 @@ impl Place {
     }
 }
 
+/// A URL whose scheme is lost or mangled looks like a relative path, which messages would repeat with its secrets.
+fn refuse_mangled_url(path: &Path) -> Result<()> {
+    let text = path.to_string_lossy();
+    let shown = mega_remote::without_secrets(&text);
+    if shown == text || os::absolute(path)?.exists() {
+        return Ok(());
+    }
+    let message = format!("`{shown}` is neither a path that exists nor a URL");
+    Err(Error::new(ErrorKind::NotFound, message, "check the path, or start the URL with its scheme, such as https://"))
+}
+
+/// Adds to the hint of a failure to open `addresses`, if one is a web address that has a better spelling.
+pub(super) fn with_url_advice(error: Error, addresses: &[Address]) -> Error {
+    use ErrorKind::{AccessDenied, InvalidArgument, InvalidFormat, NotFound, Unreachable};
+    let advice = match (addresses, error.kind()) {
+        ([Address::Url(url)], AccessDenied | InvalidArgument | InvalidFormat | NotFound | Unreachable) => {
+            mega_remote::advice_on_url(url)
+        }
+        _ => None,
+    };
+    let Some(advice) = advice else { return error };
+    let hint = format!("{advice}; otherwise {}", error.hint());
+    error.with_hint(&hint)
+}
+
 impl Address {
     pub async fn locate(&self, context: &Context) -> Result<Place> {
         match self {
@@ -186,7 +213,7 @@ impl Address {
                 "the source is a URL with one slash after its scheme",
                 "pass URLs as text, with `://`",
             )),
-            Self::Path(path) => os::absolute(path).map(Place::Local),
+            Self::Path(path) => refuse_mangled_url(path).and_then(|()| os::absolute(path)).map(Place::Local),
             Self::Url(url) if url.to_ascii_lowercase().starts_with("file://") => {
                 let path = url::Url::parse(url).ok().and_then(|url| url.to_file_path().ok());
                 let invalid = || Error::argument("the file:// URL is not valid", "write it like file:///models/llama");

@@ -245,5 +245,5 @@ impl Options {
 }
 
 pub(crate) fn expected(setting: &str, text: &str, wanted: &str) -> Error {
-    Error::argument(format!("{setting} cannot be `{text}`"), format!("use {wanted}"))
+    Error::argument(format!("{setting} cannot be `{}`", mega_remote::without_secrets(text)), format!("use {wanted}"))
 }

@@ -46,6 +46,19 @@ struct Lfs {
     size: u64,
 }
 
+/// What the addresses of the hub's other kinds of repository start with.
+pub(super) const NOT_MODELS: [&str; 2] = ["datasets", "spaces"];
+
+pub(super) fn not_a_model() -> Error {
+    let message = "the hub's datasets and spaces cannot be listed; only its models can";
+    let hint = "give a public file's download link, like https://huggingface.co/datasets/org/name/resolve/main/FILE";
+    Error::new(ErrorKind::Unsupported, message, hint)
+}
+
+pub(super) fn endpoint() -> Result<Url> {
+    parse_endpoint(&variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()), "HF_ENDPOINT")
+}
+
 /// Splits `org/name[@revision][/path]`.
 fn parse(text: &str) -> Option<(String, String, String)> {
     let (org, rest) = text.split_once('/')?;
@@ -86,8 +99,10 @@ impl Repository {
     pub fn locate(client: &Client, text: &str) -> Result<(Self, String)> {
         let invalid = || Error::argument("the hf:// URL is not valid", "write it like hf://org/name[@revision][/path]");
         let (name, revision, path) = parse(text).ok_or_else(invalid)?;
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let endpoint = parse_endpoint(&endpoint, "HF_ENDPOINT")?;
+        if name.split_once('/').is_some_and(|(org, _)| NOT_MODELS.contains(&org)) {
+            return Err(not_a_model());
+        }
+        let endpoint = endpoint()?;
         let (mut credentials, mut who) = (HeaderMap::new(), "no token");
         if let Some((token, source)) = token().filter(|_| !client.settings().anonymous) {
             let mut value = HeaderValue::try_from(format!("Bearer {token}"))

@@ -4,6 +4,7 @@ pub(crate) mod azure;
 pub(crate) mod bucket;
 pub(crate) mod google;
 pub(crate) mod hub;
+pub(crate) mod links;
 pub(crate) mod mount;
 pub(crate) mod s3;
 mod tokens;
@@ -20,6 +21,7 @@ use url::Url;
 
 use crate::payload::Payload;
 use crate::reply::Refusal;
+use crate::secrets::find_signed_query;
 use crate::transport::Wire;
 use crate::{Client, Error, ErrorKind, Listing, Result, Version};
 
@@ -92,9 +94,16 @@ pub(crate) trait Store: Send + Sync {
 
 /// The store and the path that `url` names.
 pub(crate) async fn locate(client: &Client, url: &str) -> Result<(Arc<dyn Store>, String)> {
+    let url = &links::resolve_page(url)?.unwrap_or_else(|| url.into());
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
-    let (store, path) = match scheme.to_ascii_lowercase().as_str() {
-        "s3" => shared(s3::S3::locate(client, rest).await?),
+    let scheme = scheme.to_ascii_lowercase();
+    // Only a web address has a query. Elsewhere it would become part of the key, which messages show.
+    if !["http", "https"].contains(&&*scheme) && find_signed_query(rest).is_some() {
+        let message = format!("the {scheme}:// URL has a signature or a token in it");
+        return Err(Error::argument(message, "leave out the `?` and what follows, or give the signed https:// URL"));
+    }
+    let (store, path) = match scheme.as_str() {
+        "s3" | "s3a" | "s3n" => shared(s3::S3::locate(client, rest).await?),
         "gs" | "gcs" => shared(google::Google::locate(client, rest).await?),
         "az" => shared(azure::Container::locate(client, rest).await?),
         "webhdfs" => shared(webhdfs::Cluster::locate(client, false, rest)?),

@@ -6,6 +6,7 @@ use url::Url;
 
 use super::{Request, Store, encode_path};
 use crate::reply::{Refusal, origin};
+use crate::secrets::find_signed_query;
 use crate::{Error, ErrorKind, Result, Version};
 
 /// Query parameters of S3 and GCS that say who may read, not what is read.
@@ -28,6 +29,12 @@ impl Site {
         let mut url = Url::parse(text).map_err(invalid)?;
         url.set_fragment(None);
         let path = percent_decode_str(&url.path()[1..]).decode_utf8_lossy().into_owned();
+        // Some CDNs take a token as a folder of the path. In a file's name, it is a query that has lost its `?`.
+        let name = url.path().rsplit('/').next().unwrap_or_default();
+        if find_signed_query(name).is_some() || find_signed_query(&path).is_some_and(|at| path[at..].contains('?')) {
+            let hint = "copy it again: a plain `?` must come before its parameters";
+            return Err(Error::argument("the URL is not valid: its signature has become part of its path", hint));
+        }
         Ok((Self { url, path: path.clone() }, path))
     }
 
@@ -42,7 +49,9 @@ impl Site {
 #[async_trait]
 impl Store for Site {
     fn display(&self, path: &str) -> String {
-        format!("{}/{path}", origin(&self.url))
+        let parts: Vec<_> =
+            path.split('/').map(|part| if find_signed_query(part).is_some() { "..." } else { part }).collect();
+        format!("{}/{}", origin(&self.url), parts.join("/"))
     }
 
     fn identity(&self, path: &str) -> String {

@@ -8,6 +8,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use mega_remote::without_secrets;
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
@@ -35,7 +36,8 @@ pub(super) fn start(address: &str, loader: &Loader, board: &Board) -> Result<Run
         Ok((listener.local_addr()?, listener))
     };
     let (bound, listener) = runtime.block_on(bind).map_err(|error: std::io::Error| {
-        let (message, hint) = (format!("cannot listen on `{address}`: {error}"), "choose another address or port");
+        let (message, hint) =
+            (format!("cannot listen on `{}`: {error}", without_secrets(address)), "choose another address or port");
         match error.kind() {
             std::io::ErrorKind::InvalidInput => expected("--listen", address, "a host and port, such as 0.0.0.0:9464"),
             _ => Error::new(ErrorKind::Io, message, hint),
@@ -89,7 +91,7 @@ fn readiness(models: &[Watched]) -> (StatusCode, String) {
 }
 
 fn metrics(models: &[Watched], progress: Progress) -> String {
-    let escaped = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let escaped = |text: &str| printable(text).replace('\\', r"\\").replace('"', "\\\"");
     // Two URLs that differ only in their secrets are one series.
     let each = |value: fn(&Watched) -> u64| {
         BTreeMap::from_iter(models.iter().map(|model @ Watched { wanted, .. }| {
