@@ -19,6 +19,7 @@ COPY --from=build /image /
 ENV PATH=/usr/local/bin HOME=/home/mega MEGA_CACHE_DIR=/cache
 USER 65532:65532
 WORKDIR /home/mega
+# A container that reads this volume as another user needs the group 65532, unless MEGA_CACHE_PUBLIC=1 is set here.
 VOLUME /cache
 ENTRYPOINT ["mega"]
 CMD ["--help"]

@@ -83,7 +83,12 @@ impl Context {
             retry_timeout: options.retry_timeout.unwrap_or(RETRY_TIMEOUT),
             connect_timeout: options.retry_timeout.unwrap_or(Duration::from_secs(3)),
         };
-        let cache = Cache::new(&options.resolved_cache_dir()?, options.cache_limit, options.stall_timeout);
+        let cache = Cache::new(
+            &options.resolved_cache_dir()?,
+            options.cache_limit,
+            options.cache_public,
+            options.stall_timeout,
+        );
         let client = Client::new(settings, meters.network.clone());
         let context = Self::with(options, budget, cache, client, Process::current()?, meters, began);
         context.options.tuning.warnings.iter().for_each(|warning| context.warn(warning, warning));

@@ -1,15 +1,18 @@
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 from support import azurite, clouds, gcs, models, stores, webhdfs, wire
-from support.command import Mounts, load, prefetch, start
+from support.command import PROGRAM, Mounts, load, prefetch, start
 from support.machine import Machine, RealMachine, build_fakes
+from support.users import GROUP
 from support.watching import Watch
 
 URL = "s3://models/llama/"
@@ -138,6 +141,42 @@ def mounts():
         if not process.stdout.readline():
             pytest.skip("this system allows no user namespaces, so nothing can be mounted")
         yield Mounts(process)
+
+
+@pytest.fixture(scope="session")
+def _public():
+    """A folder that every user can reach, unlike pytest's, with a copy of the command."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can run commands as other users")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        Path(shutil.copy(PROGRAM, folder)).chmod(0o755)
+        yield Path(folder)
+
+
+@pytest.fixture
+def shared(_public, monkeypatch):
+    """The cache, in a folder that was made for `GROUP`."""
+    folder = Path(tempfile.mkdtemp(dir=_public))
+    os.chown(folder, 0, GROUP)
+    folder.chmod(0o2770)
+    monkeypatch.setenv("MEGA_CACHE_DIR", str(folder))
+    monkeypatch.setenv("HOME", str(_public))
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def user(_public):
+    """The settings that run a command as another user, by default with a strict umask."""
+
+    def user(number, groups=(GROUP,), umask=0o077):
+        identity = {"user": number, "group": number, "extra_groups": groups, "umask": umask}
+        return {
+            "launch": functools.partial(subprocess.Popen, executable=_public / PROGRAM.name, cwd=_public, **identity)
+        }
+
+    return user
 
 
 @pytest.fixture

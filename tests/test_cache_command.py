@@ -167,8 +167,13 @@ def test_a_model_is_listed_once_however_it_was_used(store, publish, place):
 
 def test_an_old_version_can_be_pinned(mixed):
     old = mixed[2]
-    report("pin", old["version"])
-    assert sorted(names(report("prune", "--to", 0)["removed"])) == ["part", "plain"]
+    assert report("pin", old["version"]) == {"models": [old | {"pinned": True}]}
+    assert [(names([model]), model["old"]) for model in listed() if model["pinned"]] == [
+        (["new"], True),
+        (["pinned"], False),
+    ]
+    assert sorted(names(report("prune", "--to", 0)["removed"])) == ["new", "part", "plain"]
+    assert old["version"] in [model["version"] for model in listed()]
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,10 @@ import json
 import os
 import shutil
 import subprocess
-import tempfile
-from pathlib import Path
 
 import mega_loader
 import pytest
-from support.command import PROGRAM, STREAMED, fails, listed, load, mega, names, prefetch, result, run, start_load
+from support.command import STREAMED, fails, listed, load, mega, names, prefetch, result, run, start_load
 from support.models import (
     SMALL,
     cached_files,
@@ -24,8 +22,8 @@ from support.models import (
     snapshot,
     write_model,
 )
+from support.users import ANN, BOB, GROUP, can_read
 
-GROUP, ANN, BOB, EVE = 47000, 47001, 47002, 47003
 LOCAL = "--cache-local"
 
 
@@ -51,46 +49,6 @@ def test_nothing_in_the_cache_has_more_permissions_than_its_folder(cache, publis
     mode = mode or 0o700
     assert cache.stat().st_mode & 0o777 == mode
     assert [path for path in below(cache) if path.stat().st_mode & 0o777 & ~mode] == []
-
-
-@pytest.fixture(scope="module")
-def _public():
-    """A folder that every user can reach, unlike pytest's, with a copy of the command."""
-    if os.geteuid() != 0:
-        pytest.skip("only root can run commands as other users")
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.chmod(folder, 0o755)
-        Path(shutil.copy(PROGRAM, folder)).chmod(0o755)
-        yield Path(folder)
-
-
-@pytest.fixture
-def shared(_public, monkeypatch):
-    """The cache, in a folder that was made for `GROUP`."""
-    folder = Path(tempfile.mkdtemp(dir=_public))
-    os.chown(folder, 0, GROUP)
-    folder.chmod(0o2770)
-    monkeypatch.setenv("MEGA_CACHE_DIR", str(folder))
-    monkeypatch.setenv("HOME", str(_public))
-    yield folder
-    shutil.rmtree(folder)
-
-
-@pytest.fixture
-def user(_public):
-    """The settings that run a command as a user with a strict umask."""
-
-    def user(number, groups=(GROUP,)):
-        identity = {"user": number, "group": number, "extra_groups": groups, "umask": 0o077}
-        return {
-            "launch": functools.partial(subprocess.Popen, executable=_public / PROGRAM.name, cwd=_public, **identity)
-        }
-
-    return user
-
-
-def can_read(settings, path):
-    return settings["launch"](["cat", path], executable="cat", stdout=subprocess.DEVNULL).wait() == 0
 
 
 def test_two_users_of_a_group_read_fill_and_evict(shared, user, publish, room_for):
@@ -127,28 +85,6 @@ def test_users_of_a_group_share_one_fetch(store, shared, user, publish):
     loads = [start_load(a.url, **user(number)) for number in (ANN, BOB, ANN, BOB)]
     assert [(done["tensors"], done["stderr"]) for done in map(result, loads)] == [(a.digests, "")] * 4
     assert store.moved < 1.1 * a.size
-
-
-def test_a_private_cache_is_closed_to_others_until_it_is_shared(shared, user, publish):
-    ann, bob, a, b = user(ANN), user(BOB), publish("a"), publish("b")
-    ann["MEGA_CACHE_DIR"] = bob["MEGA_CACHE_DIR"] = private = shared / "private"
-    folder = prefetch(a.url, **ann)
-    load(b.url, "--include", "layers.1.*", **ann)
-    loaded = load(a.url, **bob)
-    assert loaded["tensors"] == a.digests and STREAMED in loaded["stderr"]
-    assert not can_read(bob, folder / a.shard(1).name)
-    subprocess.run(["chgrp", "-R", str(GROUP), private], check=True)
-    subprocess.run(["chmod", "-R", "g+rwX", private], check=True)
-    assert is_warm(a, **bob) and contents(prefetch(b.url, **bob)) == contents(b.folder) and is_warm(b, **ann)
-    assert len(mega("cache", "prune", "--to", 0, **bob)["removed"]) == 2 and cached_files(private) == []
-
-
-def test_a_cache_that_others_may_read_serves_them(shared, user, publish):
-    shared.chmod(0o2775)
-    a = publish("a")
-    prefetch(a.url, **user(ANN))
-    before, eve = snapshot(shared), user(EVE, groups=())
-    assert is_warm(a, **eve) and names(listed(**eve)) == ["a"] and snapshot(shared) == before
 
 
 @pytest.fixture(params=["a user without write permission", "a read-only mount"])

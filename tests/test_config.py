@@ -92,6 +92,7 @@ def test_a_file_in_the_working_folder_cannot_choose_where_bytes_come_from(publis
     [
         {"cache_limit": "1MB"},
         {"cache_local": True},
+        {"cache_public": True},
         {"no_stale": True},
         {"settle_time": 0},
         {"stall_timeout": "1ms"},

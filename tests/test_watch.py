@@ -121,7 +121,7 @@ def test_a_port_that_is_taken_is_named(store):
     assert address in fails("io", "prefetch", "s3://models/a/", "--watch", "--listen", address) and not store.log
 
 
-def test_the_list_becomes_the_whole_set_of_pins_before_room_is_needed(store, publish, room_for):
+def test_the_list_becomes_the_whole_set_of_pins_though_the_others_take_its_room(store, publish, room_for):
     room_for(2)
     a, b, c = map(publish, "abc")
     mega("prefetch", a.url, b.url, "--pin")
@@ -215,12 +215,16 @@ def test_a_list_that_breaks_keeps_the_last_with_one_warning(store, publish, watc
     watcher.wait(lambda: pinned() == ["b"])
 
 
-def test_a_source_that_is_misspelt_does_not_keep_old_pins_on(publish, watch):
+def test_a_source_that_is_misspelt_keeps_old_pins_on_until_it_is_mended(store, publish, watch):
     prefetch(publish("old").url, "--pin")
-    write_list("s4://models/a/", publish("a").url)
+    url = publish("a").url
+    write_list("s4://models/a/", url)
     watcher = watch("--list", LIST, "--pin", "--unpin-others", *OFTEN)
     watcher.folders(1)
-    assert pinned() == ["a"] and watcher.get("/ready") == (503, "not cached: s4://models/a/\n")
+    wait_for_rounds(watcher, store)
+    assert pinned() == ["a", "old"] and watcher.get("/ready") == (503, "not cached: s4://models/a/\n")
+    write_list(url)
+    watcher.wait(lambda: pinned() == ["a"])
 
 
 def test_a_model_that_fails_is_named_and_tried_again_and_stops_no_other(store, publish, watch):

@@ -1,8 +1,7 @@
-//! What belongs to each cached model, when it was last used, and which sources are pinned.
+//! What belongs to each cached model, and when it was last used.
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -10,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use crate::files::remove;
 use crate::folder::FOLDERS;
 use crate::links::LINKS;
+use crate::pins::PINS;
 use crate::records::record_name;
 use crate::{At, Cache, Key, Model, Result};
 
 pub(crate) const CATALOG: &str = "catalog";
-pub(crate) const PINS: &str = "pins";
 
 /// One version of one source: the keys of its record.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -90,7 +89,7 @@ impl Belonging {
 }
 
 impl Cache {
-    fn card_path(&self, id: &ModelId) -> PathBuf {
+    pub(crate) fn card_path(&self, id: &ModelId) -> PathBuf {
         self.area(&id.card_name())
     }
 
@@ -123,7 +122,8 @@ impl Cache {
     /// Whether `model` has been used or pinned since it was surveyed.
     pub(crate) fn has_moved_on(&self, model: &Model) -> bool {
         let used = |id| fs::metadata(self.card_path(id)).and_then(|meta| meta.modified()).ok();
-        model.ids.iter().any(|id| used(id) > Some(model.last_used) || self.is_pinned_at(id))
+        let is_kept = |id: &ModelId| self.is_pinned_at(id) && !self.is_expendable(&id.source);
+        model.ids.iter().any(|id| used(id) > Some(model.last_used) || is_kept(id))
     }
 
     /// Makes this the last use of the model `id`.
@@ -139,28 +139,5 @@ impl Cache {
             self.remove_record(&id.source, &id.version);
         }
         is_free && remove(&self.card_path(id)).is_ok()
-    }
-
-    fn is_pinned_at(&self, id: &ModelId) -> bool {
-        fs::read(self.path(PINS, &id.source)).is_ok_and(|pinned| pinned == id.version.0.as_bytes())
-    }
-
-    /// Pins the source of `id`, at that version, and waits for the disk.
-    pub fn pin(&self, id: &ModelId) -> Result<()> {
-        let path = self.path(PINS, &id.source);
-        if !self.is_pinned_at(id) {
-            let _turn = self.take_turn()?;
-            if self.card(id).is_none() {
-                return Err(io::Error::new(ErrorKind::NotFound, "its model has just been evicted")).at("write", &path);
-            }
-            self.replace_surely(&path, id.version.0.as_bytes())?;
-        }
-        self.sync(&self.card_path(id)).and_then(|()| self.sync(&path))
-    }
-
-    /// Takes the pin off `source`, if it has one.
-    pub fn unpin(&self, source: &Key) -> Result<()> {
-        let path = self.path(PINS, source);
-        self.access().and_then(|_| remove(&path).at("remove", &path))
     }
 }

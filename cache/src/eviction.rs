@@ -72,9 +72,10 @@ pub(crate) struct Eviction<'a> {
 }
 
 impl Survey {
-    /// All that is not pinned, in the order in which it goes.
+    /// All that is not pinned or is expendable, in the order in which it goes.
     pub(crate) fn candidates(&self) -> Vec<Candidate<'_>> {
-        let models = self.models.iter().filter(|model| !model.is_pinned).map(|model| Candidate {
+        let may_go = |model: &&Model| !model.is_pinned || self.cache.is_expendable(&model.id.source);
+        let models = self.models.iter().filter(may_go).map(|model| Candidate {
             model: Some(model),
             stray: None,
             is_useful: model.is_whole && !model.is_old,
@@ -88,7 +89,8 @@ impl Survey {
             last_used: thing.modified,
         });
         let mut all: Vec<_> = models.chain(strays).collect();
-        all.sort_by_key(|candidate| (candidate.is_useful, candidate.last_used));
+        let is_pinned = |candidate: &Candidate<'_>| candidate.model.is_some_and(|model| model.is_pinned);
+        all.sort_by_key(|candidate| (is_pinned(candidate), candidate.is_useful, candidate.last_used));
         all
     }
 }

@@ -103,7 +103,11 @@ impl Cache {
     }
 
     pub(crate) fn create_parent(&self, path: &Path) -> Result<()> {
-        let Some(parent) = path.parent().filter(|parent| !parent.is_dir()) else { return Ok(()) };
+        let Some(parent) = path.parent() else { return Ok(()) };
+        self.open_way_to(parent);
+        if parent.is_dir() {
+            return Ok(());
+        }
         self.charge_later(PAGE);
         self.access()?.create_dirs(parent).at("create", parent)
     }

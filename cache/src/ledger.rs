@@ -105,6 +105,11 @@ pub struct Hold {
 }
 
 impl Hold {
+    /// The model that it keeps.
+    pub fn id(&self) -> &ModelId {
+        &self.id
+    }
+
     /// Makes the hold outlast an `exec`, for as long as the new program keeps the descriptors that it is given.
     pub fn bequeath(&self) -> std::io::Result<()> {
         self.ledger.as_ref().map_or(Ok(()), |ledger| os::keep_through_exec(&ledger.0))

@@ -19,6 +19,7 @@ mod fork;
 mod ledger;
 mod links;
 mod os;
+mod pins;
 mod records;
 mod seal;
 mod space;
@@ -26,9 +27,10 @@ mod survey;
 mod table;
 mod writer;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -42,6 +44,7 @@ pub use eviction::{Pruning, Removed};
 pub use folder::is_safe_name;
 pub use ledger::{Counts, Hold};
 pub use os::{Disk, disk, open_file_limit};
+pub use pins::PinScope;
 pub use seal::{Seal, Unsealed};
 pub use space::{Shortfall, Want};
 pub use survey::{Model, Survey};
@@ -129,7 +132,10 @@ pub struct Cache(Arc<Shared>);
 struct Shared {
     root: PathBuf,
     limit: Option<u64>,
+    is_public: bool,
     patience: Duration,
+    /// See [`Cache::set_expendable`].
+    expendable: Mutex<HashSet<Key>>,
     /// Bytes that were written without a reservation, and that the ledger has yet to hear of.
     uncharged: AtomicU64,
     /// The ledger's pulse when a process was last taken to be stopped in its turn.
@@ -138,11 +144,20 @@ struct Shared {
 }
 
 impl Cache {
-    /// The cache in the folder `root`. With no `limit`, it leaves a tenth of its disk free. A process that keeps a lock
-    /// on all of it for longer than `patience` is taken to be stopped.
-    pub fn new(root: &Path, limit: Option<u64>, patience: Duration) -> Self {
-        let (uncharged, stopped_pulse, descriptors) = Default::default();
-        Self(Arc::new(Shared { root: root.into(), limit, patience, uncharged, stopped_pulse, descriptors }))
+    /// The cache in the folder `root`. With no `limit`, it leaves a tenth of its disk free. Unless it `is_public`, what
+    /// it stores is closed to users outside the folder's owner and group. A process that keeps a lock on all of it for
+    /// longer than `patience` is taken to be stopped.
+    pub fn new(root: &Path, limit: Option<u64>, is_public: bool, patience: Duration) -> Self {
+        Self(Arc::new(Shared {
+            root: root.into(),
+            limit,
+            is_public,
+            patience,
+            expendable: Mutex::default(),
+            uncharged: AtomicU64::default(),
+            stopped_pulse: AtomicU64::default(),
+            descriptors: Arc::default(),
+        }))
     }
 
     /// Its folder.

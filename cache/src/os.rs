@@ -63,6 +63,12 @@ pub(crate) fn is_root() -> bool {
     unsafe { libc::geteuid() == 0 }
 }
 
+/// The group that this process's new files get, unless their folder says otherwise.
+pub(crate) fn group() -> u32 {
+    // SAFETY: the call takes nothing, and cannot fail.
+    unsafe { libc::getegid() }
+}
+
 /// Renames, unless `to` exists.
 pub(crate) fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
     let (old, new, here) = (c_path(from)?, c_path(to)?, libc::AT_FDCWD);

@@ -9,12 +9,13 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::catalog::{CATALOG, PINS};
+use crate::catalog::CATALOG;
 use crate::entry::{DATA, PARTIAL, SEALED, TABLE};
 use crate::files::{TMP, is_scratch_name};
 use crate::folder::FOLDERS;
 use crate::ledger::Ledger;
 use crate::links::LINKS;
+use crate::pins::{PINS, Pin, PinScope};
 use crate::records::{RECORDS, record_name};
 use crate::{At, Cache, Card, Key, ModelId, Result, os, table};
 
@@ -260,13 +261,16 @@ impl Survey {
         for (source, versions) in sources {
             let (pin, mut versions) = (format!("{PINS}/{source}"), fold(versions));
             let path = self.things.contains_key(&pin).then(|| self.cache.area(&pin));
-            let pinned = path.map(|path| present(fs::read(&path), &path)).transpose()?.map(Option::unwrap_or_default);
+            let pinned = path.map(|path| present(fs::read(&path), &path)).transpose()?;
+            let pinned = pinned.map(|bytes| Pin::parse(&bytes.unwrap_or_default()));
             for rank in 0..versions.len() {
                 let (later, [model, ..]) = versions.split_at_mut(rank) else { break };
                 model.is_old = later.iter().any(|later| later.supersedes(model));
-                let is_named = |version: &Vec<u8>| model.ids.iter().any(|id| id.version.0.as_bytes() == version);
-                model.is_pinned = pinned.as_ref().is_some_and(|version| !model.is_old || is_named(version));
-                model.things.insert(pin.clone());
+                model.is_pinned = pinned.as_ref().is_some_and(|pinned| pinned.keeps(model));
+                // A pin goes with the last version that it is for.
+                if model.is_pinned || pinned.as_ref().is_some_and(|pinned| pinned.scope == PinScope::Source) {
+                    model.things.insert(pin.clone());
+                }
                 model.things.retain(|name| self.things.get_mut(name).map(|thing| thing.users += 1).is_some());
             }
             self.models.extend(versions);

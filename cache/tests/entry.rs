@@ -18,7 +18,7 @@ impl Fixture {
     fn new() -> Self {
         let (folder, mut bytes) = (tempfile::tempdir().unwrap(), vec![0; SIZE as usize]);
         fastrand::Rng::with_seed(0).fill(&mut bytes);
-        Self { cache: Cache::new(folder.path(), None, Duration::from_secs(10)), bytes, _folder: folder }
+        Self { cache: Cache::new(folder.path(), None, false, Duration::from_secs(10)), bytes, _folder: folder }
     }
 
     fn open(&self) -> Arc<Entry> {

@@ -97,22 +97,26 @@ impl Session<'_> {
         if arguments.to.is_some() && wanted.len() > 1 {
             return Err(Error::argument("--to takes one model, since files of two would collide", "run once for each"));
         }
-        if arguments.unpin_others {
-            self.unpin_others(&wanted)?;
+        if let Some(list) = arguments.list.as_ref().filter(|_| wanted.is_empty()) {
+            let effect = if arguments.unpin_others { "every pin is taken off" } else { "nothing is fetched" };
+            let message = format!("the list `{}` names no models, so {effect}", list.display());
+            self.loader.context.warn("empty list", message);
+            self.console.show_warnings();
         }
         // Each is held to the end, so that no folder is printed that a later one has evicted.
-        let (mut models, mut text, mut held) = (Vec::new(), String::new(), Vec::new());
-        for model in wanted {
-            let folder = self.console.watch(self.loader.hold(model.source(), arguments.options()))?;
-            models.push(describe_folder(&model, &folder));
+        let held = if arguments.unpin_others {
+            self.replace_pinned(&wanted, arguments.options())?
+        } else {
+            let hold = |model: &Wanted| self.console.watch(self.loader.hold(model.source(), arguments.options()));
+            wanted.iter().map(hold).collect::<Result<_>>()?
+        };
+        self.warn_if_closed(held.iter().map(HeldFolder::path));
+        let (mut models, mut text) = (Vec::new(), String::new());
+        for (model, folder) in wanted.iter().zip(&held) {
+            models.push(describe_folder(model, folder));
             text += &format!("{}\n", folder.path().display());
-            held.push(folder);
         }
         Ok(Report { json: json!({"models": models, "stats": self.loader.stats()}), text })
-    }
-
-    pub fn unpin_others(&mut self, wanted: &[Wanted]) -> Result<()> {
-        self.console.watch(self.loader.cache().unpin_others(wanted.iter().map(Wanted::source).collect()))
     }
 
     pub fn inspect(mut self, source: &Path) -> Result<Report> {

@@ -145,9 +145,9 @@ fn check_readable(cache: &Path) -> Result<String> {
             Ok(())
         };
         if let Some(error) = tried.err().filter(|error| error.kind() != std::io::ErrorKind::NotFound) {
-            return Err(
-                Error::io("read", path.display(), &error).with_hint("give this user the cache, with chown or chmod")
-            );
+            let hint = "give this user the cache, with chown or chmod, or join its group; \
+                        users outside that can read only what is stored with MEGA_CACHE_PUBLIC=1";
+            return Err(Error::io("read", path.display(), &error).with_hint(hint));
         }
     }
     Ok(format!("{files} cached files tried"))

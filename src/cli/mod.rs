@@ -6,13 +6,16 @@ mod commands;
 mod console;
 mod doctor;
 mod list;
+mod pins;
 mod publishing;
 mod run;
+mod sharing;
 mod watch;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
 use serde_json::json;
 

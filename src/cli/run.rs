@@ -17,7 +17,10 @@ const NOT_EXECUTABLE: u8 = 126;
 
 impl Session<'_> {
     pub fn hold(mut self, arguments: &Run) -> Result<HeldFolder> {
-        self.console.watch(self.loader.hold(self.common.source(&arguments.source), arguments.fetching.options()))
+        let source = self.common.source(&arguments.source);
+        let folder = self.console.watch(self.loader.hold(source, arguments.fetching.options()))?;
+        self.warn_if_closed([folder.path()]);
+        Ok(folder)
     }
 }
 

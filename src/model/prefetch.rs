@@ -73,7 +73,7 @@ pub struct HeldFolder {
     shards: Vec<String>,
     indexes: Vec<String>,
     left_out: Vec<String>,
-    hold: Option<Arc<Hold>>,
+    pub(crate) hold: Option<Arc<Hold>>,
     is_stale: bool,
     /// Names its files together.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]

@@ -118,6 +118,8 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
     /// The most bytes that the cache may take. `None` leaves a tenth of its disk free.
     pub cache_limit: Option<u64>,
+    /// Let users outside the owner and the group of the cache's folder read new files, if that folder lets them.
+    pub cache_public: bool,
     /// Open, load and prefetch local sources through the cache, for a slow mount.
     pub cache_local: bool,
     /// The most bytes a second to fetch.
@@ -160,6 +162,7 @@ impl Default for Options {
         Self {
             cache_dir: None,
             cache_limit: None,
+            cache_public: false,
             cache_local: false,
             max_bandwidth: None,
             offline: false,

@@ -41,6 +41,7 @@ settings! {
     "backend" "MEGA_BACKEND", BACKEND_NAMES, |o, text| o.backend = text.parse().ok()?;
     "cache_dir", "a path", |o, text| o.cache_dir = Some(super::file::beside(o, text));
     "cache_limit" "MEGA_CACHE_LIMIT", LIMIT, |o, text| o.cache_limit = Some(parse_limit(text)?);
+    "cache_public" "MEGA_CACHE_PUBLIC", SWITCH, |o, text| o.cache_public = parse_switch(text)?;
     "cache_local" "MEGA_CACHE_LOCAL", SWITCH, |o, text| o.cache_local = parse_switch(text)?;
     "offline" "MEGA_OFFLINE", SWITCH, |o, text| o.offline = parse_switch(text)?;
     "no_stale" "MEGA_NO_STALE", SWITCH, |o, text| o.no_stale = parse_switch(text)?;

@@ -1,6 +1,8 @@
 //! Looking after the cache by hand: what it holds, and removing, pinning and checking that.
 
 mod metrics;
+#[cfg(feature = "cli")]
+mod rollout;
 mod verify;
 
 use std::collections::HashSet;
@@ -8,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use mega_cache::{Key, Model, Pruning, Survey};
+use mega_cache::{Key, Model, PinScope, Pruning, Survey};
 use serde::Serialize;
 
 pub use self::metrics::CacheMetrics;
@@ -232,7 +234,8 @@ impl Cache {
         self.with(Vec::new(), move |cache, _| Ok(cache.prune(pruning)?.into())).await
     }
 
-    /// Keeps `models` from eviction, and returns their versions that it keeps.
+    /// Keeps `models` from eviction, and returns their versions that it keeps. An old version that is named is kept
+    /// alone. Each pin replaces the one that its source had.
     pub async fn pin(&self, models: Vec<Source>) -> Result<Vec<CachedModel>> {
         self.set_pins(models, true).await
     }
@@ -242,32 +245,17 @@ impl Cache {
         self.set_pins(models, false).await
     }
 
-    /// Takes the pins off all sources but `kept`. One that cannot be understood has none.
-    #[cfg(feature = "cli")]
-    pub(crate) async fn unpin_others(&self, kept: Vec<Source>) -> Result<()> {
-        let context = self.context.clone();
-        let understood = self.context.spawn(async move {
-            let mut names = Vec::new();
-            for source in kept {
-                names.extend(CacheName::of(&context, source).await);
-            }
-            names
-        });
-        let names = understood?.await;
-        let unpin = move |cache: &mega_cache::Cache, _| {
-            let is_other = |model: &&Model| model.is_pinned && !names.iter().any(|name| is_of(model, name));
-            Ok(cache.survey()?.models.iter().filter(is_other).try_for_each(|model| cache.unpin(&model.id.source))?)
-        };
-        self.with(Vec::new(), unpin).await
-    }
-
     async fn set_pins(&self, models: Vec<Source>, pinned: bool) -> Result<Vec<CachedModel>> {
         let set = move |cache: &mega_cache::Cache, names: Vec<CacheName>| {
             let (before, mut sources) = (cache.survey()?, HashSet::<&Key>::new());
             let mut chosen = choose(&before, &names)?;
             chosen.sort_by_key(|(model, _)| (model.is_old, !model.is_whole));
             for (model, _) in chosen.into_iter().filter(|(model, _)| sources.insert(&model.id.source)) {
-                match if pinned { cache.pin(&model.id) } else { cache.unpin(&model.id.source) } {
+                // An old version comes first only if it was named by itself.
+                let scope = if model.is_old { PinScope::Version } else { PinScope::Source };
+                let changed =
+                    if pinned { cache.pin_with_scope(&model.id, scope) } else { cache.unpin(&model.id.source) };
+                match changed {
                     Err(error) if error.is_gone() => return Err(absent(&model.card.source)),
                     other => other?,
                 }

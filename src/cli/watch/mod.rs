@@ -3,6 +3,7 @@
 mod server;
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -15,7 +16,7 @@ use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
 use crate::options::{expected, parse_duration};
 use crate::runtime::locked;
-use crate::{HeldFolder, PrefetchOptions, Result, os};
+use crate::{ErrorKind, HeldFolder, PrefetchOptions, Result, os};
 
 /// How often the list is read, and the first wait after a failure.
 const TICK: Duration = Duration::from_secs(1);
@@ -31,6 +32,8 @@ struct Watched {
     confirmed: Option<SystemTime>,
     /// When `held` was last read against its CRCs.
     verified: Option<Instant>,
+    /// Whether its last prefetch found it in the store, and no room for it in the cache.
+    lacks_room: bool,
     failures: u64,
     /// The wait after the next failure.
     backoff: Duration,
@@ -52,13 +55,16 @@ impl Session<'_> {
         let _server =
             arguments.listen.as_ref().map(|address| server::start(address, self.loader, &board)).transpose()?;
         let (mut unpinned_for, mut complaint) = (None, String::new());
+        let mut has_warned = false;
         // A pipe can be read only once.
         let is_reread =
             arguments.list.as_deref().is_some_and(|path| os::absolute(path).is_ok_and(|path| path.is_file()));
         loop {
             let mut trouble = is_reread.then(|| self.reread(arguments, &mut wanted).err()).flatten();
             follow(&board, &wanted);
-            if arguments.unpin_others && unpinned_for.as_ref() != Some(&wanted) {
+            let is_offline = self.loader.context.options.offline;
+            let are_all_pinned = locked(&board).iter().all(|model| model.is_pinned(is_offline));
+            if arguments.unpin_others && are_all_pinned && unpinned_for.as_ref() != Some(&wanted) {
                 trouble = self.unpin_others(&wanted).map(|()| unpinned_for = Some(wanted.clone())).err().or(trouble);
             }
             if let Some(error) = trouble.as_ref().filter(|error| error.to_string() != complaint) {
@@ -68,7 +74,10 @@ impl Session<'_> {
 
             let next = locked(&board).iter().enumerate().map(|(place, model)| (model.due, place)).min();
             match next.map(|(due, place)| (due.saturating_duration_since(Instant::now()), place)) {
-                Some((Duration::ZERO, place)) => self.refresh(arguments, &board, place, interval)?,
+                Some((Duration::ZERO, place)) => {
+                    let new_folder = self.refresh(arguments, &board, place, interval)?;
+                    has_warned = has_warned || self.warn_if_closed(new_folder.as_deref());
+                }
                 later => std::thread::sleep(later.map_or(TICK, |(wait, _)| wait.min(TICK))),
             }
         }
@@ -86,7 +95,14 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn refresh(&mut self, arguments: &Prefetch, board: &Board, place: usize, interval: Duration) -> Result<()> {
+    /// Prefetches one model. If its folder has changed, prints and returns that.
+    fn refresh(
+        &mut self,
+        arguments: &Prefetch,
+        board: &Board,
+        place: usize,
+        interval: Duration,
+    ) -> Result<Option<PathBuf>> {
         let (wanted, verified) = {
             let model = &locked(board)[place];
             (model.wanted.clone(), model.lately_verified(Instant::now()))
@@ -94,13 +110,21 @@ impl Session<'_> {
         let options = PrefetchOptions { accepts_stale: true, verified: verified.clone(), ..arguments.options() };
         // Progress shows only once this round has taken a while.
         self.console = Console::new(self.loader);
-        let outcome = self.console.watch(self.loader.hold(wanted.source(), options));
+        let mut outcome = self.console.watch(self.loader.hold(wanted.source(), options.clone()));
+        locked(board)[place].lacks_room = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSpace);
+        if arguments.unpin_others && needs_only_room(board, place) {
+            let list: Vec<_> = locked(board).iter().map(|model| model.wanted.clone()).collect();
+            outcome =
+                outcome.or_else(|no_room| self.hold_in_place_of_others(wanted.source(), &options, &list, no_room));
+        }
         self.loader.context.start_afresh();
         let folder = outcome.inspect_err(complain).ok();
 
         let mut models = locked(board);
         let model = &mut models[place];
-        let news = folder.as_ref().filter(|folder| model.is_news(folder)).map(|folder| match self.common.json {
+        let changed = folder.as_ref().filter(|folder| model.is_news(folder));
+        let new_folder = changed.map(|folder| folder.path().to_owned());
+        let news = changed.map(|folder| match self.common.json {
             true => json!({"models": [describe_folder(&wanted, folder)], "stats": self.loader.stats()}).to_string(),
             false => folder.path().display().to_string(),
         });
@@ -109,7 +133,8 @@ impl Session<'_> {
         }
         model.note(folder, interval);
         drop(models);
-        news.map_or(Ok(()), |line| super::print(&format!("{line}\n")))
+        news.map_or(Ok(()), |line| super::print(&format!("{line}\n")))?;
+        Ok(new_folder)
     }
 }
 
@@ -118,6 +143,11 @@ impl Watched {
     fn lately_verified(&self, now: Instant) -> Option<Key> {
         let held = self.held.as_ref().filter(|_| self.verified.is_some_and(|time| now - time < VERIFY_EVERY))?;
         Some(held.version.clone())
+    }
+
+    /// With `--pin`: whether a prefetch has pinned it. A stale version is pinned only offline.
+    fn is_pinned(&self, is_offline: bool) -> bool {
+        self.held.is_some() && (self.confirmed.is_some() || is_offline)
     }
 
     fn is_news(&self, folder: &HeldFolder) -> bool {
@@ -143,6 +173,12 @@ impl Watched {
     }
 }
 
+/// Whether the model at `place` lacks room, and nothing else keeps the list from being cached.
+fn needs_only_room(board: &Board, place: usize) -> bool {
+    let models = locked(board);
+    models[place].lacks_room && models.iter().all(|model| model.held.is_some() || model.lacks_room)
+}
+
 /// Lets go of the models that are no longer wanted, and adds the new ones.
 fn follow(board: &Board, list: &[Wanted]) {
     let mut models = locked(board);
@@ -155,6 +191,7 @@ fn follow(board: &Board, list: &[Wanted]) {
                 held: None,
                 confirmed: None,
                 verified: None,
+                lacks_room: false,
                 failures: 0,
                 backoff: TICK,
                 due,
