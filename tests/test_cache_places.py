@@ -216,6 +216,7 @@ def test_a_local_source_is_cached_only_when_asked(cache, local):
 def test_local_caching_comes_from_any_kind_of_setting(cache, local, tmp_path, monkeypatch, how):
     folder, digests = local
     (tmp_path / "megatensors.json").write_text(json.dumps({"cache_local": how == "file"}))
+    monkeypatch.setenv("MEGATENSORS_CONFIG", "megatensors.json")
     monkeypatch.setenv("MEGA_CACHE_LOCAL", "1" if how == "variable" else "")
     keywords = {"cache_local": True} if how == "keyword" else {}
     assert mega_loader.prefetch(folder, cache_local=False) == folder

@@ -192,6 +192,7 @@ def test_a_killed_fetch_gives_its_reservation_up(store, cache, fill, publish, ro
 @pytest.mark.parametrize("how", ["variable", "file", "text", "number"])
 def test_the_limit_comes_from_any_kind_of_setting(cache, tmp_path, publish, monkeypatch, how):
     (tmp_path / "megatensors.json").write_text(json.dumps({"cache_limit": "3MB" if how == "file" else "1GB"}))
+    monkeypatch.setenv("MEGATENSORS_CONFIG", "megatensors.json")
     monkeypatch.setenv("MEGA_CACHE_LIMIT", {"variable": "3 MB", "file": ""}.get(how, "1GB"))
     keywords = {"text": {"cache_limit": "3MB"}, "number": {"cache_limit": 3_000_000}}.get(how, {})
     for name in "ab":
