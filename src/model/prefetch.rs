@@ -76,7 +76,7 @@ pub struct HeldFolder {
     indexes: Vec<String>,
     first_part: Option<String>,
     left_out: Vec<String>,
-    hold: Option<Arc<Hold>>,
+    pub(crate) hold: Option<Arc<Hold>>,
     is_stale: bool,
     /// Names its files together.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
