@@ -60,7 +60,7 @@ impl Pace {
         }
         let speed = (done - done_then) as f64 / (now - start).as_secs_f64();
         let seconds_left = ((total - done) as f64 / speed).ceil();
-        Some((speed as u64, Duration::from_secs(seconds_left as u32 as u64)))
+        Some((speed as u64, Duration::from_secs_f64(seconds_left.min(u32::MAX.into()))))
     }
 }
 

@@ -313,11 +313,10 @@ impl<'a> Push<'a> {
 
     /// Deletes the file `name`, unless someone has replaced it. Not every store heeds a condition, so it looks first.
     async fn delete(&self, lease: &Lease<'_>, name: &str, etag: &str) -> Result<()> {
+        let (folder, file) = name.split_at(layout::parent(name).len());
         let is_replaced = async || {
-            let objects =
-                self.to.place().join(layout::parent(name)).look_up(&name[layout::parent(name).len()..]).await?;
-            let objects = objects.map(|listing| listing.files).unwrap_or_default();
-            Ok::<_, Error>(objects.iter().any(|info| name.ends_with(&info.name) && version_of(info) != etag))
+            let found = self.to.place().join(folder).look_up(file).await?;
+            Ok::<_, Error>(found.unwrap_or_default().files.iter().any(|info| version_of(info) != etag))
         };
         if !is_replaced().await? {
             lease.confirm().await?;

@@ -219,7 +219,7 @@ impl<'a> Changes<'a> {
                 continue;
             }
             let matters = if let Some(own) = self.source.files.iter().find(|own| own.name() == name) {
-                self.there.has_identical(own) || !self.options.force && now.contains_key(name)
+                self.there.has_identical(own) || (!self.options.force && now.contains_key(name))
             } else if self.deleted.contains_key(name) {
                 now.contains_key(name)
             } else {

@@ -11,6 +11,7 @@ mod bucket;
 mod changes;
 mod contents;
 mod folder;
+mod from_cache;
 mod lease;
 mod links;
 mod outgoing;

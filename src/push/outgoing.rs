@@ -7,12 +7,15 @@ use tokio::sync::OnceCell;
 
 use super::survey::etag_of;
 use crate::context::Context;
-use crate::formats::Header;
+use crate::formats::{Header, refuse_pointer};
 use crate::manifest::{Described, Manifest, Sums, describe};
-use crate::model::header_of;
+use crate::model::{header_of, layout};
 use crate::runtime::all;
 use crate::transfer::{ModelFile, files_at_once};
 use crate::{ErrorKind, Phase, Result, os};
+
+/// Git LFS allows a pointer file no more bytes.
+const LARGEST_POINTER: u64 = 1024;
 
 pub(crate) struct Outgoing {
     pub(super) file: Arc<ModelFile>,
@@ -39,6 +42,10 @@ async fn claims_to_be_weights(file: &Arc<ModelFile>) -> Result<bool> {
 impl Outgoing {
     /// What only has a weight file's extension is taken as it is, but not a weight file that is broken.
     pub async fn new(file: Arc<ModelFile>) -> Result<Self> {
+        // Headers are read only of the formats that mega can load.
+        if layout::foreign_format(&file.name).is_some() && (1..=LARGEST_POINTER).contains(&file.size) {
+            refuse_pointer(&file.read_at_source(0..file.size).await?, &file.label)?;
+        }
         let header = match header_of(&file).await {
             Err(error) if error.is_lfs_pointer() => return Err(error),
             Err(error) if matches!(error.kind(), ErrorKind::InvalidFormat | ErrorKind::Unsupported) => None,

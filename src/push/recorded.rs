@@ -7,19 +7,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use mega_cache::{Cache, Key};
 use mega_remote::{Algorithm, Checksum};
-use serde::Deserialize;
 
-use super::links;
 use super::outgoing::Outgoing;
-use super::source::SourceFolder;
+use super::source::{SourceFolder, Targets};
+use super::{from_cache, links};
 use crate::context::Context;
 use crate::manifest::{Hash, MANIFEST, Manifest, Sha};
 use crate::model::pass::has_checks;
 use crate::runtime::blocking;
 use crate::transfer::{FileHasher, scan};
-use crate::{Error, ErrorKind, Result, os};
+use crate::{Error, ErrorKind, Result};
 
 const COPY_AGAIN: &str = "copy the file again; if the change is meant, `touch` the file, or run `mega manifest`";
 const PREFETCH_AGAIN: &str = "repair it with `mega prefetch --verify`, then push again";
@@ -41,13 +39,14 @@ struct Record {
     hint: &'static str,
 }
 
-/// The names of the files, each with the path that it leads to.
-type Targets = BTreeMap<String, PathBuf>;
-
 /// Hashes the files if there is anything to hold them to. Hashing itself checks those that a file has of itself.
 pub(super) async fn check(context: &Arc<Context>, source: &SourceFolder) -> Result<()> {
     let (shared, root, targets) = (context.clone(), source.root.clone(), source.targets.clone());
-    let records = blocking(move || find_records(&shared, &root, &targets)).await?;
+    let mut records = blocking(move || find_records(&shared, &root, &targets)).await?;
+    for (name, crcs) in from_cache::block_crcs(context, source).await {
+        let authority = "the checksums that it got in mega's cache".into();
+        records.push(Record { name, expected: Expected::BlockCrcs(crcs), authority, hint: PREFETCH_AGAIN });
+    }
     if records.is_empty() && !source.files.iter().any(|own| own.header.as_deref().is_some_and(has_checks)) {
         return Ok(());
     }
@@ -78,8 +77,6 @@ async fn matches(own: &Outgoing, expected: Expected) -> Result<bool> {
 
 fn find_records(context: &Context, root: &Path, targets: &Targets) -> Result<Vec<Record>> {
     let mut records = in_manifests(context, root, targets)?;
-    records.extend(of_cache_links(context, targets));
-    records.extend(of_cache_copies(context, root, targets));
     records.extend(targets.iter().filter_map(|(name, target)| of_hub_file(root, name, target)));
     Ok(records)
 }
@@ -129,48 +126,6 @@ fn in_manifests(context: &Context, root: &Path, targets: &Targets) -> Result<Vec
         }
     }
     Ok(records)
-}
-
-fn of_cache_entry(name: &str, crcs: Vec<u32>) -> Record {
-    let authority = "the checksums that it got in mega's cache".into();
-    Record { name: name.into(), expected: Expected::BlockCrcs(crcs), authority, hint: PREFETCH_AGAIN }
-}
-
-/// For the files of a prefetched folder, which may be in another cache than this run's, and for other links to entries.
-fn of_cache_links(context: &Context, targets: &Targets) -> Vec<Record> {
-    let mut roots: BTreeSet<_> = targets.values().filter_map(|target| Cache::root_above(target)).collect();
-    roots.insert(context.cache.root());
-    let paths: Vec<_> = targets.values().cloned().collect();
-    let mut records = Vec::new();
-    for root in roots {
-        for (name, crcs) in targets.keys().zip(Cache::crcs_of_links(root, &paths)) {
-            records.extend(crcs.map(|crcs| of_cache_entry(name, crcs)));
-        }
-    }
-    records
-}
-
-/// For the untouched copies that `prefetch --to` has made, as far as the cache still has their entries.
-fn of_cache_copies(context: &Context, root: &Path, targets: &Targets) -> Vec<Record> {
-    #[derive(Default, Deserialize)]
-    struct Ledger {
-        files: BTreeMap<String, Copied>,
-    }
-    #[derive(Deserialize)]
-    struct Copied {
-        key: String,
-        /// The key of its entry, where that is another than the file's own.
-        entry: Option<String>,
-        stamp: String,
-    }
-    let bytes = fs::read(root.join(".mega-files.json")).unwrap_or_default();
-    let ledger: Ledger = serde_json::from_slice(&bytes).unwrap_or_default();
-    let record = |(name, copied): (String, Copied)| {
-        let meta = fs::metadata(targets.get(&name)?).ok().filter(|meta| os::stamp(meta) == copied.stamp)?;
-        let entry = context.cache.find(&Key::try_from(copied.entry.unwrap_or(copied.key)).ok()?, meta.len()).ok()??;
-        entry.is_complete().then(|| of_cache_entry(&name, entry.fills().iter().map(|fill| fill.crc).collect()))
-    };
-    ledger.files.into_iter().filter_map(record).collect()
 }
 
 /// The hub's client names a snapshot's blobs by their hashes, and notes the hashes of what it downloads into a folder.

@@ -14,13 +14,15 @@ use crate::runtime::{all, blocking};
 use crate::transfer::ModelFile;
 use crate::{Error, ErrorKind, FileChoice, Model, Pattern, Result, Source, os};
 
+/// The names of files, each with the path that it leads to, which has no links in it.
+pub(super) type Targets = BTreeMap<String, PathBuf>;
+
 pub(super) struct SourceFolder {
     /// Its path, with no links in it.
     pub root: PathBuf,
     /// The indexes come last, as they must be written.
     pub files: Vec<Outgoing>,
-    /// The path that each of those leads to, with no links in it.
-    pub targets: BTreeMap<String, PathBuf>,
+    pub targets: Targets,
     /// The name of a folder that was not entered ends in a slash.
     pub left_out: BTreeSet<String>,
     choice: FileChoice,
