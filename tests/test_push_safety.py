@@ -188,7 +188,8 @@ def test_what_a_stranger_replaced_or_removed_leaves_the_manifest_and_is_not_dele
     dest.delete("removed.txt")
     write_model(tmp_path / "next", shards=2, size=1000)
     assert "replaced.txt" in warnings(mega("push", "next", dest.source))[0]
-    assert set(mega("verify", dest.source)["files"]) == {*tree(tmp_path / "next"), "rewritten.txt"}
+    assert manifest_of(dest)["files"].keys() == {*tree(tmp_path / "next"), "rewritten.txt"}
+    assert mega("verify", dest.source)["verified"]
     mega("push", "next", dest.source, "--delete")
     assert dest.files() == tree(tmp_path / "next") | theirs
 
