@@ -32,7 +32,7 @@ pub(super) fn has_generic_extension(name: &str) -> bool {
 
 /// Whether the name or the first bytes of `file` show that it is meant to be weights.
 async fn claims_to_be_weights(file: &Arc<ModelFile>) -> Result<bool> {
-    if !has_generic_extension(&file.name) {
+    if !has_generic_extension(&file.name) || layout::names_its_format(&file.name) {
         return Ok(true);
     }
     const SIGNATURES: [&[u8]; 3] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"GGUF"];
