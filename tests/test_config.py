@@ -90,17 +90,12 @@ def test_a_file_in_the_working_folder_cannot_choose_where_bytes_come_from(publis
 @pytest.mark.parametrize(
     "settings",
     [
-        {"cache_limit": "1MB"},
-        {"cache_local": True},
         {"cache_public": True},
         {"no_stale": True},
         {"settle_time": 0},
         {"stall_timeout": "1ms"},
         {"retry_timeout": "1ms"},
         {"requester_pays": True},
-        {"3fs.mount_point": "."},
-        {"loader": " 3FS"},
-        *({"backend": name} for name in ("mmap", "gds", "unified", "3fs", "dstorage")),
     ],
     ids=str,
 )

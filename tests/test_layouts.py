@@ -274,7 +274,9 @@ def test_a_changed_component_is_noticed_and_alone_is_fetched(store, folder):
     load("s3://models/m")
     changed = save(folder / "text_encoder/model.safetensors", layers(seed=50))
     store.reset()
-    assert load("s3://models/m", MEGA_SETTLE_TIME=0)["tensors"] == expected | {f"text_encoder/{k}": v for k, v in changed.items()}
+    assert load("s3://models/m", MEGA_SETTLE_TIME=0)["tensors"] == expected | {
+        f"text_encoder/{k}": v for k, v in changed.items()
+    }
     assert store.asked_for == {"/models/m/text_encoder/model.safetensors"}
 
 

@@ -186,7 +186,8 @@ def test_the_list_is_followed_between_checks_and_what_is_listed_is_held(store, p
     write_list(b.url)
     assert contents(watcher.folders(2)[1]) == contents(b.folder)
     assert names(mega("cache", "prune", "--to", 0)["removed"]) == ["a"]
-    assert a.url not in watcher.get("/metrics")[1] and sum(request.is_listing for request in store.log) <= 2
+    assert a.url not in watcher.get("/metrics")[1]
+    assert sum("list-type" in request.path for request in store.log) <= 2
 
 
 def test_a_model_that_leaves_the_list_makes_room_for_the_next(publish, room_for, watch):

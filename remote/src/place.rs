@@ -151,6 +151,15 @@ impl Place {
 
     /// The current version of the file `name` in this folder.
     pub async fn stat(&self, name: &str) -> Result<ObjectInfo> {
+        self.stat_with(name, name.ends_with(".html") || name.ends_with(".htm")).await
+    }
+
+    /// The same for a file that is known to exist, so that what looks like a web page is no server's stand-in for it.
+    pub async fn stat_known(&self, name: &str) -> Result<ObjectInfo> {
+        self.stat_with(name, true).await
+    }
+
+    async fn stat_with(&self, name: &str, may_be_html: bool) -> Result<ObjectInfo> {
         let file = self.join(name);
         let found = match file.split().filter(|_| self.store.has_commits()) {
             Some((folder, last)) => {
@@ -159,7 +168,7 @@ impl Place {
                 let missing = || Error::new(ErrorKind::NotFound, message, "check the URL");
                 listed.ok_or_else(missing)
             }
-            None => self.retrying(|| file.probe()).await,
+            None => self.retrying(|| file.probe(may_be_html)).await,
         };
         found.map(|info| info.named(name.into()))
     }
@@ -187,7 +196,7 @@ impl Place {
     }
 
     /// Learns size and version from a ranged GET, which works where HEAD is forbidden, as on presigned URLs.
-    async fn probe(&self) -> Result<ObjectInfo> {
+    async fn probe(&self, may_be_html: bool) -> Result<ObjectInfo> {
         let (client, store, subject) = (&self.client, &*self.store, &self.to_string());
         let request = store.request(&self.path, None).await?;
         let headers = HeaderMap::from_iter(HeaderValue::try_from(format!("bytes=0-{}", PROBE - 1)).map(|v| (RANGE, v)));
@@ -204,7 +213,7 @@ impl Place {
             _ => reply.content_length(),
         };
         let start = read_body(&mut reply, size.map_or(LONGEST_UNMEASURED, |_| PROBE), subject, client).await?;
-        if status != 416 && is_html(&start) && !self.path.ends_with(".html") && !self.path.ends_with(".htm") {
+        if status != 416 && is_html(&start) && !may_be_html {
             return Err(Error::html(subject, &origin));
         }
         if compression(&headers).is_some() {

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::FAILED;
 use super::args::{Common, Convert, Load, Prefetch};
-use super::console::{Console, complain};
+use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
 use crate::error::{printable, size, some_of};
 use crate::runtime::{Process, all, blocking};
@@ -113,6 +113,7 @@ impl Session<'_> {
         self.warn_if_closed(held.iter().map(HeldFolder::path));
         let (mut models, mut text) = (Vec::new(), String::new());
         for (model, folder) in wanted.iter().zip(&held) {
+            name_left_out(folder.left_out());
             models.push(describe_folder(model, folder));
             text += &format!("{}\n", folder.path().display());
         }
@@ -170,6 +171,13 @@ impl Session<'_> {
         let mut json = serde_json::to_value(&done).unwrap_or_else(|_| json!({}));
         json["stats"] = json!(stats);
         Ok(Report { json, text })
+    }
+}
+
+/// Names the files that a folder lacks, if it lacks any.
+pub(super) fn name_left_out(paths: &[String]) {
+    if !paths.is_empty() {
+        say(&format!("mega: left out {}; see --all and --files", printable(&some_of(paths))));
     }
 }
 

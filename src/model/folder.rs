@@ -183,16 +183,18 @@ impl Folder {
                     .as_ref()
                     .filter(|_| self.has_versions && !name.contains('/'))
                     .map(|files| files.get(name));
+                let was_published = manifest.as_ref().is_some_and(|manifest| manifest.files.contains_key(&path));
+                // A README may be written in HTML. A checksum or the reader's own listing vouches for it.
+                let may_be_html = (was_published || self.is_at_source) && !layout::is_rival(name) && name != MANIFEST;
                 let info = match listed {
                     Some(Some(Some(info))) => info.clone().named(path),
                     // Where the two disagree, it may be the listing that is wrong.
-                    Some(_) if manifest.as_ref().is_some_and(|manifest| manifest.files.contains_key(&path)) => {
-                        root.stat(&path).await?
-                    }
+                    Some(_) if was_published => root.stat(&path).await?,
                     Some(_) => {
                         let message = format!("`{}` was not found{}", root.join(&path), root.whereabouts());
                         return Err(Error::new(ErrorKind::NotFound, message, "check the URL"));
                     }
+                    None if may_be_html => root.stat_known(&path).await?,
                     None => root.stat(&path).await?,
                 };
                 match self.is_at_source {

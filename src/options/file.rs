@@ -1,7 +1,7 @@
 //! The configuration file, whose keys are those of megatensors and some of our own.
 //!
 //! A file that is merely found in the working folder may have come with a cloned repository. So it can only tune a load.
-//! It cannot choose where bytes come from, whether they are checked, which version is taken, what is evicted or who pays.
+//! It cannot choose where bytes come from, which version is taken, who can read the cache or who pays.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::settings::{SETTINGS, Setting};
+use super::settings::SETTINGS;
 use super::{Options, expected};
-use crate::{Backend, Error, Result, os};
+use crate::{Error, Result, os};
 
 const LARGEST: u64 = 1 << 20;
 /// The keys of these sections work at the top level too.
@@ -20,13 +20,13 @@ const OPTIONAL_SECTIONS: [&str; 2] = ["debug", "parallel"];
 
 /// The keys that only tune a load. Any other counts only in a file that `MEGATENSORS_CONFIG` names.
 #[rustfmt::skip]
-const TUNING_KEYS: [&str; 23] = [
-    "concurrency", "direct_io", "framework", "memory_budget",
+const TUNING_KEYS: [&str; 28] = [
+    "backend", "cache_limit", "cache_local", "concurrency", "direct_io", "framework", "loader", "memory_budget",
     "base.bbuf_size_kb", "base.copier_type", "base.max_threads",
     "debug.debug_log", "debug.disable_cache", "debug.set_numa",
     "parallel.max_concurrent_producers", "parallel.queue_size", "parallel.use_pipeline", "parallel.use_tqdm_on_load",
     "gds.batch_limit", "gds.batch_pool_size", "gds.compat", "gds.engine", "gds.max_request_size", "gds.thread_count",
-    "3fs.buffer_size", "3fs.entries", "3fs.io_depth",
+    "3fs.buffer_size", "3fs.entries", "3fs.io_depth", "3fs.mount_point",
 ];
 
 pub(super) fn apply(options: &mut Options) -> Result<()> {
@@ -48,7 +48,7 @@ pub(super) fn apply(options: &mut Options) -> Result<()> {
             Some(Value::Number(number)) => (number.to_string().trim_end_matches(".0").to_owned(), true),
             Some(other) => (other.to_string(), other.is_boolean()),
         };
-        if !is_named && !only_tunes(setting, &text) {
+        if !is_named && !TUNING_KEYS.contains(&setting.key) {
             ignored.push(format!("`{}`", setting.key));
             continue;
         }
@@ -71,18 +71,6 @@ pub(super) fn apply(options: &mut Options) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Whether giving `setting` the value `text` only tunes a load.
-fn only_tunes(setting: &Setting, text: &str) -> bool {
-    if !["backend", "loader"].contains(&setting.key) {
-        return TUNING_KEYS.contains(&setting.key);
-    }
-    // A value that cannot be read leaves the default here, and is reported when it is applied.
-    let mut trial = Options::default();
-    (setting.apply)(&mut trial, text);
-    // The other backends do not check the bytes that they read.
-    matches!(trial.backend, Backend::Auto | Backend::NoGds)
 }
 
 /// A small file that a person wrote. The inner error says why it is not such a file.

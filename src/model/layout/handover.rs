@@ -9,7 +9,7 @@ use super::copies::{base_name_without, is_variant};
 use super::kinds::{is_config, is_document};
 use super::{
     Numbering, PIPELINE_INDEX, USUAL_COMPANIONS, foreign_format, holds_weights, is_bystander, is_hidden, is_number,
-    is_of_a_rank, is_quantisation, is_training_leftover, is_usual_component, is_weight_file, parent, without,
+    is_of_a_rank, is_training_leftover, is_usual_component, is_weight_file, parent, without,
     without_extension,
 };
 
@@ -103,8 +103,8 @@ impl<'a> Handover<'a> {
             return false;
         }
         // People name a GGUF file after the model, whatever its other files are called.
-        let is_quantised = is_gguf(name) && is_quantisation(name) && !is_bystander(name);
-        let is_export = self.is_main && is_quantised && (self.gguf_bases.is_empty() || self.gguf_bases.contains(&base));
+        let is_model = is_gguf(name) && !is_bystander(name);
+        let is_export = self.is_main && is_model && (self.gguf_bases.is_empty() || self.gguf_bases.contains(&base));
         let is_source_of_gguf = !self.gguf_bases.is_empty() && base == "model" && foreign_format(name).is_none();
         is_export || is_source_of_gguf || self.is_whole_pipeline(name, size) || self.is_passed_over(name, &base)
     }

@@ -75,9 +75,12 @@ pub(crate) fn is_for_config_calls(path: &str, size: u64) -> bool {
     is_tokenizer || size <= LARGEST_CONFIG && !may_be_weights && !name.contains(".index.") && !name.contains(".data-")
 }
 
-/// Whether `path`, or a folder that it lies in, starts with a dot.
+/// Whether `path`, or a folder that it lies in, starts with a dot. The directories of a
+/// torch.distributed.checkpoint and of a Zarr array do not count, since their data cannot be read without them.
 pub(crate) fn is_hidden(path: &str) -> bool {
-    path.split('/').any(|part| part.starts_with('.'))
+    let is_directory = |part| [".metadata", ".zarray", ".zattrs", ".zgroup", ".zmetadata"].contains(&part);
+    let (folders, file) = path.rsplit_once('/').unwrap_or(("", path));
+    folders.split('/').any(|part| part.starts_with('.')) || file.starts_with('.') && !is_directory(file)
 }
 
 /// Whether `path` is mega's own record of a folder, which is no part of the model and is never copied.
