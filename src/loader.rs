@@ -107,6 +107,7 @@ impl Loader {
 
     /// The same, but the folder is not evicted until the result is dropped.
     pub async fn hold(&self, source: impl Into<Source>, options: PrefetchOptions) -> Result<HeldFolder> {
+        options.to.as_deref().map(crate::model::local_folder).transpose()?;
         let source = self.staged(source).needing_latest(options.needs_latest()).for_files(options.choice.clone());
         let attempt = || {
             let (context, source, options) = (self.context.clone(), source.clone(), options.clone());

@@ -45,6 +45,21 @@ impl Stage {
         file.write_all(bytes).and_then(|()| file.sync_all()).map_err(|error| self.failure(name, &error))
     }
 
+    /// Renames the staged file `name` to its place in the folder.
+    pub fn move_in(&self, name: &str) -> io::Result<()> {
+        let path = self.folder.join(name);
+        os::create_parent(&path)?;
+        fs::rename(self.path.join(name), path)
+    }
+
+    /// Removes the file or the link `name` from the folder, if it is there.
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        match fs::remove_file(self.folder.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
     pub fn failure(&self, name: &str, error: &io::Error) -> Error {
         Error::io("write", self.folder.join(name).display(), error)
     }

@@ -57,7 +57,7 @@ def test_edits_to_a_copy_cannot_reach_the_cache(store, model, tmp_path):
     (to / model.shard(1).name).write_bytes(b"edited")
     store.reset()
     assert load(model.url)["tensors"] == model.digests
-    assert contents(prefetch(model.url, "--to", to)) == contents(model.folder)
+    assert contents(prefetch(model.url, "--to", to, "--force")) == contents(model.folder)
     assert store.moved == 0 and (to / model.shard(2).name).stat().st_ino == untouched
 
 
@@ -149,7 +149,7 @@ def test_a_copy_never_costs_files_that_it_does_not_supersede(model, tmp_path, ca
     assert contents(to) == contents(model.folder) | {"extra.safetensors": b"edited since"}
 
 
-def test_a_copy_takes_over_equal_files_and_refuses_others(model, tmp_path):
+def test_a_copy_accepts_equal_files_and_refuses_others(model, tmp_path):
     to = shutil.copytree(model.folder, tmp_path / "to")
     flip_byte(to / model.shard(3).name, 2 * BLOCK)
     before = contents(to)

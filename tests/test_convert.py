@@ -119,7 +119,17 @@ def test_shards_keep_to_their_size_and_the_report_describes_them(folder, out, ta
     assert suffix == "safetensors" or index["shards"] == {path.name: path.name for path in shards}
     assert not any(bytes(folder.parent.parent.parent) in data for data in contents(out).values())
     size = sum(tensor.nbytes for tensor in tensors.values())
-    assert report.keys() == {"path", "indexes", "shards", "tensors", "bytes", "stored_bytes", "stats", "stderr"}
+    assert report.keys() == {
+        "path",
+        "indexes",
+        "shards",
+        "tensors",
+        "bytes",
+        "stored_bytes",
+        "left_out",
+        "stats",
+        "stderr",
+    }
     assert (report["path"], report["tensors"], report["bytes"]) == (str(out), 22, size)
     assert (
         index["metadata"]["total_size"] == size and len(report["shards"]) == len(shards) and len(report["indexes"]) == 1

@@ -1,88 +1,172 @@
 //! Copying a model's files into a folder of the user's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Need;
+use super::destination::{self, Destination, Sources, Update};
 use super::files::Files;
-use super::ledger::{Copied, Copies, Destination, check_chosen, read_ledger};
+use super::ledger::Ledger;
+use super::{Need, PrefetchOptions, layout};
+use crate::Result;
 use crate::context::Context;
 use crate::runtime::blocking;
 use crate::transfer::{self, ModelFile, Plan};
-use crate::{Result, os};
 
-/// Copies `files`, which are those of `model` that are whole. With `verify`, the copies that are there are read too.
-pub(super) async fn copy_to(
-    context: &Arc<Context>,
-    model: &Files,
-    files: &[Arc<ModelFile>],
-    variant: Option<&str>,
-    to: &Path,
+/// Files by their paths below the model's folder.
+type ByName = BTreeMap<String, Arc<ModelFile>>;
+
+/// A copy of one version of a model, for `prefetch --to`.
+pub(super) struct Export<'a> {
+    context: &'a Arc<Context>,
+    model: &'a Files,
+    variant: Option<&'a str>,
+    folder: PathBuf,
+    /// All that the copy should hold. The indexes come last.
+    files: Vec<Arc<ModelFile>>,
+    force: bool,
     verify: bool,
-) -> Result<PathBuf> {
-    let folder = os::absolute(to)?;
-    if files.iter().all(|file| file.is_at(&folder.join(&file.name))) && !files.is_empty() {
-        return Ok(folder);
+}
+
+impl<'a> Export<'a> {
+    /// `None` if `options` ask for no copy. It fails if the destination is in the way, as far as that can be told before
+    /// any weights are fetched.
+    pub async fn prepare(
+        context: &'a Arc<Context>,
+        model: &'a Files,
+        variant: Option<&'a str>,
+        options: &PrefetchOptions,
+    ) -> Result<Option<Self>> {
+        let Some(to) = &options.to else { return Ok(None) };
+        let folder = destination::local_folder(to)?;
+        let files = [destination::without_destination(model, &folder), model.needed(Need::Weights)].concat();
+        let export = Self { context, model, variant, folder, files, force: options.force, verify: options.verify };
+        let mut certain = export.files.clone();
+        if !options.include.is_empty() || context.options.trusted_roots.is_some() {
+            // It is not known yet which of these will be whole, or signed.
+            certain.retain(|file| !layout::holds_weights(&file.name));
+        }
+        if !export.is_in_place() && export.check(&certain).await.is_err() {
+            // What is in the way may be the work of another run that is under way, which holds the lock.
+            let _destination = Destination::lock(context, export.folder.clone()).await?;
+            export.check(&certain).await?;
+        }
+        Ok(Some(export))
     }
-    // The copying is left to the kernel, which can share extents, so the CRCs are checked beforehand. That takes long
-    // and shows no progress to others, so it is done outside the lock, unless the folder changes meanwhile.
-    let check = async |files: Vec<&Arc<ModelFile>>| {
-        transfer::store(context, files.into_iter().map(|file| Plan::whole(file).quietly()).collect(), true).await
-    };
-    let mut checked = outdated(&folder, files);
-    let mut damaged = Vec::new();
-    for file in files.iter().filter(|file| verify && !contains(&checked, file)) {
-        if !transfer::is_intact_copy(file, &folder.join(&file.name)).await? {
-            let path = folder.join(&file.name).display().to_string();
-            context.warn(&path, format!("`{path}` is damaged, and is copied again"));
-            damaged.push(file.clone());
+
+    /// Copies the files that are among `whole`, and returns the folder.
+    pub async fn finish(self, whole: &[Arc<ModelFile>]) -> Result<PathBuf> {
+        if self.is_in_place() {
+            return Ok(self.folder);
+        }
+        let whole = by_name(whole);
+        let files: Vec<_> = self.files.iter().filter(|file| whole.contains_key(&file.name)).cloned().collect();
+
+        // The copying is left to the kernel, which can share extents, so the CRCs are checked beforehand. That takes long
+        // and shows no progress to others, so it is done outside the lock, unless the folder changes meanwhile.
+        let damaged = self.damaged_copies(&files).await?;
+        let checked: BTreeSet<_> = self.update(&files, &damaged).incoming.into_iter().collect();
+        self.check_crcs(checked.iter().map(|name| &whole[name]).collect()).await?;
+        let destination = Destination::lock(self.context, self.folder.clone()).await?;
+        let update = self.update(&files, &damaged);
+        let unchecked = update.incoming.iter().filter(|name| !checked.contains(*name));
+        self.check_crcs(unchecked.map(|name| &whole[name]).collect()).await?;
+
+        let (whole, destination) = (Arc::new(whole), Arc::new(destination));
+        let files = whole.clone();
+        let plan = move || update.plan(|name| destination::whole_file_differs(&files[name], &update.folder.join(name)));
+        let changes = blocking(plan).await?;
+        for name in &changes.write {
+            let (destination, file) = (destination.clone(), whole[name].clone());
+            blocking(move || destination.copy(&file)).await?;
+        }
+        blocking(move || destination.commit(&changes, |name| whole[name].key.to_string())).await?;
+        Ok(self.folder)
+    }
+
+    /// Whether the folder is the source's own.
+    fn is_in_place(&self) -> bool {
+        let is_there = |file: &Arc<ModelFile>| {
+            let path = self.folder.join(&file.name);
+            file.is_at(&path) || Path::new(&file.label) == path
+        };
+        !self.files.is_empty() && self.files.iter().all(is_there)
+    }
+
+    /// Fails if copying `files`, which need not have been fetched, is known to be refused.
+    async fn check(&self, files: &[Arc<ModelFile>]) -> Result<()> {
+        let update = self.update(files, &BTreeSet::new());
+        let files = by_name(files);
+        let plan = move || {
+            // Under `--force`, the user's bytes make no difference to whether it is refused.
+            let differs = |name: &str| destination::is_known_to_differ(&files[name], &update.folder.join(name));
+            update.plan(|name| Ok(!update.force && differs(name)))
+        };
+        blocking(plan).await.map(drop)
+    }
+
+    /// What it takes for the folder to hold `files`, if its copies of the files `damaged` are not to be kept.
+    fn update(&self, files: &[Arc<ModelFile>], damaged: &BTreeSet<String>) -> Update {
+        let ledger = Ledger::read(&self.folder);
+        let is_outdated = |file: &&Arc<ModelFile>| damaged.contains(&file.name) || !self.has_copy(&ledger, file);
+        let incoming = files.iter().filter(is_outdated).map(|file| file.name.clone()).collect();
+
+        // A folder's model takes the place of all that mega wrote. A named file's only adds to it.
+        let wanted = by_name(&self.files);
+        let mut superseded = damaged.clone();
+        for (name, row) in &ledger.files {
+            if wanted.get(name).map_or(!self.model.beside, |file| file.key.to_string() != row.key) {
+                superseded.insert(name.clone());
+            }
+        }
+        let mut weights: Vec<_> = self.model.needed(Need::Weights).iter().map(|file| file.name.clone()).collect();
+        let copied = by_name(files);
+        if self.model.beside || !weights.iter().all(|name| copied.contains_key(name)) {
+            // The folder is not meant to load as this model.
+            weights.clear();
+        }
+        let mut sources = Sources::default();
+        sources.add(self.model, &self.files, &self.folder);
+        Update {
+            folder: self.folder.clone(),
+            ledger,
+            incoming,
+            superseded,
+            weights,
+            variant: self.variant.map(String::from),
+            expected: wanted.into_keys().collect(),
+            sources,
+            force: self.force,
         }
     }
-    checked.extend(damaged.iter().cloned());
-    check(checked.iter().collect()).await?;
-    let destination = Arc::new(Destination::lock(context, folder.clone()).await?);
-    let (outdated, old) = (outdated(&folder, files), read_ledger(&folder));
-    let stale: Vec<_> =
-        files.iter().filter(|file| contains(&outdated, file) || contains(&damaged, file)).cloned().collect();
-    check(stale.iter().filter(|file| !contains(&checked, file)).collect()).await?;
 
-    let superseded = superseded(&folder, &old, model);
-    if !model.beside && files.len() == model.needed(Need::Everything).len() {
-        let ours: Vec<_> = model.needed(Need::Weights).iter().map(|file| file.name.clone()).collect();
-        check_chosen(&folder, &ours, &superseded, variant)?;
+    /// Whether the folder has mega's own copy of this version of `file`, going by its size and time.
+    fn has_copy(&self, ledger: &Ledger, file: &ModelFile) -> bool {
+        let row = ledger.files.get(&file.name);
+        row.is_some_and(|row| row.key == file.key.to_string() && row.is_untouched(&self.folder, &file.name))
     }
-    let (mut new, mut staged) = (old.clone(), Vec::new());
-    for file in stale {
-        let (destination, name, is_ours) = (destination.clone(), file.name.clone(), old.contains_key(&file.name));
-        let stage =
-            move || destination.copy(&file).and_then(|()| destination.admit(&file.name, file.key.to_string(), is_ours));
-        new.insert(staged.push_mut(name).clone(), blocking(stage).await?);
+
+    /// The names of mega's copies of `files` that have other bytes, though they have kept their size and time.
+    async fn damaged_copies(&self, files: &[Arc<ModelFile>]) -> Result<BTreeSet<String>> {
+        let ledger = Ledger::read(&self.folder);
+        let mut damaged = BTreeSet::new();
+        for file in files.iter().filter(|file| self.verify && self.has_copy(&ledger, file)) {
+            let path = self.folder.join(&file.name);
+            if !transfer::is_intact_copy(file, &path).await? {
+                let path = path.display().to_string();
+                self.context.warn(&path, format!("`{path}` is damaged, and is copied again"));
+                damaged.insert(file.name.clone());
+            }
+        }
+        Ok(damaged)
     }
-    blocking(move || destination.swap(new, &superseded, &staged)).await.map(|()| folder)
+
+    async fn check_crcs(&self, files: Vec<&Arc<ModelFile>>) -> Result<()> {
+        let plans = files.into_iter().map(|file| Plan::whole(file).quietly()).collect();
+        transfer::store(self.context, plans, true).await.map(drop)
+    }
 }
 
-fn contains(files: &[Arc<ModelFile>], file: &Arc<ModelFile>) -> bool {
-    files.iter().any(|other| Arc::ptr_eq(file, other))
-}
-
-/// Those of `files` of which the folder has no untouched copy.
-fn outdated(folder: &Path, files: &[Arc<ModelFile>]) -> Vec<Arc<ModelFile>> {
-    let ledger = read_ledger(folder);
-    let is_current = |file: &ModelFile| {
-        ledger
-            .get(&file.name)
-            .is_some_and(|copied| copied.key == file.key.to_string() && copied.is_untouched(&folder.join(&file.name)))
-    };
-    files.iter().filter(|file| !is_current(file)).cloned().collect()
-}
-
-/// The untouched copies that are not of `model`. A folder's model takes the place of all; a named file's only adds.
-fn superseded(folder: &Path, ledger: &Copies, model: &Files) -> Vec<String> {
-    let files = model.needed(Need::Everything);
-    let keys: BTreeMap<_, _> = files.iter().map(|file| (&file.name, file.key.to_string())).collect();
-    let is_superseded = |(name, copied): &(&String, &Copied)| {
-        keys.get(name).map_or(!model.beside, |key| *key != copied.key) && copied.is_untouched(&folder.join(name))
-    };
-    ledger.iter().filter(is_superseded).map(|(name, _)| name.clone()).collect()
+fn by_name(files: &[Arc<ModelFile>]) -> ByName {
+    files.iter().map(|file| (file.name.clone(), file.clone())).collect()
 }

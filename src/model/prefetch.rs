@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::{Belonging, Hold, Key};
 
+use super::export::Export;
 use super::files::Files;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::Place;
-use super::{FileChoice, Model, Need, Pattern, Source, export, settle};
+use super::{FileChoice, Model, Need, Pattern, Source, settle};
 use crate::context::Context;
 use crate::manifest::MANIFEST;
 use crate::runtime::blocking;
@@ -122,6 +123,7 @@ impl Model {
         let (context, [pin]) = (&self.0.context, &self.0.pins[..]) else {
             return Err(Error::argument("a prefetch makes one folder, from one source", "prefetch them one by one"));
         };
+        let export = Export::prepare(context, &pin.files, pin.variant.as_deref(), &options).await?;
         let mut files = pin.files.needed(Need::Everything);
         let version = version_key(&files);
         let verify = options.verify && options.verified.as_ref() != Some(&version);
@@ -161,8 +163,8 @@ impl Model {
         let (cache, entries) = (context.cache.clone(), Vec::from_iter(files.iter().filter_map(|file| file.entry())));
         blocking(move || cache.sync_sealed(&entries)).await?;
 
-        let path = match (options.to, &pin.files.folder) {
-            (Some(to), _) => export::copy_to(context, &pin.files, &files, pin.variant.as_deref(), &to, verify).await?,
+        let path = match (export, &pin.files.folder) {
+            (Some(export), _) => export.finish(&files).await?,
             (None, Place::Local(folder)) => folder.clone(),
             (None, Place::Remote(_)) => link(context, pin, files).await?,
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::Result;
 use crate::context::Context;
 use crate::manifest::MANIFEST;
-use crate::model::ledger::Destination;
+use crate::model::destination::Destination;
 use crate::push::Outgoing;
 use crate::runtime::all;
 use crate::transfer::ModelFile;

@@ -3,6 +3,7 @@
 mod manifest;
 mod origin;
 mod outdated;
+mod output;
 mod plan;
 mod write;
 
@@ -15,18 +16,18 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 pub(super) use self::outdated::Chosen;
+use self::output::Output;
 use self::plan::Part;
 use self::write::{Writer, encode};
-use super::ledger::{CONVERTED, Copied, Destination, check_chosen, read_ledger};
+use super::destination::{self, Destination};
 use super::request::Request;
 use super::{Model, Need, Source};
 use crate::context::Context;
 use crate::formats::check_index;
-use crate::manifest::MANIFEST;
 use crate::options::{expected, one_of, parse_size};
 use crate::runtime::{Task, blocking};
 use crate::transfer::{self, ModelFile, Plan};
-use crate::{Error, ErrorKind, ReadOptions, Result, os};
+use crate::{Error, ReadOptions, Result, os};
 
 /// Large enough to compress as well as a whole tensor does, and small enough to decode many side by side.
 const PIECE: u64 = 32 << 20;
@@ -168,6 +169,8 @@ pub struct Converted {
     pub bytes: u64,
     /// Their size in the files.
     pub stored_bytes: u64,
+    /// The paths below the source that were neither converted nor copied. One that ends in a slash is a whole folder.
+    pub left_out: Vec<String>,
 }
 
 impl Model {
@@ -178,89 +181,31 @@ impl Model {
         options: ConvertOptions,
     ) -> Result<Converted> {
         options.check()?;
-        if to.as_os_str().is_empty() || to.to_string_lossy().contains("://") {
-            return Err(Error::argument(
-                "a model is converted into a local folder",
-                "give a path, and upload the result",
-            ));
-        }
-        let (folder, source) = (os::absolute(&to)?, source.with_neighbours());
-        let model = Self::open(context.clone(), source, Need::Everything).await?;
+        let folder = destination::local_folder(&to)?;
+        let model = Self::open(context.clone(), source.with_neighbours(), Need::Everything).await?;
         let mut parts = model.plan_conversion(&options)?;
         let shards: Vec<_> = parts.iter().flat_map(|part| &part.shards).map(|shard| shard.name.clone()).collect();
         let indexes: Vec<_> = parts.iter().filter_map(|part| part.index.clone()).collect();
-        let needed = |need| model.0.pins.iter().flat_map(|pin| pin.files.needed(need)).collect::<Vec<_>>();
-        let (weights, sources) = ([&shards[..], &indexes].concat(), needed(Need::Everything));
-        let is_source = |name: &String| sources.iter().any(|file| file.is_at(&folder.join(name)));
+        let weights = [&shards[..], &indexes].concat();
 
         let destination = Arc::new(Destination::lock(&context, folder.clone()).await?);
-        if let Some(name) = weights.iter().find(|name| is_source(name)) {
-            let message = format!("`{}` would be both read and written", folder.join(name).display());
-            return Err(Error::new(
-                ErrorKind::Conflict,
-                message,
-                "use another folder, or name the original's index or file",
-            ));
-        }
-        let mut ledger = read_ledger(&folder);
-        let is_ours =
-            |(name, copied): &(&String, &Copied)| copied.key == CONVERTED && copied.is_untouched(&folder.join(name));
-        let mut superseded: Vec<_> = ledger.iter().filter(is_ours).map(|(name, _)| name.clone()).collect();
-        let present: Vec<_> = needed(Need::Weights).iter().map(|file| file.name.clone()).filter(is_source).collect();
-        // What is being read may be only a part of an earlier conversion, of which the rest must then stay.
-        let is_of_earlier = present.iter().any(|name| superseded.contains(name));
-        superseded.retain(|name| !is_source(name) && (!is_of_earlier || weights.contains(name)));
-        check_chosen(&folder, &weights, &[&superseded[..], &present].concat(), None)?;
-        if check_chosen(&folder, &weights, &superseded, None).is_err() {
-            let message = format!(
-                "a load of `{}` still takes the source's files, or refuses to choose, until they are removed",
-                folder.display()
-            );
-            context.warn("hidden", message);
-        }
-        let mut in_place = needed(Need::Weights);
-        in_place.retain(|file| file.is_at(&folder.join(&file.name)));
+        let output = Output::plan(&model, &folder, &weights, &options).await?;
         for part in &mut parts {
-            origin::record(part, &folder, &in_place, &superseded).await?;
+            origin::record(part, &folder, &output.sources_in_place, &output.leaving).await?;
         }
-
-        let mut companions: Vec<_> = model.0.pins[0].files.needed(Need::Companions);
-        companions.retain(|file| !is_source(&file.name));
-        let fetched = model.carry(&companions, &destination).await?;
-        let mut needs_manifest = options.format == Format::Safetensors;
-        if needs_manifest && folder.join(MANIFEST).exists() && !superseded.iter().any(|name| name == MANIFEST) {
-            let message = format!(
-                "`{}` has a manifest already; run `mega manifest` to add the new files to it",
-                folder.display()
-            );
-            context.warn("manifest", message);
-            needs_manifest = false;
-        }
+        let fetched = model.carry(&output.companions, &destination).await?;
+        output.check_companions(&destination).await?;
         let stored_bytes = model.write_parts(parts, options, &destination).await?;
-        if needs_manifest {
+        if output.has_manifest {
             manifest::stage(&context, &destination, &weights).await?;
         }
         model.confirm(fetched).await?;
+        let left_out = output.left_out.clone();
+        output.commit(&context, destination).await?;
 
-        let carried = companions.iter().map(|file| file.name.clone()).chain(needs_manifest.then(|| MANIFEST.into()));
-        let names: Vec<_> = carried.chain(weights).collect();
-        let root = folder.clone();
-        let publish = move || {
-            let mut staged = Vec::new();
-            for name in names {
-                let is_ours = superseded.contains(&name);
-                let row = destination.admit(&name, CONVERTED.into(), is_ours)?;
-                // A file of the user's with the same bytes stays the user's.
-                if is_ours || !root.join(&name).exists() {
-                    ledger.insert(staged.push_mut(name).clone(), row);
-                }
-            }
-            destination.swap(ledger, &superseded, &staged)
-        };
-        blocking(publish).await?;
         let [shards, indexes] = [shards, indexes].map(|names| names.iter().map(|name| folder.join(name)).collect());
         let (tensors, bytes) = (model.tensors().count(), model.tensors().map(|info| info.size).sum());
-        Ok(Converted { path: folder, indexes, shards, tensors, bytes, stored_bytes })
+        Ok(Converted { path: folder, indexes, shards, tensors, bytes, stored_bytes, left_out })
     }
 
     /// Returns whether anything was fetched.

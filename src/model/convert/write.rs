@@ -9,7 +9,7 @@ use super::plan::NewShard;
 use super::{Compression, ConvertOptions, Format};
 use crate::backends::host::Buffer;
 use crate::formats::{Checksum, Codec, Extent, crc32, write_mega, write_safetensors_header};
-use crate::model::ledger::Destination;
+use crate::model::destination::Destination;
 use crate::ranges::length;
 use crate::{Result, Tensor, os};
 
