@@ -96,7 +96,7 @@ def test_a_model_has_its_weights_ties_and_generation_config(llama, original, cac
     assert torch.equal(model(TOKENS).logits, original[0](TOKENS).logits)
     assert model.lm_head.weight is model.model.embed_tokens.weight and not model.training
     assert model.generation_config.repetition_penalty == 1.25
-    assert model.name_or_path.startswith(str(cache))
+    assert model.name_or_path == URL and model.config.name_or_path.startswith(str(cache))
 
 
 @both_formats
@@ -282,3 +282,58 @@ def test_a_wrong_call_is_refused_before_anything_is_fetched(llama, store):
     (llama / "config.json").unlink()
     with pytest.raises(mega_loader.NotFoundError, match=r"config\.json"):
         from_pretrained(AutoModel, URL)
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_an_index_that_names_a_tensor_too_many_loads_as_in_transformers(llama, original, device):
+    index = llama / "model.safetensors.index.json"
+    weight_map = json.loads(index.read_text())["weight_map"]
+    edit(index, weight_map=weight_map | {"mtp.fc": max(weight_map.values())})
+    assert_same(from_pretrained(AutoModelForCausalLM, URL, device=device), original[0])
+    with pytest.raises(mega_loader.InvalidFormatError, match=r"mtp\.fc"):
+        mega_loader.load_state_dict(URL)
+
+
+def test_what_is_left_out_is_in_the_statistics(llama):
+    (llama / "optimizer.pt").write_text("state")
+    from_pretrained(AutoModel, URL, stats=(stats := {}))
+    assert stats["left_out"] == ["optimizer.pt"]
+
+
+@both_formats
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_class_that_reads_more_of_its_folder_gets_all_of_it(llama, original, device):
+    class Speaking(LlamaForCausalLM):
+        """Loads as Qwen2.5-Omni does."""
+
+        @classmethod
+        def from_pretrained(cls, folder, **options):
+            model = super().from_pretrained(folder, **options)
+            model.speakers = torch.load(transformers.utils.cached_file(folder, "spk_dict.pt"))
+            return model
+
+    torch.save({"voice": torch.ones(3)}, llama / "spk_dict.pt")
+    model = from_pretrained(Speaking, URL, device=device)
+    assert model.speakers["voice"].tolist() == [1, 1, 1]
+    assert_same(model, original[0])
+
+
+def test_a_second_tokenizer_is_the_one_in_its_subfolder(llama, store):
+    (llama / "qformer_tokenizer").mkdir()
+    (llama / "qformer_tokenizer/vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n[PAD]\n[MASK]\nw2\nw0\n")
+    (llama / "qformer_tokenizer/tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    for folder in (mega_loader.prefetch(URL, cache_dir="whole"), llama):
+        assert AutoTokenizer.from_pretrained(folder, subfolder="qformer_tokenizer")("w0 w2").input_ids == [1, 6, 5, 2]
+
+    class TwoTokenizers(transformers.ProcessorMixin):
+        """Loads as InstructBLIP's processor does, which needs an image library."""
+
+        def __init__(self, tokenizer, qformer_tokenizer):
+            super().__init__(tokenizer, qformer_tokenizer)
+
+    (llama / "processor_config.json").write_text("{}")
+    store.reset()
+    processor = from_pretrained(TwoTokenizers, URL)
+    assert processor.tokenizer("w0 w2").input_ids == [3, 5]
+    assert processor.qformer_tokenizer("w0 w2").input_ids == [1, 6, 5, 2]
+    assert not [path for path in store.asked_for if path.endswith(".safetensors")]

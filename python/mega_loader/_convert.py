@@ -45,22 +45,25 @@ def convert_model(
     compression_min_ratio: float = 0.98,
     signing: SigningConfig | None = None,
     format: str = "mega",
+    force: bool = False,
     **settings: Unpack[Settings],
 ) -> ConvertResult:
-    """Writes a model from any source as MEGA or safetensors, with its config and tokenizer, into a local folder.
+    """Writes a model from any source as MEGA or safetensors, with its other files, into a local folder.
 
-    `output_dir` defaults to the folder of a local model.
+    `output_dir` defaults to the folder of a local model. Files there that no conversion wrote, or that have been
+    edited, are replaced only with `force`.
     """
     began, sources = time.perf_counter(), flatten(model_dir)
     if output_dir is None:
         source = local_path(one_source(sources), "pass `output_dir`")
         folder = source.parent if source.is_file() else source
     else:
-        folder = local_path(output_dir, "convert into a local folder, then upload it")
+        folder = local_path(output_dir, "convert into a local folder, then publish it with `push`")
     if signing is not None and format != "mega":
         raise InvalidArgumentError(f"a model in the format `{format}` cannot be signed", 'pass format="mega"')
     signer = None if signing is None else Signer(signing)
-    with Session(settings) as loader:
+    session = Session(settings)
+    with session as loader:
         report = loader.convert(
             sources,
             folder.absolute(),
@@ -71,8 +74,10 @@ def convert_model(
             metadata_json=_as_json(metadata or {}),
             shard_metadata=shard_metadata,
             compression=_compression(compression, compression_level, compression_min_ratio),
+            force=bool(force),
         )
     written = json.loads(report)
+    session.note_left_out(sources[0], written["left_out"])
     shards = [Path(shard) for shard in written["shards"]]
     if signer:
         for shard in shards:

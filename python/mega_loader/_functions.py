@@ -12,7 +12,7 @@ from ._dtypes import DType
 from ._errors import InvalidArgumentError
 from ._frameworks import Framework
 from ._model import unknown_tensor
-from ._session import Session, Settings, Source, Sources, flatten, one_source
+from ._session import Session, Settings, Source, Sources, file_choice, flatten, globs, one_source
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -172,13 +172,24 @@ def iter_tensors(
     keys = select(model.tensors(), maker, tensor_filter, key_mapping)
     stream = model.stream(list(keys))
 
+    done, total = 0, sum(size for name, _, _, size in model.tensors() if name in keys)
+
     def generate() -> Iterator[tuple[str, Any]]:
-        while True:
-            with session:
-                tensor = stream.take()
-            if tensor is None:
-                return
-            yield keys[tensor.describe()[0]], maker.tensor(tensor)
+        nonlocal done
+        # One bar for all the tensors, rather than one for each that takes long.
+        bar = session.bar(lambda: (done, total, "loading"))
+        try:
+            while True:
+                with session.showing(bar):
+                    tensor = stream.take()
+                if tensor is None:
+                    return
+                name, _, _, size = tensor.describe()
+                done += size
+                bar.update()
+                yield keys[name], maker.tensor(tensor)
+        finally:
+            bar.close()
 
     return generate()
 
@@ -187,6 +198,10 @@ def prefetch(
     source: Source,
     *,
     to: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    all: bool = False,
+    files: str | Iterable[str] = (),
+    exclude_files: str | Iterable[str] = (),
     include: str | Iterable[str] = (),
     verify: bool = True,
     no_verify: bool = False,
@@ -194,13 +209,26 @@ def prefetch(
     max_bandwidth: str | int | None = None,
     **settings: Unpack[Settings],
 ) -> Path:
-    """Brings a model and its config and tokenizer onto local disk, and returns a folder that any tool can read.
+    """Brings a model's folder onto local disk, and returns one that any tool can read.
 
-    The folder is in the cache, with read-only files, unless `to` names one to copy into. `include` holds globs of the
-    tensors to fetch. What is cached already is read, and fetched again if it is damaged, unless `no_verify` is set
-    (or `verify` is false). `pin` keeps the model from eviction. `max_bandwidth` is bytes a second, or a rate such as
-    `"200MB/s"`.
+    The folder is in the cache, with read-only files, unless `to` names one to copy into. There, files that mega did
+    not write, or that have been edited, are replaced only with `force`. Other copies of the weights, training leftovers
+    and hidden files are left out, unless `all` is set. `files` and `exclude_files` hold globs of the paths to take and
+    to leave out, and `include` of the tensors to fetch. What is cached already is read, and fetched again if it is
+    damaged, unless `no_verify` is set (or `verify` is false). `pin` keeps the model from eviction. `max_bandwidth` is
+    bytes a second, or a rate such as `"200MB/s"`.
     """
-    globs = [include] if isinstance(include, str) else list(include)
-    with Session(settings, max_bandwidth=max_bandwidth) as loader:
-        return loader.prefetch(one_source(source), to, globs, bool(verify and not no_verify), bool(pin))
+    address = one_source(source)
+    session = Session(settings, max_bandwidth=max_bandwidth)
+    with session as loader:
+        folder, left_out = loader.prefetch(
+            address,
+            to=to,
+            force=bool(force),
+            choice=file_choice(all, files, exclude_files),
+            include=globs(include),
+            verify=bool(verify and not no_verify),
+            pin=bool(pin),
+        )
+    session.note_left_out(address, left_out)
+    return folder

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, final
 VERSION: str
 
 _Description: TypeAlias = tuple[str, str, list[int], int]
+_FileChoice: TypeAlias = tuple[bool, list[str], list[str]]
 _Memory: TypeAlias = tuple[str, str, list[int], str, int, object]
 
 @final
@@ -65,6 +66,8 @@ class File:
 @final
 class Held:
     def path(self) -> Path: ...
+    def weights(self) -> tuple[list[str], list[str]]: ...
+    def left_out(self) -> list[str]: ...
     def release(self) -> None: ...
 
 @final
@@ -103,16 +106,36 @@ class Loader:
         no_stale: bool | None = None,
     ) -> Loader: ...
     @property
-    def configured(self) -> tuple[str | None, bool]: ...
+    def configured(self) -> tuple[str | None, bool, bool]: ...
+    def progress(self) -> tuple[int, int, str]: ...
     def prepare(self) -> None: ...
     def open(self, sources: list[str]) -> Model: ...
     def load(
         self, sources: list[str], keep: Callable[[list[_Description]], list[str]], is_all: bool
     ) -> list[Tensor]: ...
     def prefetch(
-        self, source: str, to: str | PathLike[str] | None, include: list[str], verify: bool, pin: bool
-    ) -> Path: ...
-    def push(self, folder: str, to: str, base: str | None, dry_run: bool) -> str: ...
+        self,
+        source: str,
+        *,
+        to: str | PathLike[str] | None,
+        force: bool,
+        choice: _FileChoice,
+        include: list[str],
+        verify: bool,
+        pin: bool,
+    ) -> tuple[Path, list[str]]: ...
+    def push(
+        self,
+        folder: str,
+        to: str,
+        *,
+        base: str | None,
+        dry_run: bool,
+        choice: _FileChoice,
+        delete: bool,
+        force: bool,
+        follow_links: bool,
+    ) -> str: ...
     def companions(self, source: str) -> Path: ...
     def convert(
         self,
@@ -126,6 +149,7 @@ class Loader:
         metadata_json: str,
         shard_metadata: str,
         compression: tuple[int, float] | None,
+        force: bool,
     ) -> str: ...
     def save(self, tensors: list[_Memory], path: str | PathLike[str], metadata: dict[str, str]) -> None: ...
     def cache(self) -> Cache: ...

@@ -1,30 +1,28 @@
 """The classes of transformers and diffusers, from any source.
 
 A library is given a folder in the cache, checked and held, if it would choose the weights there that mega chose.
-Otherwise transformers is given the tensors, and any other library a copy as safetensors.
+Otherwise transformers is given the tensors, and any other library, or a class that reads more of the folder than
+transformers does, a copy as safetensors.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import dataclasses
 import importlib
 import json
-import re
-import tempfile
 import weakref
 from pathlib import Path
 from typing import Any, cast
-from urllib.parse import quote, unquote
 
-from ._convert import convert_model
+from . import _adapters
 from ._errors import InvalidArgumentError, NotFoundError
 from ._functions import load_state_dict
+from ._held import ADAPTER_CONFIG, HeldModel
 from ._placing import load_into
 from ._session import Session, Settings, Source, one_source
+from ._urls import at_revision, below, without_secrets
 
-# In the order in which transformers looks for them.
-_READABLE = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _HUB_ONLY = {
     "token": "set HF_TOKEN, or log in",
     "proxies": "set HTTPS_PROXY",
@@ -41,18 +39,22 @@ def from_pretrained(
 
     The keywords for settings are mega's, `cache_dir` and `variant` among them. `revision`, `subfolder` and `gguf_file`
     narrow the source, and the rest go to `cls`. With `device`, mega reads the weights into that device's memory.
-    Without `verify`, only the size and time of cached files are checked.
+    Without `verify`, only the size and time of cached files are checked. An adapter is loaded onto the base that its
+    config names, or for `PeftModel` onto `model`.
     """
     if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
         message = "the first argument must be a class that has `from_pretrained`"
         raise InvalidArgumentError(message, "call from_pretrained(AutoModelForCausalLM, source)")
     if device is not None and (not _has_weights(cls) or kwargs.get("device_map") is not None):
         raise InvalidArgumentError("`device` is for a model that has no `device_map`", "leave one out")
+    if _adapters.takes_a_base(cls) and kwargs.get("model") is None:
+        message = f"`{cls.__name__}` needs the model that the adapter is for"
+        raise InvalidArgumentError(message, "pass it as `model`, or use an AutoPeftModel class")
     settings = _take_settings(kwargs)
-    root = _at_revision(one_source(source), kwargs.pop("revision", None))
+    root = at_revision(one_source(source), kwargs.pop("revision", None))
     subfolder, gguf_file = kwargs.pop("subfolder", None) or "", kwargs.pop("gguf_file", None) or ""
     kwargs["local_files_only"] = True
-    if _is_transformers(cls):
+    if _is_transformers(cls) or _adapters.finds_its_base(cls):
         # Left unset, the first asks at the terminal, and the second fetches code from the hub.
         kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
         if _has_weights(cls):
@@ -64,13 +66,14 @@ def from_pretrained(
             session.framework("pt")
         if not _has_weights(cls) and not gguf_file:
             return cls.from_pretrained(str(_companions(session, root, subfolder)), **kwargs)
-        return _load(cls, session, _below(root, subfolder, gguf_file), settings, device is not None, nogds, kwargs)
+        return _load(cls, session, below(root, subfolder, gguf_file), settings, device is not None, nogds, kwargs)
     finally:
         session.close()
 
 
 def _is_transformers(cls: type) -> bool:
-    return any(base.__module__.startswith("transformers.") for base in cls.__mro__)
+    # PEFT's models borrow a mixin from transformers.
+    return any(base.__module__.startswith("transformers.") for base in cls.__mro__) and not _adapters.takes_a_base(cls)
 
 
 def _has_weights(cls: type) -> bool:
@@ -90,35 +93,10 @@ def _take_settings(kwargs: dict[str, Any]) -> Settings:
     return cast(Settings, settings)
 
 
-def _at_revision(source: str, revision: str | None) -> str:
-    if revision is None:
-        return source
-    if not (found := re.fullmatch(r"(hf://[^/@]+/[^/@]+)(/.*)?", source)):
-        raise InvalidArgumentError("`revision` is for an `hf://` source that names none itself", "leave it out")
-    return f"{found[1]}@{quote(revision, safe='')}{found[2] or ''}"
-
-
-def _is_url(source: str) -> bool:
-    """Whether it is percent-encoded and may have a query, unlike a path or a bucket's key."""
-    return source.startswith(("http://", "https://", "file://"))
-
-
-def _name_of(source: str) -> str:
-    return (unquote(source.partition("?")[0]) if _is_url(source) else source).rpartition("/")[2]
-
-
-def _below(source: str, *names: str) -> str:
-    path = "/".join(name.strip("/") for name in names if name)
-    if not path:
-        return source
-    base, mark, query = source.partition("?") if _is_url(source) else (source, "", "")
-    return f"{base.removesuffix('/')}/{quote(path) if _is_url(source) else path}{mark}{query}"
-
-
 def _companions(session: Session, source: str, subfolder: str) -> Path:
     with session as loader:
         try:
-            return loader.companions(_below(source, subfolder))
+            return loader.companions(below(source, subfolder))
         except NotFoundError:
             # A folder with no weights of its own, such as a pipeline's `tokenizer/`, belongs to the model above it.
             if subfolder and (folder := loader.companions(source) / subfolder).is_dir():
@@ -126,83 +104,69 @@ def _companions(session: Session, source: str, subfolder: str) -> Path:
             raise
 
 
-@dataclasses.dataclass(frozen=True)
-class _Weights:
-    """The weights in a held folder. `path` and `settings` open them in place."""
-
-    folder: Path
-    path: Path
-    settings: Settings
-    files: list[Path]
-    indexes: list[Path]
-
-    @classmethod
-    def find(cls, folder: Path, source: str, given: Settings) -> _Weights:
-        name = _name_of(source)
-        path = folder / name if (folder / name).is_file() else folder
-        settings: Settings = {"variant": given.get("variant"), "cache_local": False}
-        with Session(settings) as loader:
-            model = loader.open([str(path)])
-        files, indexes = json.loads(model.metadata_json()), json.loads(model.index_metadata_json())
-        return cls(folder, path, settings, list(map(Path, files)), list(map(Path, indexes)))
-
-    def have_a_config(self) -> bool:
-        return any((self.folder / name).is_file() for name in ("config.json", "adapter_config.json"))
-
-    def are_an_adapter(self) -> bool:
-        return self.files[0].name == "adapter_model.safetensors"
-
-    def are_what_transformers_reads(self) -> bool:
-        theirs = next((name for name in _READABLE if (self.folder / name).is_file()), None)
-        return self.have_a_config() and [theirs] == [path.name for path in self.indexes or self.files]
-
-
 def _load(
     cls: Any, session: Session, source: str, settings: Settings, is_placed: bool, nogds: bool, kwargs: dict[str, Any]
 ) -> Any:
-    with session as loader:
-        # A GGUF file has its config inside. Any other must come with the config of its own version.
-        held = loader.hold(source, not _name_of(source).lower().endswith(".gguf"))
-    try:
-        weights = _Weights.find(held.path(), source, settings)
+    with contextlib.ExitStack() as cleanup:
+        held = HeldModel.fetch(session, source, settings.get("variant"), cleanup)
         state: dict[str, Any] = {}
-        if not _is_transformers(cls):
-            loaded = _from_folder(cls, weights, kwargs)
-        elif weights.files[0].suffix == ".gguf":
-            loaded = cls.from_pretrained(str(weights.files[0].parent), gguf_file=weights.files[0].name, **kwargs)
-        elif weights.are_what_transformers_reads() and (not is_placed or weights.are_an_adapter()):
-            loaded = cls.from_pretrained(str(weights.folder), **kwargs)
+        if _adapters.takes_a_base(cls):
+            loaded = _adapters.load_onto(cls, held, kwargs)
+        elif _adapters.finds_its_base(cls) or (_is_transformers(cls) and held.is_adapter()):
+            loaded = _adapters.load_with_base(cls, session, held, source, kwargs)
+        elif _is_transformers(cls):
+            loaded, state = _for_transformers(cls, held, is_placed, kwargs)
+            # PEFT saves this as an adapter's base. The config keeps the folder, for code that reads files there.
+            _model_in(loaded).name_or_path = without_secrets(source)
         else:
-            state = load_state_dict(weights.path, framework="pt", borrow=True, **weights.settings)
-            loaded = _from_tensors(cls, weights.folder, state, kwargs)
-        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+            loaded = _for_another_library(cls, held, kwargs)
+        model = _model_in(loaded)
         if is_placed:
             reading: Settings = {"backend": settings.get("backend"), "direct_io": settings.get("direct_io")}
             if destinations := _make_room(model, state, session.device):
-                load_into(weights.path, destinations, strict=False, nogds=nogds, **(weights.settings | reading))
+                load_into(held.tensor_sources(), destinations, strict=False, nogds=nogds, **(held.settings | reading))
             model.to(session.device)
-    except BaseException:
-        held.release()
-        raise
-    if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
-        # Layers that are offloaded are read from the folder at each step.
-        weakref.finalize(model, held.release)
-    else:
-        held.release()
+        if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
+            # Layers that are offloaded are read from the folder at each step.
+            weakref.finalize(model, cleanup.pop_all().close)
     return loaded
 
 
-def _from_folder(cls: Any, weights: _Weights, kwargs: dict[str, Any]) -> Any:
-    if all(file.suffix != ".mega" for file in weights.files):
-        variant = weights.settings["variant"]
-        return cls.from_pretrained(str(weights.folder), **({"variant": variant} if variant else {}), **kwargs)
-    with tempfile.TemporaryDirectory(prefix="mega-") as converted:
-        convert_model(weights.path, converted, format="safetensors", **weights.settings)
-        return cls.from_pretrained(converted, **kwargs)
+def _model_in(loaded: Any) -> Any:
+    """With `output_loading_info`, a library returns a report too."""
+    return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
-def _from_tensors(cls: Any, folder: Path, state: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """transformers takes tensors only in place of a folder, so what it would read beside the weights is read here."""
+def _for_another_library(cls: Any, held: HeldModel, kwargs: dict[str, Any]) -> Any:
+    if any(shard.suffix == ".mega" for shard in held.shards):
+        return cls.from_pretrained(str(held.as_safetensors()), **kwargs)
+    variant = held.settings["variant"]
+    return cls.from_pretrained(str(held.folder), **({"variant": variant} if variant else {}), **kwargs)
+
+
+def _for_transformers(cls: Any, held: HeldModel, is_placed: bool, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What `cls` loads, and the borrowed tensors that it was given, if any."""
+    if held.shards and held.shards[0].suffix == ".gguf":
+        return cls.from_pretrained(str(held.shards[0].parent), gguf_file=held.shards[0].name, **kwargs), {}
+    needs_tensors = bool(held.shards) and (is_placed or not held.is_what_transformers_reads())
+    if needs_tensors and not held.has(ADAPTER_CONFIG):
+        model_class, config, unused = _configure(cls, held.folder, kwargs)
+        if not _reads_its_folder(model_class):
+            state = load_state_dict(held.tensor_sources(), framework="pt", borrow=True, **held.settings)
+            return _from_tensors(model_class, config, held.folder, state, unused), state
+    loaded = cls.from_pretrained(str(held.for_transformers()), **kwargs)
+    _model_in(loaded).config.name_or_path = str(held.folder)
+    return loaded, {}
+
+
+def _reads_its_folder(model_class: type) -> bool:
+    """Whether it has a `from_pretrained` of its own, as Qwen2.5-Omni does to read its speakers' voices."""
+    owner = next(base for base in model_class.__mro__ if "from_pretrained" in vars(base))
+    return owner.__name__ != "PreTrainedModel"
+
+
+def _configure(cls: Any, folder: Path, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The model's own class, its config, and the keywords that the config has not taken."""
     transformers = importlib.import_module("transformers")
     kwargs, is_trusted = dict(kwargs), kwargs["trust_remote_code"]
     config = kwargs.pop("config", None) or folder
@@ -215,10 +179,15 @@ def _from_tensors(cls: Any, folder: Path, state: dict[str, Any], kwargs: dict[st
         kwargs = unused | kept | {"local_files_only": True, "trust_remote_code": is_trusted}
     if hasattr(cls, "_model_mapping"):
         cls, config = _behind_auto(cls, config, folder, is_trusted)
+    return cls, config, kwargs
 
+
+def _from_tensors(cls: Any, config: Any, folder: Path, state: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """transformers takes tensors only in place of a folder, so what it would read beside the weights is read here."""
+    transformers = importlib.import_module("transformers")
     loaded = cls.from_pretrained(None, config=config, state_dict=dict(state), **kwargs)
-    model = loaded[0] if kwargs.get("output_loading_info") else loaded
-    model.name_or_path = model.config.name_or_path = str(folder)
+    model = _model_in(loaded)
+    model.config.name_or_path = str(folder)
     if model.can_generate() and kwargs.get("generation_config") is None:
         if (folder / "generation_config.json").is_file():
             model.generation_config = transformers.GenerationConfig.from_pretrained(str(folder), local_files_only=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import sys
 import warnings
@@ -11,15 +12,18 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
-from . import _native
+from . import _native, _progress
 from ._errors import InvalidArgumentError, MegaWarning
 from ._frameworks import Framework, make_framework
 from ._local import os_errors
+from ._urls import without_secrets
 
 Source: TypeAlias = "str | os.PathLike[str]"
 Sources: TypeAlias = "Source | Iterable[Source] | Mapping[int, Iterable[Source]]"
 
 _SIZES = ("cache_limit", "max_bandwidth")
+# How many of the files that are left out the log names.
+_MOST_NAMED = 8
 
 
 class Settings(TypedDict, total=False):
@@ -51,6 +55,17 @@ def one_source(source: object) -> str:
     if len(sources) != 1:
         raise InvalidArgumentError(f"this call takes one source, not {len(sources)}", "give them one by one")
     return sources[0]
+
+
+def globs(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def file_choice(
+    all: bool, files: str | Iterable[str], exclude_files: str | Iterable[str]
+) -> tuple[bool, list[str], list[str]]:
+    """The keywords that choose a folder's files, as the native module takes them."""
+    return bool(all), globs(files), globs(exclude_files)
 
 
 def read_roots(roots: object) -> bytes:
@@ -85,7 +100,7 @@ def spell_device(device: object) -> str:
 
 
 class Session:
-    """A native loader. Leaving a `with` block on it passes its warnings on."""
+    """A native loader. A `with` block on it shows progress if it takes long, and passes warnings on at its end."""
 
     def __init__(
         self,
@@ -108,9 +123,11 @@ class Session:
         self.device = spell_device(device)
         self.loader = _native.Loader(self.device, bool(borrow), verify=bool(verify), trace=trace is not None, **options)
         self._debug_log = debug_log or self.loader.configured[1]
+        self._shows_progress = self.loader.configured[2]
         self._more_counts: Callable[[], dict[str, int]] = dict
         self._revision: int | None = None
         self._read_summary: dict[str, Any] = {}
+        self._left_out: dict[str, list[str]] = {}
         self._write_trace = None
         if trace is not None:
             # This finds a path that cannot be written.
@@ -122,11 +139,24 @@ class Session:
         # It has a row for each file, and this may be called for each tensor.
         if changed := self.loader.read_summary_json(self._revision):
             self._revision, self._read_summary = changed[0], json.loads(changed[1])
-        return stats | self._read_summary | self._more_counts()
+        return stats | self._read_summary | self._left_out | self._more_counts()
 
     def count_too(self, counts: Callable[[], dict[str, int]]) -> None:
         """Adds these to the statistics."""
         self._more_counts = counts
+
+    def note_left_out(self, source: str, names: list[str]) -> None:
+        """Logs the paths below `source` that were not taken. The statistics have those of the first source."""
+        self._left_out.setdefault("left_out", names)
+        if self._stats is not None:
+            self._stats.update(self._left_out)
+        if names:
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            shown = ", ".join(map(repr, names[:_MOST_NAMED])) + more
+            logging.getLogger("mega_loader").warning("left out of %r: %s", without_secrets(source), shown)
+
+    def bar(self, measure: Callable[[], tuple[int, int, str]]) -> _progress.Bar:
+        return _progress.Bar(measure, self._shows_progress)
 
     def close(self) -> None:
         """Writes the trace, which otherwise waits until this session is dropped."""
@@ -145,9 +175,25 @@ class Session:
             framework.check_gpu()
 
     def __enter__(self) -> _native.Loader:
+        # The loader counts all that it has ever been asked for, and the bar only this block's share.
+        before = self.loader.progress()[0]
+
+        def measure() -> tuple[int, int, str]:
+            done, total, phase = self.loader.progress()
+            return done - before, total - before, phase
+
+        _progress.push(self.bar(measure))
         return self.loader
 
     def __exit__(self, failure: object, *_: object) -> None:
+        _progress.pop().close()
+        self._report(failure)
+
+    def showing(self, bar: _progress.Bar) -> _Showing:
+        """Like a `with` block on this session, but with a bar that outlasts it."""
+        return _Showing(self, bar)
+
+    def _report(self, failure: object) -> None:
         if self._stats is not None:
             self._stats.update(self.stats())
         if failure and self._write_trace and (pending := self._write_trace.peek()):
@@ -157,6 +203,20 @@ class Session:
             warnings.warn(message, MegaWarning, stacklevel=_callers_level())
         if self._debug_log:
             print(f"mega: {self.loader.stats_json()}", file=sys.stderr)
+
+
+class _Showing:
+    """Not made by `contextlib`, whose frames would take the place of the caller's in a warning."""
+
+    def __init__(self, session: Session, bar: _progress.Bar) -> None:
+        self._session, self._bar = session, bar
+
+    def __enter__(self) -> None:
+        _progress.push(self._bar)
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        _progress.pop()
+        self._session._report(failure)
 
 
 def check_header(path: Path) -> None:

@@ -35,12 +35,22 @@ impl File {
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Held {
     path: PathBuf,
+    shards: Vec<String>,
+    indexes: Vec<String>,
+    left_out: Vec<String>,
     folder: Mutex<Option<HeldFolder>>,
 }
 
 impl From<HeldFolder> for Held {
     fn from(folder: HeldFolder) -> Self {
-        Self { path: folder.path().into(), folder: Some(folder).into() }
+        let (shards, indexes) = folder.weights();
+        Self {
+            path: folder.path().into(),
+            shards: shards.into(),
+            indexes: indexes.into(),
+            left_out: folder.left_out().into(),
+            folder: Some(folder).into(),
+        }
     }
 }
 
@@ -48,6 +58,14 @@ impl From<HeldFolder> for Held {
 impl Held {
     fn path(&self) -> PathBuf {
         self.path.clone()
+    }
+
+    fn weights(&self) -> (Vec<String>, Vec<String>) {
+        (self.shards.clone(), self.indexes.clone())
+    }
+
+    fn left_out(&self) -> Vec<String> {
+        self.left_out.clone()
     }
 
     fn release(&self) {

@@ -14,8 +14,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use mega_loader::{
-    Chooser, Compression, ConvertOptions, Cut, Distrust, Error, Options, PrefetchOptions, PushOptions, ReadOptions,
-    Signature, Source, TensorInfo, TensorStream, block_on_with,
+    Chooser, Compression, ConvertOptions, Cut, Distrust, Error, FileChoice, Options, Pattern, PrefetchOptions,
+    PushOptions, ReadOptions, Signature, Source, TensorInfo, TensorStream, block_on_with,
 };
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
@@ -34,9 +34,15 @@ fn exception(error: Error) -> PyErr {
     })
 }
 
+/// What is done now and then during a wait: the caller's progress bar is updated, and signal handlers run.
+fn tick(py: Python<'_>) -> PyResult<()> {
+    py.check_signals()?;
+    py.import("mega_loader._progress")?.call_method0("tick").map(drop)
+}
+
 /// Waits for `work` without the GIL. A signal handler that raises, as for Ctrl-C, cancels it.
 fn wait<T: Send>(py: Python<'_>, work: impl Future<Output = Result<T, Error>> + Send) -> PyResult<T> {
-    py.detach(|| block_on_with(work, || Python::attach(|py| py.check_signals())))?.map_err(exception)
+    py.detach(|| block_on_with(work, || Python::attach(tick)))?.map_err(exception)
 }
 
 /// Runs `work` on the caller's own tensors. After a failure or Ctrl-C too, it returns only when no thread can touch
@@ -91,14 +97,29 @@ fn describe(info: &TensorInfo) -> Description {
     (info.name.clone(), info.dtype.name(), info.shape.clone(), info.size)
 }
 
+fn patterns(globs: &[String]) -> PyResult<Vec<Pattern>> {
+    globs.iter().map(|glob| glob.parse()).collect::<Result<_, _>>().map_err(exception)
+}
+
+/// The keywords `all`, `files` and `exclude_files`.
+type Choice = (bool, Vec<String>, Vec<String>);
+
+fn file_choice((all, files, exclude_files): Choice) -> PyResult<FileChoice> {
+    let mut choice = FileChoice::default();
+    choice.all = all;
+    choice.files = patterns(&files)?;
+    choice.exclude_files = patterns(&exclude_files)?;
+    Ok(choice)
+}
+
 #[pyclass(frozen, module = "mega_loader._native")]
 struct Loader {
     loader: Unforked<mega_loader::Loader>,
     reading: ReadOptions,
     variant: String,
-    /// The configuration file's `framework` and `debug_log`.
+    /// The configuration file's `framework`, `debug_log` and `use_tqdm_on_load`.
     #[pyo3(get)]
-    configured: (Option<String>, bool),
+    configured: (Option<String>, bool, bool),
 }
 
 impl Loader {
@@ -108,14 +129,14 @@ impl Loader {
 
     /// As [`wait`], for work that opens a model. It logs at once if that has to wait for an upload.
     fn wait_aloud<T: Send>(&self, py: Python<'_>, work: impl Future<Output = Result<T, Error>> + Send) -> PyResult<T> {
-        let tick = |py: Python<'_>| {
+        let log_and_tick = |py: Python<'_>| {
             for message in self.loader.take_announcements() {
                 let logger = py.import("logging")?.call_method1("getLogger", ("mega_loader",))?;
                 logger.call_method1("warning", ("%s", message))?;
             }
-            py.check_signals()
+            tick(py)
         };
-        py.detach(|| block_on_with(work, || Python::attach(tick)))?.map_err(exception)
+        py.detach(|| block_on_with(work, || Python::attach(log_and_tick)))?.map_err(exception)
     }
 }
 
@@ -202,21 +223,30 @@ impl Loader {
         }
     }
 
+    /// Returns the folder, and what it lacks.
+    #[pyo3(signature = (source, *, to, force, choice, include, verify, pin))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn prefetch(
         &self,
         py: Python<'_>,
         source: PathBuf,
         to: Option<PathBuf>,
+        force: bool,
+        choice: Choice,
         include: Vec<String>,
         verify: bool,
         pin: bool,
-    ) -> PyResult<PathBuf> {
+    ) -> PyResult<(PathBuf, Vec<String>)> {
         let mut options = PrefetchOptions::default();
-        options.include = include.iter().map(|glob| glob.parse()).collect::<Result<_, _>>().map_err(exception)?;
-        (options.to, options.verify, options.pin) = (to, verify, pin);
-        self.wait_aloud(py, self.loader.prefetch(self.source(vec![source]), options))
+        options.include = patterns(&include)?;
+        options.choice = file_choice(choice)?;
+        (options.to, options.force, options.verify, options.pin) = (to, force, verify, pin);
+        let folder = self.wait_aloud(py, self.loader.hold(self.source(vec![source]), options))?;
+        Ok((folder.path().into(), folder.left_out().into()))
     }
 
+    #[pyo3(signature = (folder, to, *, base, dry_run, choice, delete, force, follow_links))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn push(
         &self,
         py: Python<'_>,
@@ -224,9 +254,15 @@ impl Loader {
         to: PathBuf,
         base: Option<PathBuf>,
         dry_run: bool,
+        choice: Choice,
+        delete: bool,
+        force: bool,
+        follow_links: bool,
     ) -> PyResult<String> {
         let mut options = PushOptions::default();
-        (options.base, options.dry_run) = (base.map(Into::into), dry_run);
+        options.base = base.map(Into::into);
+        options.choice = file_choice(choice)?;
+        (options.dry_run, options.delete, options.force, options.follow_links) = (dry_run, delete, force, follow_links);
         Ok(wait(py, self.loader.push(folder, to, options))?.to_json(self.loader.stats()).to_string())
     }
 
@@ -234,7 +270,7 @@ impl Loader {
         self.wait_aloud(py, self.loader.companions(self.source(vec![source])))
     }
 
-    #[pyo3(signature = (sources, folder, *, format, basename, shard_size, alignment, metadata_json, shard_metadata, compression))]
+    #[pyo3(signature = (sources, folder, *, format, basename, shard_size, alignment, metadata_json, shard_metadata, compression, force))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn convert(
         &self,
@@ -248,6 +284,7 @@ impl Loader {
         metadata_json: &str,
         shard_metadata: &str,
         compression: Option<(i32, f64)>,
+        force: bool,
     ) -> PyResult<String> {
         let mut options = ConvertOptions::default();
         options.set_shard_size(shard_size).map_err(exception)?;
@@ -256,7 +293,7 @@ impl Loader {
         options.metadata =
             serde_json::from_str(metadata_json).map_err(|error| PyValueError::new_err(error.to_string()))?;
         options.compression = compression.map(|(level, min_ratio)| Compression { level, min_ratio });
-        (options.basename, options.alignment) = (basename, alignment);
+        (options.basename, options.alignment, options.force) = (basename, alignment, force);
         let converted = self.wait_aloud(py, self.loader.convert(self.source(sources), folder, options))?;
         serde_json::to_string(&converted).map_err(|error| PyValueError::new_err(error.to_string()))
     }
@@ -297,6 +334,12 @@ impl Loader {
 
     fn cache(&self) -> Cache {
         Cache { cache: self.loader.cache().into(), variant: self.variant.clone() }
+    }
+
+    /// The bytes that are done and those that are needed, and the work that is under way.
+    fn progress(&self) -> (u64, u64, String) {
+        let progress = self.loader.progress();
+        (progress.done, progress.total, "reading".into())
     }
 
     fn take_warnings(&self) -> Vec<String> {

@@ -221,10 +221,10 @@ impl Options {
         rate.map(|rate| self.max_bandwidth = Some(rate))
     }
 
-    /// The configuration file's `framework` and `debug_log`, which are the Python package's to act on.
+    /// The configuration file's `framework`, `debug_log` and `use_tqdm_on_load`, which are the Python package's to act on.
     #[doc(hidden)]
-    pub fn for_python(&self) -> (Option<String>, bool) {
-        (self.tuning.framework.clone(), self.tuning.debug_log)
+    pub fn for_python(&self) -> (Option<String>, bool, bool) {
+        (self.tuning.framework.clone(), self.tuning.debug_log, self.tuning.show_progress)
     }
 
     pub(crate) fn resolved_cache_dir(&self) -> Result<PathBuf> {

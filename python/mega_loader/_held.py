@@ -1,0 +1,86 @@
+"""A model's local folder, as `from_pretrained` hands it to a library."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ._convert import convert_model
+from ._errors import CorruptError, InvalidFormatError, NotFoundError
+from ._session import Session, Settings
+from ._urls import name_of
+
+ADAPTER_CONFIG = "adapter_config.json"
+# In the order in which transformers looks for them.
+_READABLE = ("model.safetensors", "model.safetensors.index.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldModel:
+    """It is not evicted until `cleanup` is closed, which also removes the temporary folders that were made for it."""
+
+    folder: Path
+    # The folder, or the file in it that the source names.
+    path: Path
+    # The weights that mega chose. There are none if it cannot read their format.
+    shards: list[Path]
+    indexes: list[Path]
+    # For reading `path` in place.
+    settings: Settings
+    cleanup: contextlib.ExitStack
+
+    @classmethod
+    def fetch(cls, session: Session, source: str, variant: str | None, cleanup: contextlib.ExitStack) -> HeldModel:
+        name = name_of(source)
+        with session as loader:
+            # A GGUF file has its config inside. Any other must come with the config of its own version.
+            held = loader.hold(source, not name.lower().endswith(".gguf"))
+            cleanup.callback(held.release)
+        session.note_left_out(source, held.left_out())
+        folder = held.path()
+        shards, indexes = ([folder / path for path in paths] for paths in held.weights())
+        path = folder / name if (folder / name).is_file() else folder
+        return cls(folder, path, shards, indexes, {"variant": variant, "cache_local": False}, cleanup)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def is_adapter(self) -> bool:
+        """Whether it is a PEFT adapter alone, without the model that it adapts."""
+        are_named_so = all(shard.name.startswith("adapter_model.") for shard in self.shards)
+        return self.has(ADAPTER_CONFIG) and (are_named_so or not self.has("config.json"))
+
+    def is_what_transformers_reads(self) -> bool:
+        """Whether transformers, given the folder, would load the weights that mega chose and checked."""
+        theirs = next((name for name in _READABLE if self.has(name)), None)
+        return self.has("config.json") and [theirs] == [path.name for path in self.indexes or self.shards]
+
+    def tensor_sources(self) -> list[Path]:
+        """What to read the tensors from.
+
+        An index may name a tensor that no shard has. mega's own loads refuse that, while transformers takes what there
+        is and reports the rest as missing. So such a model is read from its shards alone.
+        """
+        if len(self.indexes) == 1:
+            try:
+                with Session(self.settings) as loader:
+                    loader.open([str(self.indexes[0])])
+            except (NotFoundError, InvalidFormatError, CorruptError):
+                return self.shards
+        return [self.path]
+
+    def temporary_folder(self) -> Path:
+        return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mega-")))
+
+    def as_safetensors(self, **options: Any) -> Path:
+        """A temporary copy of the folder, with the weights converted. `options` are those of `convert_model`."""
+        copy = self.temporary_folder()
+        convert_model(self.tensor_sources(), copy, format="safetensors", **options, **self.settings)
+        return copy
+
+    def for_transformers(self) -> Path:
+        """A folder from which transformers loads the weights that mega chose."""
+        return self.folder if self.is_what_transformers_reads() or not self.shards else self.as_safetensors()
