@@ -13,8 +13,8 @@ from support.machine import Machine, RealMachine, build_fakes
 from support.watching import Watch
 
 URL = "s3://models/llama/"
-# It needs an environment of its own, which scripts/test-vllm makes.
-collect_ignore = ["test_vllm.py"]
+# They need packages of their own, which scripts/test-vllm and scripts/test-published install.
+collect_ignore = ["test_vllm.py", "test_published.py"]
 
 
 def pytest_addoption(parser):
