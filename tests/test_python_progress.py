@@ -69,7 +69,7 @@ def test_each_long_call_shows_a_bar(slow, call):
 def test_a_push_shows_a_bar(model, site, monkeypatch):
     monkeypatch.setattr(_progress, "_SHOW_AFTER", 0)
     site.script = lambda exchange: time.sleep(0.1)
-    assert "mega: " in shown(lambda: mega_loader.push(model.folder, site.source), Terminal())
+    assert "mega: sending" in shown(lambda: mega_loader.push(model.folder, site.source), Terminal())
 
 
 def test_a_notebook_gets_a_bar_though_it_is_no_terminal(slow, monkeypatch):

@@ -23,7 +23,7 @@ import ray
 
 from ._errors import ChangedError, MegaError, UnreachableError
 from ._pieces import Pieces, Tally
-from ._session import Session, Settings
+from ._session import FileChoice, Session, Settings
 
 _OWN, _PULLS = 8, 8
 # How many nodes one that has a piece serves itself. With more, they pass it on among themselves.
@@ -157,7 +157,8 @@ class Node:
     # Calls that wait for other calls have threads apart from them.
     THREADS: ClassVar = {"work": 1, "send": 8, "send_held": 8, "accept": _OWN + _PULLS, "pulse": 1}
 
-    def __init__(self, source: str, settings: Settings) -> None:
+    def __init__(self, source: str, choice: FileChoice, settings: Settings) -> None:
+        self._choice, self._variant = choice, settings.get("variant") or ""
         self._source, self._settings, self._tally = source, settings, Tally()
         self._session: Session | None = None
         self._pieces: Pieces | None = None
@@ -193,7 +194,7 @@ class Node:
 
         def work() -> tuple[str, bool, bytes]:
             self._pieces = self._run = None
-            exchange = self._loader.exchange(self._source)
+            exchange = self._loader.exchange(self._source, self._choice)
             self._pieces = Pieces(exchange, self._tally)
             return self._pieces.version, exchange.is_recalled(), exchange.held()
 
@@ -201,7 +202,9 @@ class Node:
 
     @ray.method(concurrency_group="work")
     def read_headers(self) -> Outcome:
-        return attempt(lambda: bool(self._loader.open([self._source])))
+        assert self._pieces
+        exchange = self._pieces.exchange
+        return attempt(lambda: exchange.read_headers(self._source, self._variant, self._choice))
 
     @ray.method(concurrency_group="work")
     def reserve(self) -> Outcome:
@@ -218,12 +221,12 @@ class Node:
     def fill(self, pin: bool) -> Outcome:
         """The model's folder, its rows in the cache, and when it was done, counted from this call."""
 
-        def work() -> tuple[str, str, float]:
+        def work() -> tuple[str, list[str], str, float]:
             run = self._run
             assert run
             self._take_all(run)
-            folder = run.pieces.exchange.finish(self._source, self._settings.get("variant") or "", pin)
-            return str(folder), self._loader.cache().versions(self._source), time.monotonic() - began
+            folder, left_out = run.pieces.exchange.finish(self._source, self._variant, self._choice, pin)
+            return str(folder), left_out, self._loader.cache().versions(self._source), time.monotonic() - began
 
         began = time.monotonic()
         return attempt(work)

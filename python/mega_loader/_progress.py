@@ -56,6 +56,8 @@ class Bar:
 
     def close(self) -> None:
         if self._drawn is not None:
+            # A notebook would keep a bar that is short of its total, in red.
+            self._drawn.total = self._drawn.n
             self._drawn.close()
             self._drawn = None
 

@@ -47,5 +47,5 @@ def push(
             follow_links=bool(follow_links),
         )
     report: dict[str, Any] = json.loads(text)
-    session.note_left_out(source, report.get("left_out", []))
+    session.note_left_out(source, report["left_out"])
     return report

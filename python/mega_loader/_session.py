@@ -20,6 +20,8 @@ from ._urls import without_secrets
 
 Source: TypeAlias = "str | os.PathLike[str]"
 Sources: TypeAlias = "Source | Iterable[Source] | Mapping[int, Iterable[Source]]"
+# The keywords `all`, `files` and `exclude_files`.
+FileChoice: TypeAlias = tuple[bool, list[str], list[str]]
 
 _SIZES = ("cache_limit", "max_bandwidth")
 # How many of the files that are left out the log names.
@@ -61,11 +63,16 @@ def globs(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def file_choice(
-    all: bool, files: str | Iterable[str], exclude_files: str | Iterable[str]
-) -> tuple[bool, list[str], list[str]]:
+def file_choice(all: bool, files: str | Iterable[str], exclude_files: str | Iterable[str]) -> FileChoice:
     """The keywords that choose a folder's files, as the native module takes them."""
     return bool(all), globs(files), globs(exclude_files)
+
+
+def log_left_out(source: str, names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        shown = ", ".join(map(repr, names[:_MOST_NAMED])) + more
+        logging.getLogger("mega_loader").warning("left out of %r: %s", without_secrets(source), shown)
 
 
 def read_roots(roots: object) -> bytes:
@@ -150,10 +157,7 @@ class Session:
         self._left_out.setdefault("left_out", names)
         if self._stats is not None:
             self._stats.update(self._left_out)
-        if names:
-            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-            shown = ", ".join(map(repr, names[:_MOST_NAMED])) + more
-            logging.getLogger("mega_loader").warning("left out of %r: %s", without_secrets(source), shown)
+        log_left_out(source, names)
 
     def bar(self, measure: Callable[[], tuple[int, int, str]]) -> _progress.Bar:
         return _progress.Bar(measure, self._shows_progress)

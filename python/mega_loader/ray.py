@@ -12,13 +12,23 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ._errors import ChangedError, CorruptError, InvalidArgumentError, InvalidFormatError, MegaError, MegaWarning
 from ._frameworks import require
 from ._pieces import Tally
-from ._session import Session, Settings, Source, check_keywords, one_source, read_roots
+from ._session import (
+    FileChoice,
+    Session,
+    Settings,
+    Source,
+    check_keywords,
+    file_choice,
+    log_left_out,
+    one_source,
+    read_roots,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -107,9 +117,10 @@ class _Fleet:
         places = {member: place for place, member in enumerate(team)}
         self.ask(lambda member: member.actor.join.remote(places[member], plan, self.timeout))
         before = time.monotonic() - began
-        for member, (path, rows, seconds) in self.ask(lambda member: member.actor.fill.remote(pin)).items():
+        filled = self.ask(lambda member: member.actor.fill.remote(pin))
+        for member, (path, left_out, rows, seconds) in filled.items():
             version = next((row["version"] for row in json.loads(rows)), None)
-            member.result = {"path": path, "version": version, "seconds": before + seconds}
+            member.result = {"path": path, "left_out": left_out, "version": version, "seconds": before + seconds}
 
 
 def _choose(labels: Mapping[str, str] | None, resources: Mapping[str, float] | None) -> list[dict[str, Any]]:
@@ -135,7 +146,9 @@ def _choose(labels: Mapping[str, str] | None, resources: Mapping[str, float] | N
 
 
 @contextlib.contextmanager
-def _start(source: Source, nodes: list[dict[str, Any]], timeout: float, settings: Settings) -> Iterator[_Fleet]:
+def _start(
+    source: Source, choice: FileChoice, nodes: list[dict[str, Any]], timeout: float, settings: Settings
+) -> Iterator[_Fleet]:
     ray, _ = require("ray", _PURPOSE), require("numpy", _PURPOSE)
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -152,7 +165,7 @@ def _start(source: Source, nodes: list[dict[str, Any]], timeout: float, settings
     try:
         for node in nodes:
             place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            actor = actors.options(num_cpus=0, scheduling_strategy=place).remote(one_source(source), settings)
+            actor = actors.options(num_cpus=0, scheduling_strategy=place).remote(one_source(source), choice, settings)
             members.append(_Member(node, actor))
         yield _Fleet(members, timeout)
     finally:
@@ -165,16 +178,20 @@ def prefetch(
     *,
     labels: Mapping[str, str] | None = None,
     resources: Mapping[str, float] | None = None,
+    all: bool = False,
+    files: str | Iterable[str] = (),
+    exclude_files: str | Iterable[str] = (),
     pin: bool = False,
     timeout: float = 90,
     **settings: Unpack[Settings],
 ) -> list[dict[str, Any]]:
     """Brings one version of a model into each node's cache, and returns a report for each.
 
-    A node that fails has its `error` there, and causes a warning. If all fail, the error is raised.
+    `all`, `files` and `exclude_files` are those of `mega_loader.prefetch`. A node that fails has its `error` in its
+    report, and causes a warning. If every node fails, the error is raised.
     """
     began = time.monotonic()
-    with _start(source, _choose(labels, resources), timeout, settings) as fleet:
+    with _start(source, file_choice(all, files, exclude_files), _choose(labels, resources), timeout, settings) as fleet:
         members = fleet.members
         fleet.fill(bool(pin), began)
         failures = {member: member.error for member in members if member.error}
@@ -187,7 +204,8 @@ def prefetch(
     for member in members:
         counts, messages = accounts.get(member, ({}, []))
         said |= {message: member for message in messages if message not in said}
-        reports.append(member.row(path=None, version=None, **(zeros | counts), seconds=None))
+        reports.append(member.row(path=None, left_out=None, version=None, **(zeros | counts), seconds=None))
+    log_left_out(one_source(source), next(report["left_out"] for report in reports if not report["error"]))
     for message, member in said.items():
         warnings.warn(f"on {member}: {message}", MegaWarning, stacklevel=2)
     for member, error in list(failures.items())[:1]:
@@ -205,7 +223,7 @@ def status(
     **settings: Unpack[Settings],
 ) -> list[dict[str, Any]]:
     """The versions of a model that each node's cache has. It does not ask the store."""
-    with _start(source, _choose(labels, resources), timeout, settings) as fleet:
+    with _start(source, file_choice(False, (), ()), _choose(labels, resources), timeout, settings) as fleet:
         for member, rows in fleet.ask(lambda member: member.actor.versions.remote()).items():
             versions = json.loads(rows)
             is_ready = any(row["cached"] == row["size"] for row in versions[:1])

@@ -6,7 +6,7 @@ use mega_loader::{PrefetchOptions, Source};
 use pyo3::prelude::*;
 
 use crate::tensor::{Memory, Tensor};
-use crate::{Unforked, exception, lend, wait};
+use crate::{Choice, Unforked, exception, file_choice, lend, wait};
 
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Exchange(pub Unforked<mega_loader::Exchange>);
@@ -54,9 +54,17 @@ impl Exchange {
         wait(py, self.0.reserve())
     }
 
-    fn finish(&self, py: Python<'_>, source: PathBuf, variant: &str, pin: bool) -> PyResult<PathBuf> {
+    fn read_headers(&self, py: Python<'_>, source: PathBuf, variant: &str, choice: Choice) -> PyResult<()> {
+        let source = Source::from(source).variant(variant).for_files(file_choice(choice)?);
+        wait(py, self.0.read_headers(source))
+    }
+
+    /// Returns the folder, and what it lacks.
+    fn finish(&self, py: Python<'_>, source: PathBuf, variant: &str, choice: Choice, pin: bool) -> PyResult<(PathBuf, Vec<String>)> {
         let mut options = PrefetchOptions::default();
+        options.choice = file_choice(choice)?;
         options.pin = pin;
-        Ok(wait(py, self.0.finish(Source::from(source).variant(variant), options))?.path().into())
+        let folder = wait(py, self.0.finish(Source::from(source).variant(variant), options))?;
+        Ok((folder.path().into(), folder.left_out().into()))
     }
 }

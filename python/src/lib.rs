@@ -316,8 +316,9 @@ impl Loader {
         self.wait_aloud(py, self.loader.hold(source, options)).map(Into::into)
     }
 
-    fn exchange(&self, py: Python<'_>, source: PathBuf) -> PyResult<Exchange> {
-        Ok(Exchange(self.wait_aloud(py, self.loader.exchange(self.source(vec![source])))?.into()))
+    fn exchange(&self, py: Python<'_>, source: PathBuf, choice: Choice) -> PyResult<Exchange> {
+        let source = self.source(vec![source]).for_files(file_choice(choice)?);
+        Ok(Exchange(self.wait_aloud(py, self.loader.exchange(source))?.into()))
     }
 
     fn open_file(&self, py: Python<'_>, source: PathBuf) -> PyResult<File> {
@@ -339,7 +340,7 @@ impl Loader {
     /// The bytes that are done and those that are needed, and the work that is under way.
     fn progress(&self) -> (u64, u64, String) {
         let progress = self.loader.progress();
-        (progress.done, progress.total, "reading".into())
+        (progress.done, progress.total, progress.phase.map_or("reading".into(), |phase| phase.to_string()))
     }
 
     fn take_warnings(&self) -> Vec<String> {

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::destination::{self, Destination, Sources, Update};
 use super::files::Files;
 use super::ledger::Ledger;
 use super::{Need, PrefetchOptions, layout};
-use crate::Result;
+use crate::{Phase, Result};
 use crate::context::Context;
 use crate::runtime::blocking;
 use crate::transfer::{self, ModelFile, Plan};
@@ -76,9 +77,13 @@ impl<'a> Export<'a> {
         let files = whole.clone();
         let plan = move || update.plan(|name| destination::whole_file_differs(&files[name], &update.folder.join(name)));
         let changes = blocking(plan).await?;
+        let _phases = self.context.phased_work();
+        self.context.begin_phase(Phase::Sending);
+        self.context.total.fetch_add(changes.write.iter().map(|name| whole[name].size).sum(), Relaxed);
         for name in &changes.write {
             let (destination, file) = (destination.clone(), whole[name].clone());
             blocking(move || destination.copy(&file)).await?;
+            self.context.done.fetch_add(whole[name].size, Relaxed);
         }
         blocking(move || destination.commit(&changes, |name| whole[name].key.to_string())).await?;
         Ok(self.folder)
