@@ -60,7 +60,14 @@ impl Exchange {
     }
 
     /// Returns the folder, and what it lacks.
-    fn finish(&self, py: Python<'_>, source: PathBuf, variant: &str, choice: Choice, pin: bool) -> PyResult<(PathBuf, Vec<String>)> {
+    fn finish(
+        &self,
+        py: Python<'_>,
+        source: PathBuf,
+        variant: &str,
+        choice: Choice,
+        pin: bool,
+    ) -> PyResult<(PathBuf, Vec<String>)> {
         let mut options = PrefetchOptions::default();
         options.choice = file_choice(choice)?;
         options.pin = pin;

@@ -140,6 +140,13 @@ impl Exchange {
         self.model.0.context.spawn(async move { reserve_whole(&files).await })?.await
     }
 
+    /// Fails if a prefetch of `source` would refuse it for its headers.
+    pub async fn read_headers(&self, source: Source) -> Result<()> {
+        let context = &self.model.0.context;
+        let source = source.staged(context.options.cache_local);
+        context.call("open", Model::open(context.clone(), source, Need::Everything)).await.map(drop)
+    }
+
     /// Prefetches what is left of `source`, which must still be at this version.
     pub async fn finish(&self, source: Source, options: PrefetchOptions) -> Result<HeldFolder> {
         let (context, version) = (self.model.0.context.clone(), self.version());
@@ -148,7 +155,7 @@ impl Exchange {
             let (context, source, version, options) =
                 (context.clone(), source.clone(), version.clone(), options.clone());
             async move {
-                let model = Model::open(context, source.for_files(Default::default()), Need::Everything).await?;
+                let model = Model::open(context, source.for_files(options.choice.clone()), Need::Everything).await?;
                 if Self::new(model.clone(), Need::Everything).version() != version {
                     return Err(Error::changed(&model.folder().to_string()));
                 }

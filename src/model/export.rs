@@ -9,10 +9,10 @@ use super::destination::{self, Destination, Sources, Update};
 use super::files::Files;
 use super::ledger::Ledger;
 use super::{Need, PrefetchOptions, layout};
-use crate::{Phase, Result};
 use crate::context::Context;
 use crate::runtime::blocking;
 use crate::transfer::{self, ModelFile, Plan};
+use crate::{Phase, Result};
 
 /// Files by their paths below the model's folder.
 type ByName = BTreeMap<String, Arc<ModelFile>>;

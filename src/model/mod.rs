@@ -114,7 +114,7 @@ impl Model {
 
     /// All its files, but no tensors.
     async fn without_headers(context: Arc<Context>, source: Source) -> Result<Self> {
-        Self::pin(context, source.for_files(FileChoice::default()), Need::Everything, false).await
+        Self::pin(context, source, Need::Everything, false).await
     }
 
     async fn pin(context: Arc<Context>, source: Source, need: Need, reads_headers: bool) -> Result<Self> {

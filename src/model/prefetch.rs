@@ -217,7 +217,7 @@ impl Model {
 }
 
 /// Fails if `file`, which is on disk and is not among the shards, is named like weights and provably lacks them.
-async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
+pub(super) async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
     const POINTER_SIZES: std::ops::Range<u64> = 100..300;
     // Any file this short seems to have lost the rest of a header.
     const SHORTEST_HEADER: u64 = 16;

@@ -79,7 +79,10 @@ impl Source {
         self
     }
 
-    pub(crate) fn for_files(mut self, choice: FileChoice) -> Self {
+    /// It is opened for the files that `choice` takes, and not for its tensors.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_files(mut self, choice: FileChoice) -> Self {
         (self.selection.is_for_files, self.selection.choice) = (true, choice);
         self
     }

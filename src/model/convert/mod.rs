@@ -20,12 +20,13 @@ use self::output::Output;
 use self::plan::Part;
 use self::write::{Writer, encode};
 use super::destination::{self, Destination};
+use super::prefetch::check_whole;
 use super::request::Request;
 use super::{Model, Need, Source};
 use crate::context::Context;
 use crate::formats::check_index;
 use crate::options::{expected, one_of, parse_size};
-use crate::runtime::{Task, blocking};
+use crate::runtime::{Task, all, blocking};
 use crate::transfer::{self, ModelFile, Plan};
 use crate::{Error, ReadOptions, Result, os};
 
@@ -212,6 +213,7 @@ impl Model {
     async fn carry(&self, companions: &[Arc<ModelFile>], destination: &Arc<Destination>) -> Result<bool> {
         let plans = companions.iter().map(|file| Plan::whole(file).quietly());
         let fetched = transfer::store(&self.0.context, plans.collect(), true).await?.fetched;
+        all(companions.iter().map(check_whole).collect(), 16).await?;
         let (companions, destination) = (companions.to_vec(), destination.clone());
         blocking(move || companions.iter().try_for_each(|file| destination.copy(file))).await.map(|()| fetched)
     }

@@ -35,7 +35,7 @@ impl Output {
         let pins = &model.0.pins;
         let is_in_place = |file: &Arc<ModelFile>| file.is_at(&folder.join(&file.name));
         let read: Vec<_> = pins.iter().flat_map(|pin| pin.files.needed(Need::Weights)).collect();
-        let (mut companions, left_out) = companions_of(model, folder, &read, weights);
+        let (mut companions, mut left_out) = companions_of(model, folder, &read, weights);
         let mut sources = Sources::default();
         sources.add(&pins[0].files, &companions, folder);
         for pin in pins {
@@ -49,6 +49,10 @@ impl Output {
         let expected = read.iter().filter(|file| sources.contains(folder, &file.name)).chain(&companions);
         let expected = expected.map(|file| file.name.clone()).collect();
         companions.retain(|file| !is_in_place(file));
+        if read.iter().all(is_in_place) {
+            // The folder is the source's own, and keeps all that it has.
+            left_out.clear();
+        }
 
         let ledger = Ledger::read(folder);
         let leaving = earlier_conversion(&ledger, folder, &read, &sources, weights);
@@ -141,7 +145,7 @@ fn companions_of(
 
     let is_output = |name: &str| name == MANIFEST || weights.iter().any(|output| output == name);
     let collides = |file: &mut Arc<ModelFile>| is_output(&file.name) || folders_above(&file.name).any(is_output);
-    let mut left_out: Vec<String> = Vec::new(); // LEFT_OUT
+    let mut left_out = files.left_out.clone();
     left_out.extend(companions.extract_if(.., collides).map(|file| file.name.clone()));
     if model.0.context.options.trusted_roots.is_some() {
         // Only the weights that are read have had their signatures checked.
