@@ -265,3 +265,10 @@ def test_a_run_that_is_killed_at_any_change_needs_no_clean_up_and_no_force(comma
         assert "error" in loaded or loaded["tensors"] in versions
         mega(*command("a", "out"))
         assert tree("out") == tree("clean") and sorted(os.listdir("out")) == sorted(os.listdir("clean")), number
+
+
+def test_a_copy_of_a_model_with_a_manifest_is_not_pushed_once_it_has_rotted(folder):
+    model_at(folder)
+    mega("manifest", folder)
+    flip_byte(prefetch("s3://models/m", "--to", "out") / SHARD, 1500)
+    assert SHARD in fails("corrupt", "push", "out", "pushed")

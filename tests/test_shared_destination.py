@@ -1,9 +1,9 @@
 """Random pushes, copies, conversions and manifests in one folder, among a stranger's writes.
 
-The model is what the stranger has written. Without `--force` or `--delete`, none of it may be lost.
+The model is what the stranger has written. Without `--force` or `--delete`, none of it may be lost, except that a
+push updates what has been published since.
 """
 
-import hashlib
 import json
 import os
 import random
@@ -99,20 +99,13 @@ def choose_command(rng, source):
     return kind, arguments + ["--force"] * (kind != "manifest" and rng.random() < 0.15)
 
 
-def known_to_the_manifest(files):
-    """The names of those of `files` that the folder's manifest lists with just these bytes."""
-    path = OUT / "mega.manifest.json"
-    listed = json.loads(path.read_bytes())["files"] if path.exists() else {}
-    return {
-        name for name, data in files.items() if listed.get(name, {}).get("sha256") == hashlib.sha256(data).hexdigest()
-    }
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_no_command_loses_a_strangers_bytes_and_a_refusal_changes_nothing(seed):
     rng = random.Random(seed)
     sources = write_sources(rng)
     stranger, history, successes = Stranger(rng, sources), [], 0
+    # The names and bytes that have been published, by `mega manifest` or by a push of the very same file.
+    published = set()
     OUT.mkdir()
     for _ in range(STEPS):
         if rng.random() < 0.35:
@@ -121,8 +114,6 @@ def test_no_command_loses_a_strangers_bytes_and_a_refusal_changes_nothing(seed):
         source = rng.choice(sources)
         kind, arguments = choose_command(rng, source)
         history.append(" ".join(map(str, arguments)))
-        # A push may replace a file that a manifest vouches for: that is how a published model is updated.
-        published = known_to_the_manifest(stranger.files) if kind == "push" else set()
         before = files_in(OUT)
         done = attempt(*arguments)
         after = files_in(OUT)
@@ -137,8 +128,13 @@ def test_no_command_loses_a_strangers_bytes_and_a_refusal_changes_nothing(seed):
             is_replaced = name in files_in(source)
             is_weights = name.startswith("model")
             assert is_replaced or is_weights, (name, history)
-            assert "--force" in arguments or name in published, (name, history)
+            is_update = kind == "push" and (name, stranger.files[name]) in published
+            assert "--force" in arguments or is_update, (name, history)
             del stranger.files[name]
+        if kind == "manifest":
+            published |= {(name, after[name]) for name in done["files"]}
+        elif kind == "push":
+            published |= files_in(source).items()
         if kind in ("push", "to"):
             assert files_in(source).items() <= after.items(), history
         if kind in ("to", "convert"):

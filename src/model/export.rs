@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::destination::{self, Destination, Sources, Update};
 use super::files::Files;
-use super::ledger::Ledger;
+use super::ledger::{Copied, Ledger};
 use super::{Need, PrefetchOptions, layout};
 use crate::context::Context;
 use crate::runtime::blocking;
@@ -85,7 +85,7 @@ impl<'a> Export<'a> {
             blocking(move || destination.copy(&file)).await?;
             self.context.done.fetch_add(whole[name].size, Relaxed);
         }
-        blocking(move || destination.commit(&changes, |name| whole[name].key.to_string())).await?;
+        blocking(move || destination.commit(&changes, |name, stamp| Copied::of(&whole[name], stamp))).await?;
         Ok(self.folder)
     }
 

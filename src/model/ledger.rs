@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::os;
+use crate::transfer::ModelFile;
 
 pub(super) const LEDGER: &str = ".mega-files.json";
 const VERSION: u32 = 1;
@@ -40,6 +41,9 @@ pub(super) type Copies = BTreeMap<String, Copied>;
 pub(super) struct Copied {
     /// Which version of which file.
     pub key: String,
+    /// The key of the cache's entry that it was copied from, if that is not `key`. A push checks the copy against it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    entry: Option<String>,
     /// Shows whether the copy has been touched since.
     pub stamp: String,
 }
@@ -67,6 +71,16 @@ pub(super) fn read_ledger(folder: &Path) -> Copies {
 }
 
 impl Copied {
+    /// The row for a copy of `file` that has this `stamp`.
+    pub fn of(file: &ModelFile, stamp: String) -> Self {
+        let entry = (*file.entry_key() != file.key).then(|| file.entry_key().to_string());
+        Self { key: file.key.to_string(), entry, stamp }
+    }
+
+    pub fn converted(stamp: String) -> Self {
+        Self { key: CONVERTED.into(), entry: None, stamp }
+    }
+
     /// Whether `name` in `folder` is still the file that mega wrote, and is not reached through a link.
     pub fn is_untouched(&self, folder: &Path, name: &str) -> bool {
         stamp_of(&folder.join(name)).as_ref() == Some(&self.stamp) && link_above(folder, name).is_none()

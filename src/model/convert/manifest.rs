@@ -15,7 +15,6 @@ pub(super) async fn stage(context: &Arc<Context>, destination: &Destination, nam
     let open =
         async |name: &String| Outgoing::new(ModelFile::local(context, &destination.stage.path, name, None)?).await;
     let files = all(names.iter().map(open).collect(), 16).await?;
-    let _phases = context.phased_work();
     Outgoing::hash_all(context, &files, true).await?;
     destination.stage.write(MANIFEST, &Outgoing::manifest(&files, None).to_checked_bytes()?)
 }

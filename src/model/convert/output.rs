@@ -8,7 +8,7 @@ use super::{ConvertOptions, Format};
 use crate::context::Context;
 use crate::manifest::MANIFEST;
 use crate::model::destination::{self, Destination, Sources, Update};
-use crate::model::ledger::{CONVERTED, Ledger, folders_above};
+use crate::model::ledger::{CONVERTED, Copied, Ledger, folders_above};
 use crate::model::{Model, Need, layout};
 use crate::runtime::blocking;
 use crate::transfer::ModelFile;
@@ -120,7 +120,7 @@ impl Output {
             let stage = &destination.stage;
             let differs = |name: &str| destination::files_differ(&stage.path.join(name), &stage.folder.join(name));
             let changes = update.plan(|name| Ok(differs(name)))?;
-            destination.commit(&changes, |_| CONVERTED.into())
+            destination.commit(&changes, |_, stamp| Copied::converted(stamp))
         };
         blocking(commit).await?;
         for (topic, message) in self.warnings {

@@ -93,8 +93,8 @@ impl Destination {
         copied.map_err(|error| self.stage.failure(&file.name, &error))
     }
 
-    /// Makes `changes`, whose files have been staged. `key_of` gives the version that the ledger has for each.
-    pub fn commit(&self, changes: &Changes, key_of: impl Fn(&str) -> String) -> Result<()> {
+    /// Makes `changes`, whose files have been staged. `row_for` makes each one's row from its name and stamp.
+    pub fn commit(&self, changes: &Changes, row_for: impl Fn(&str, String) -> Copied) -> Result<()> {
         let folder = &self.stage.folder;
         let old = Ledger::read(folder);
         let failed = |error| Error::io("write to", folder.display(), &error);
@@ -104,7 +104,7 @@ impl Destination {
         }
         let amendment = Amendment::stage(&self.stage, changes)?;
         // It is staged before anything is removed, so that a full disk costs nothing.
-        let ledger = self.next_ledger(old.clone(), changes, key_of)?;
+        let ledger = self.next_ledger(old.clone(), changes, row_for)?;
         self.stage.write(LEDGER, &ledger.to_bytes())?;
         changes.check_still_safe(folder)?;
 
@@ -131,13 +131,18 @@ impl Destination {
     }
 
     /// What the ledger lists once `changes` are made.
-    fn next_ledger(&self, mut ledger: Ledger, changes: &Changes, key_of: impl Fn(&str) -> String) -> Result<Ledger> {
+    fn next_ledger(
+        &self,
+        mut ledger: Ledger,
+        changes: &Changes,
+        row_for: impl Fn(&str, String) -> Copied,
+    ) -> Result<Ledger> {
         let folder = &self.stage.folder;
         ledger.files.retain(|name, _| !changes.remove.contains_key(name) && folder.join(name).exists());
         ledger.folders.retain(|name| folder.join(name).is_dir());
         for name in &changes.write {
             let meta = self.stage.path.join(name).metadata().map_err(|error| self.stage.failure(name, &error))?;
-            ledger.files.insert(name.clone(), Copied { key: key_of(name), stamp: os::stamp(&meta) });
+            ledger.files.insert(name.clone(), row_for(name, os::stamp(&meta)));
             let is_new = |above: &&str| changes.remove.contains_key(*above) || stamp_of(&folder.join(above)).is_none();
             ledger.folders.extend(folders_above(name).skip_while(|above| !is_new(above)).map(String::from));
         }
