@@ -204,7 +204,8 @@ def test_the_weights_that_the_source_names_are_the_ones_loaded(llama, original, 
 
 
 def test_of_two_sets_of_weights_the_one_that_mega_checked_is_loaded(original, tmp_path):
-    folder = shutil.copytree(original[1] / "mega", tmp_path / "both")
+    # With its ledger, the folder would be refused: that shows the conversion to be the older set.
+    folder = shutil.copytree(original[1] / "mega", tmp_path / "both", ignore=shutil.ignore_patterns(".mega-files.json"))
     write_llama(folder, seed=1)
     assert_same(from_pretrained(AutoModelForCausalLM, folder), original[0])
 
@@ -289,7 +290,8 @@ def test_an_index_that_names_a_tensor_too_many_loads_as_in_transformers(llama, o
     index = llama / "model.safetensors.index.json"
     weight_map = json.loads(index.read_text())["weight_map"]
     edit(index, weight_map=weight_map | {"mtp.fc": max(weight_map.values())})
-    assert_same(from_pretrained(AutoModelForCausalLM, URL, device=device), original[0])
+    with pytest.warns(mega_loader.MegaWarning, match=r"mtp\.fc"):
+        assert_same(from_pretrained(AutoModelForCausalLM, URL, device=device), original[0])
     with pytest.raises(mega_loader.InvalidFormatError, match=r"mtp\.fc"):
         mega_loader.load_state_dict(URL)
 

@@ -1,5 +1,6 @@
 """Published models give the same output from a mirror in MinIO as from the hub. `scripts/test-published` runs this."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,12 @@ import peft
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from mega_loader import from_pretrained
 from sentence_transformers import SentenceTransformer
 from support.command import mega, prefetch
 from support.models import tree
+from support.stores import published
 
 SENTENCES = ["The capital of France is Paris.", "Weights come from a bucket."]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,8 +97,24 @@ def test_a_lora_adapter_on_a_base_in_the_bucket(minio, tmp_path):
         )
 
 
-def test_a_prefetch_from_the_hub_leaves_the_onnx_export():
-    (model,) = mega("prefetch", f"hf://{SMOL}")["models"]
+def assert_onnx_is_left_out(source):
+    (model,) = mega("prefetch", source)["models"]
     names = tree(model["path"]).keys()
     assert "onnx/" in model["left_out"] and not any(name.startswith("onnx/") for name in names)
     assert {"model.safetensors", "config.json", "tokenizer.json"} <= names
+
+
+def test_a_prefetch_from_the_hub_leaves_the_onnx_export():
+    if not any(name.startswith("onnx/") for name in list_repo_files(SMOL)):
+        pytest.skip("this copy of the hub has no onnx/ folder for SmolLM2")
+    assert_onnx_is_left_out(f"hf://{SMOL}")
+
+
+def test_a_prefetch_from_a_stand_in_for_the_hub_leaves_the_onnx_export(store, folder):
+    shutil.copytree(snapshot_download(SMOL, ignore_patterns=EXPORTS), folder)
+    (folder / "onnx").mkdir()
+    for name in ("model.onnx", "model_fp16.onnx", "model_q4.onnx"):
+        (folder / "onnx" / name).write_bytes(bytes(1000))
+    with published("hub", store, folder) as source:
+        assert_onnx_is_left_out(source)
+    assert not any("onnx" in path for path in store.asked_for)
