@@ -1,13 +1,15 @@
 //! A model as an ordinary folder: links to sealed entries, under their own names.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::entry::{DATA, SEALED, STAMP, TABLE};
 use crate::files::PAGE;
 use crate::survey::walk;
-use crate::{At, Cache, Entry, Key, Result, os};
+use crate::{At, Cache, Entry, Fill, Key, LAYOUT, Result, block_count, block_range, os};
 
 pub(crate) const FOLDERS: &str = "folders";
 /// The note that says where a replaced entry was linked: a line for each path below [`FOLDERS`].
@@ -34,6 +36,47 @@ impl Cache {
         link_all(&folder)?;
         self.sync(&folder).map(|()| folder)
     }
+
+    /// The root of the cache in whose folders or sealed entries `path` lies, if any. `path` must have no links in it.
+    pub fn root_above(path: &Path) -> Option<&Path> {
+        path.ancestors().find_map(|keyed| {
+            Key::parse(keyed.file_name()?.to_str()?)?;
+            let (area, layout) = (keyed.parent()?, keyed.parent()?.parent()?);
+            let is_area = area.ends_with(FOLDERS) || area.ends_with(SEALED);
+            layout.parent().filter(|_| is_area && layout.ends_with(LAYOUT))
+        })
+    }
+
+    /// For each of `paths` that is a hard or symbolic link to a sealed entry of the cache at `root`, the CRCs of that
+    /// entry's blocks. `None` also if the data has been written to since it was sealed.
+    pub fn crcs_of_links(root: &Path, paths: &[PathBuf]) -> Vec<Option<Vec<u32>>> {
+        let mut entries = HashMap::new();
+        for item in fs::read_dir(root.join(LAYOUT).join(SEALED)).into_iter().flatten().flatten() {
+            if let Ok(data) = fs::metadata(item.path().join(DATA)) {
+                entries.insert(os::file_id(&data), item.path());
+            }
+        }
+        let crcs = |path: &PathBuf| {
+            let data = fs::metadata(path).ok()?;
+            sealed_crcs(entries.get(&os::file_id(&data))?, &data)
+        };
+        paths.iter().map(crcs).collect()
+    }
+}
+
+/// The CRCs in the table of the sealed entry in `folder`, if it is whole and its `data` has not been written to since.
+fn sealed_crcs(folder: &Path, data: &fs::Metadata) -> Option<Vec<u32>> {
+    if !os::fits_stamp(data, &fs::read_to_string(folder.join(STAMP)).ok()?) {
+        return None;
+    }
+    let table = fs::read(folder.join(TABLE)).ok()?;
+    let (rows, _) = table.as_chunks();
+    let crc = |block: usize| {
+        let range = block_range(data.len(), block);
+        let fill = Fill::decode(*rows.get(block)?, &range);
+        fill.covers(&range).then_some(fill.crc)
+    };
+    (0..block_count(data.len())).map(crc).collect()
 }
 
 impl Entry {

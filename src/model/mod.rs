@@ -10,6 +10,7 @@ mod choice;
 mod company;
 mod convert;
 mod copy;
+mod destination;
 mod exchange;
 mod export;
 mod files;
@@ -18,7 +19,7 @@ mod headers;
 pub(crate) mod layout;
 mod ledger;
 mod mapped;
-mod pass;
+pub(crate) mod pass;
 mod pattern;
 mod pin;
 mod prefetch;
@@ -49,6 +50,7 @@ pub(crate) use self::cached::{CacheName, catalog_earlier, recall_files};
 pub use self::choice::FileChoice;
 use self::company::Company;
 pub use self::convert::{Compression, ConvertOptions, Converted, Format, ShardMetadata};
+pub(crate) use self::destination::local_folder;
 pub use self::exchange::Exchange;
 use self::folder::Folder;
 pub(crate) use self::folder::local_names;
@@ -112,7 +114,7 @@ impl Model {
 
     /// All its files, but no tensors.
     async fn without_headers(context: Arc<Context>, source: Source) -> Result<Self> {
-        Self::pin(context, source.for_files(FileChoice::default()), Need::Everything, false).await
+        Self::pin(context, source, Need::Everything, false).await
     }
 
     async fn pin(context: Arc<Context>, source: Source, need: Need, reads_headers: bool) -> Result<Self> {
