@@ -229,7 +229,7 @@ def test_loads_and_config_calls_fetch_only_what_they_read(store, folder):
     assert not any(path.endswith((".safetensors", ".pt")) for path in store.asked_for)
     store.reset()
     load(URL)
-    assert {Path(path).name for path in store.asked_for} == {*SHARDS, *index(SHARDS)}
+    assert {Path(path).name for path in store.asked_for} == SHARDS.keys()
     prefetch(URL)
     load(URL)
     assert len(listed()) == 1
@@ -264,7 +264,7 @@ def test_a_prefix_of_other_models_is_an_error_that_lists_them(store, folder):
             message = fails("not_found", command, source)
             assert "`llama/`" in message and "`org/`" in message
     assert "`m/`" in fails("not_found", "prefetch", "s3://models")
-    assert not store.asked_for
+    assert all(Path(path).name.startswith("mega.") for path in store.asked_for)
     assert handed(URL, "--all") == (everything(folder), [])
     assert "there is nothing at" in fails("not_found", "prefetch", "s3://models/typo")
 

@@ -113,7 +113,7 @@ impl Session<'_> {
         self.warn_if_closed(held.iter().map(HeldFolder::path));
         let (mut models, mut text) = (Vec::new(), String::new());
         for (model, folder) in wanted.iter().zip(&held) {
-            name_left_out(folder.left_out());
+            name_left_out(folder.left_out(), TO_CHOOSE);
             models.push(describe_folder(model, folder));
             text += &format!("{}\n", folder.path().display());
         }
@@ -163,6 +163,7 @@ impl Session<'_> {
         options.set_shard_size(&arguments.shard_size)?;
         let work = self.loader.convert(self.common.source(&arguments.source), &arguments.folder, options);
         let (done, stats) = (self.console.watch(work)?, self.loader.stats());
+        name_left_out(&done.left_out, "");
         let (tensors, shards) = (counted(done.tensors as u64, "tensor"), counted(done.shards.len() as u64, "shard"));
         let stored =
             if arguments.compress { format!(", compressed to {}", size(done.stored_bytes)) } else { String::new() };
@@ -174,10 +175,12 @@ impl Session<'_> {
     }
 }
 
+pub(super) const TO_CHOOSE: &str = "; see --all and --files";
+
 /// Names the files that a folder lacks, if it lacks any.
-pub(super) fn name_left_out(paths: &[String]) {
+pub(super) fn name_left_out(paths: &[String], advice: &str) {
     if !paths.is_empty() {
-        say(&format!("mega: left out {}; see --all and --files", printable(&some_of(paths))));
+        say(&format!("mega: left out {}{advice}", printable(&some_of(paths))));
     }
 }
 

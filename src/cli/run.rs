@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use super::args::Run;
-use super::commands::{Session, name_left_out};
+use super::commands::{Session, TO_CHOOSE, name_left_out};
 use crate::{Error, HeldFolder, Result};
 
 /// As a shell has them.
@@ -19,7 +19,7 @@ impl Session<'_> {
     pub fn hold(mut self, arguments: &Run) -> Result<HeldFolder> {
         let source = self.common.source(&arguments.source);
         let folder = self.console.watch(self.loader.hold(source, arguments.fetching.options()))?;
-        name_left_out(folder.left_out());
+        name_left_out(folder.left_out(), TO_CHOOSE);
         self.warn_if_closed([folder.path()]);
         Ok(folder)
     }

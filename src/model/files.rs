@@ -85,8 +85,13 @@ impl Files {
 
     /// The files that must be of one upload: the shards, or in a plain folder whatever may hold weights.
     pub fn parts(&self) -> Vec<Arc<ModelFile>> {
-        let plain = self.companions.iter().flatten().filter(|file| self.is_plain && layout::is_payload(&file.name));
-        self.shards.iter().chain(plain).cloned().collect()
+        // A lone `voices.bin` may be only the helper of a model in another format.
+        let may_be_helper = matches!(&self.shards[..], [shard] if !layout::names_its_format(&shard.name));
+        let is_part = |file: &&Arc<ModelFile>| match self.is_plain {
+            true => layout::is_payload(&file.name),
+            false => may_be_helper && layout::foreign_format(&file.name).is_some(),
+        };
+        self.shards.iter().chain(self.companions.iter().flatten().filter(is_part)).cloned().collect()
     }
 
     pub fn are_on_disk(&self, need: Need) -> bool {

@@ -20,6 +20,9 @@ use crate::transfer::{
 };
 use crate::{Error, ErrorKind, Result};
 
+/// Any file that is shorter seems to have lost the rest of a header.
+pub(super) const SHORTEST_HEADER: u64 = 16;
+
 pub(super) async fn read_shards(
     context: &Context,
     pins: &[Pinned],
@@ -46,6 +49,11 @@ pub(super) async fn read_shards(
     let header = async |file: Arc<ModelFile>| {
         if is_raw {
             return Ok(Some(Arc::new(Header::raw(file.size))));
+        }
+        // Beside a model in another format, this may be any scrap of data.
+        let is_scrap = file.size < SHORTEST_HEADER && file.name.ends_with(".bin") && !file.name.contains("model");
+        if is_lenient && is_scrap {
+            return Ok(None);
         }
         match context.spawn(read_header(file.clone()))?.await {
             Err(error) if is_lenient && may_be_foreign(&file.name, &error) => Ok(None),

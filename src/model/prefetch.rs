@@ -9,6 +9,7 @@ use mega_cache::{Belonging, Hold, Key};
 
 use super::export::Export;
 use super::files::Files;
+use super::headers::SHORTEST_HEADER;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::Place;
@@ -219,8 +220,6 @@ impl Model {
 /// Fails if `file`, which is on disk and is not among the shards, is named like weights and provably lacks them.
 pub(super) async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
     const POINTER_SIZES: std::ops::Range<u64> = 100..300;
-    // Any file this short seems to have lost the rest of a header.
-    const SHORTEST_HEADER: u64 = 16;
     if POINTER_SIZES.contains(&file.size) && file.check_not_rejected().is_ok() {
         match refuse_pointer(&transfer::read_range(file, 0..file.size).await?.0, &file.label) {
             Err(error) if layout::holds_weights(&file.name) => return Err(error),

@@ -11,7 +11,7 @@ use mega_cache::Key;
 use serde_json::json;
 
 use super::args::Prefetch;
-use super::commands::{Session, describe_folder, name_left_out};
+use super::commands::{Session, TO_CHOOSE, describe_folder, name_left_out};
 use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
 use crate::options::{expected, parse_duration};
@@ -123,7 +123,7 @@ impl Session<'_> {
         let mut models = locked(board);
         let model = &mut models[place];
         let changed = folder.as_ref().filter(|folder| model.is_news(folder));
-        name_left_out(changed.map(HeldFolder::left_out).unwrap_or_default());
+        name_left_out(changed.map(HeldFolder::left_out).unwrap_or_default(), TO_CHOOSE);
         let new_folder = changed.map(|folder| folder.path().to_owned());
         let news = changed.map(|folder| match self.common.json {
             true => json!({"models": [describe_folder(&wanted, folder)], "stats": self.loader.stats()}).to_string(),

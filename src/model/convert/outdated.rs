@@ -16,6 +16,7 @@ use mega_remote::{Digest, Version};
 
 use super::origin::{self, Origin, SourceFile};
 use crate::formats::Index;
+use crate::manifest::MANIFEST;
 use crate::model::files::Files;
 use crate::model::folder::Folder;
 use crate::model::layout::{self, Choice};
@@ -193,6 +194,10 @@ impl Chosen<'_> {
         let root = self.local_root().filter(|_| !hidden.is_empty())?;
         let ledger = read_ledger(root);
         let converted = converted_at(&ledger, root, &result.name)?;
+        // A conversion from another folder has brought its config along, and has no source here.
+        if ledger.keys().any(|name| !layout::is_rival(name) && name != MANIFEST) {
+            return None;
+        }
         let is_later = |name: &&String| {
             let name = format!("{}{name}", self.folder.prefix);
             let modified = root.join(&name).metadata().and_then(|meta| meta.modified());

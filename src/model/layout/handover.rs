@@ -9,8 +9,7 @@ use super::copies::{base_name_without, is_variant};
 use super::kinds::{is_config, is_document};
 use super::{
     Numbering, PIPELINE_INDEX, USUAL_COMPANIONS, foreign_format, holds_weights, is_bystander, is_hidden, is_number,
-    is_of_a_rank, is_training_leftover, is_usual_component, is_weight_file, parent, without,
-    without_extension,
+    is_of_a_rank, is_training_leftover, is_usual_component, is_weight_file, parent, without, without_extension,
 };
 
 /// Where publishers put the same model for other frameworks.
