@@ -339,3 +339,14 @@ def test_a_second_tokenizer_is_the_one_in_its_subfolder(llama, store):
     assert processor.tokenizer("w0 w2").input_ids == [3, 5]
     assert processor.qformer_tokenizer("w0 w2").input_ids == [1, 6, 5, 2]
     assert not [path for path in store.asked_for if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_small_heads_beside_a_pytorch_file_are_handed_over_and_not_loaded(llama, original, device):
+    for path in llama.glob("model*"):
+        path.unlink()
+    torch.save(original[0].state_dict(), llama / "pytorch_model.bin")
+    torch.save({"weight": torch.ones(3)}, llama / "sparse_linear.pt")
+    model = from_pretrained(AutoModelForCausalLM, URL, device=device)
+    assert_same(model, original[0])
+    assert "sparse_linear.pt" in os.listdir(model.config.name_or_path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ._convert import convert_model
-from ._errors import CorruptError, InvalidFormatError, NotFoundError
+from ._errors import InvalidFormatError
 from ._session import Session, Settings
 from ._urls import name_of
 
@@ -59,18 +59,22 @@ class HeldModel:
         return self.has("config.json") and [theirs] == [path.name for path in self.indexes or self.shards]
 
     def tensor_sources(self) -> list[Path]:
-        """What to read the tensors from.
+        """What to read the tensors of the chosen weights from."""
+        return self.shards if self._index_names_too_much() else self.indexes or self.shards
 
-        An index may name a tensor that no shard has. mega's own loads refuse that, while transformers takes what there
-        is and reports the rest as missing. So such a model is read from its shards alone.
+    def _index_names_too_much(self) -> bool:
+        """Whether the index names a tensor that no shard has.
+
+        mega's own loads refuse that, while transformers takes what there is. So such a model is read from its shards.
         """
-        if len(self.indexes) == 1:
-            try:
-                with Session(self.settings) as loader:
-                    loader.open([str(self.indexes[0])])
-            except (NotFoundError, InvalidFormatError, CorruptError):
-                return self.shards
-        return [self.path]
+        if len(self.indexes) != 1:
+            return False
+        try:
+            with Session(self.settings) as loader:
+                loader.open([str(self.indexes[0])])
+        except InvalidFormatError:
+            return True
+        return False
 
     def temporary_folder(self) -> Path:
         return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mega-")))
@@ -78,7 +82,8 @@ class HeldModel:
     def as_safetensors(self, **options: Any) -> Path:
         """A temporary copy of the folder, with the weights converted. `options` are those of `convert_model`."""
         copy = self.temporary_folder()
-        convert_model(self.tensor_sources(), copy, format="safetensors", **options, **self.settings)
+        sources = self.shards if self._index_names_too_much() else [self.path]
+        convert_model(sources, copy, format="safetensors", **options, **self.settings)
         return copy
 
     def for_transformers(self) -> Path:
