@@ -91,7 +91,7 @@ def test_an_index_of_another_version_is_refused(model):
 
 def test_what_is_absent_is_told_apart(store, model):
     assert "bucket of `s3://absent/x/` does not exist" in fails("not_found", "load", "s3://absent/x/")
-    assert f"`s3://models/lama` holds no files of its own (at {store.url})" in fails(
+    assert f"there is nothing at `s3://models/lama` (at {store.url})" in fails(
         "not_found", "load", "s3://models/lama"
     )
     assert "NoSuchKey" in fails("not_found", "load", "s3://models/llama/absent.safetensors")
