@@ -96,7 +96,7 @@ def test_a_model_has_its_weights_ties_and_generation_config(llama, original, cac
     assert torch.equal(model(TOKENS).logits, original[0](TOKENS).logits)
     assert model.lm_head.weight is model.model.embed_tokens.weight and not model.training
     assert model.generation_config.repetition_penalty == 1.25
-    assert model.name_or_path.startswith(str(cache))
+    assert model.name_or_path == URL and model.config.name_or_path.startswith(str(cache))
 
 
 @both_formats
@@ -204,7 +204,8 @@ def test_the_weights_that_the_source_names_are_the_ones_loaded(llama, original, 
 
 
 def test_of_two_sets_of_weights_the_one_that_mega_checked_is_loaded(original, tmp_path):
-    folder = shutil.copytree(original[1] / "mega", tmp_path / "both")
+    # With its ledger, the folder would be refused: that shows the conversion to be the older set.
+    folder = shutil.copytree(original[1] / "mega", tmp_path / "both", ignore=shutil.ignore_patterns(".mega-files.json"))
     write_llama(folder, seed=1)
     assert_same(from_pretrained(AutoModelForCausalLM, folder), original[0])
 
@@ -282,3 +283,70 @@ def test_a_wrong_call_is_refused_before_anything_is_fetched(llama, store):
     (llama / "config.json").unlink()
     with pytest.raises(mega_loader.NotFoundError, match=r"config\.json"):
         from_pretrained(AutoModel, URL)
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_an_index_that_names_a_tensor_too_many_loads_as_in_transformers(llama, original, device):
+    index = llama / "model.safetensors.index.json"
+    weight_map = json.loads(index.read_text())["weight_map"]
+    edit(index, weight_map=weight_map | {"mtp.fc": max(weight_map.values())})
+    with pytest.warns(mega_loader.MegaWarning, match=r"mtp\.fc"):
+        assert_same(from_pretrained(AutoModelForCausalLM, URL, device=device), original[0])
+    with pytest.raises(mega_loader.InvalidFormatError, match=r"mtp\.fc"):
+        mega_loader.load_state_dict(URL)
+
+
+def test_what_is_left_out_is_in_the_statistics(llama):
+    (llama / "optimizer.pt").write_text("state")
+    from_pretrained(AutoModel, URL, stats=(stats := {}))
+    assert stats["left_out"] == ["optimizer.pt"]
+
+
+@both_formats
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_class_that_reads_more_of_its_folder_gets_all_of_it(llama, original, device):
+    class Speaking(LlamaForCausalLM):
+        """Loads as Qwen2.5-Omni does."""
+
+        @classmethod
+        def from_pretrained(cls, folder, **options):
+            model = super().from_pretrained(folder, **options)
+            model.speakers = torch.load(transformers.utils.cached_file(folder, "spk_dict.pt"))
+            return model
+
+    torch.save({"voice": torch.ones(3)}, llama / "spk_dict.pt")
+    model = from_pretrained(Speaking, URL, device=device)
+    assert model.speakers["voice"].tolist() == [1, 1, 1]
+    assert_same(model, original[0])
+
+
+def test_a_second_tokenizer_is_the_one_in_its_subfolder(llama, store):
+    (llama / "qformer_tokenizer").mkdir()
+    (llama / "qformer_tokenizer/vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\n[PAD]\n[MASK]\nw2\nw0\n")
+    (llama / "qformer_tokenizer/tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    for folder in (mega_loader.prefetch(URL, cache_dir="whole"), llama):
+        assert AutoTokenizer.from_pretrained(folder, subfolder="qformer_tokenizer")("w0 w2").input_ids == [1, 6, 5, 2]
+
+    class TwoTokenizers(transformers.ProcessorMixin):
+        """Loads as InstructBLIP's processor does, which needs an image library."""
+
+        def __init__(self, tokenizer, qformer_tokenizer):
+            super().__init__(tokenizer, qformer_tokenizer)
+
+    (llama / "processor_config.json").write_text("{}")
+    store.reset()
+    processor = from_pretrained(TwoTokenizers, URL)
+    assert processor.tokenizer("w0 w2").input_ids == [3, 5]
+    assert processor.qformer_tokenizer("w0 w2").input_ids == [1, 6, 5, 2]
+    assert not [path for path in store.asked_for if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_small_heads_beside_a_pytorch_file_are_handed_over_and_not_loaded(llama, original, device):
+    for path in llama.glob("model*"):
+        path.unlink()
+    torch.save(original[0].state_dict(), llama / "pytorch_model.bin")
+    torch.save({"weight": torch.ones(3)}, llama / "sparse_linear.pt")
+    model = from_pretrained(AutoModelForCausalLM, URL, device=device)
+    assert_same(model, original[0])
+    assert "sparse_linear.pt" in os.listdir(model.config.name_or_path)

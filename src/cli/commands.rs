@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::FAILED;
 use super::args::{Common, Convert, Load, Prefetch};
-use super::console::{Console, complain};
+use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
 use crate::error::{printable, size, some_of};
 use crate::runtime::{Process, all, blocking};
@@ -113,6 +113,7 @@ impl Session<'_> {
         self.warn_if_closed(held.iter().map(HeldFolder::path));
         let (mut models, mut text) = (Vec::new(), String::new());
         for (model, folder) in wanted.iter().zip(&held) {
+            name_left_out(folder.left_out(), TO_CHOOSE);
             models.push(describe_folder(model, folder));
             text += &format!("{}\n", folder.path().display());
         }
@@ -162,6 +163,7 @@ impl Session<'_> {
         options.set_shard_size(&arguments.shard_size)?;
         let work = self.loader.convert(self.common.source(&arguments.source), &arguments.folder, options);
         let (done, stats) = (self.console.watch(work)?, self.loader.stats());
+        name_left_out(&done.left_out, "");
         let (tensors, shards) = (counted(done.tensors as u64, "tensor"), counted(done.shards.len() as u64, "shard"));
         let stored =
             if arguments.compress { format!(", compressed to {}", size(done.stored_bytes)) } else { String::new() };
@@ -170,6 +172,15 @@ impl Session<'_> {
         let mut json = serde_json::to_value(&done).unwrap_or_else(|_| json!({}));
         json["stats"] = json!(stats);
         Ok(Report { json, text })
+    }
+}
+
+pub(super) const TO_CHOOSE: &str = "; see --all and --files";
+
+/// Names the files that a folder lacks, if it lacks any.
+pub(super) fn name_left_out(paths: &[String], advice: &str) {
+    if !paths.is_empty() {
+        say(&format!("mega: left out {}{advice}", printable(&some_of(paths))));
     }
 }
 

@@ -7,11 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::{Belonging, Hold, Key};
 
+use super::export::Export;
 use super::files::Files;
+use super::headers::SHORTEST_HEADER;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::Place;
-use super::{FileChoice, Model, Need, Pattern, Source, export, header_of, layout, settle};
+use super::{FileChoice, Model, Need, Pattern, Source, header_of, layout, settle};
 use crate::context::Context;
 use crate::formats::refuse_pointer;
 use crate::manifest::MANIFEST;
@@ -125,6 +127,7 @@ impl Model {
         let (context, [pin]) = (&self.0.context, &self.0.pins[..]) else {
             return Err(Error::argument("a prefetch makes one folder, from one source", "prefetch them one by one"));
         };
+        let export = Export::prepare(context, &pin.files, pin.variant.as_deref(), &options).await?;
         let mut files = pin.files.needed(Need::Everything);
         let version = version_key(&files);
         let verify = options.verify && options.verified.as_ref() != Some(&version);
@@ -179,8 +182,8 @@ impl Model {
         let (cache, entries) = (context.cache.clone(), Vec::from_iter(files.iter().filter_map(|file| file.entry())));
         blocking(move || cache.sync_sealed(&entries)).await?;
 
-        let path = match (options.to, &pin.files.folder) {
-            (Some(to), _) => export::copy_to(context, &pin.files, &files, pin.variant.as_deref(), &to, verify).await?,
+        let path = match (export, &pin.files.folder) {
+            (Some(export), _) => export.finish(&files).await?,
             (None, Place::Local(folder)) => folder.clone(),
             (None, Place::Remote(_)) => link(context, pin, files).await?,
         };
@@ -215,10 +218,8 @@ impl Model {
 }
 
 /// Fails if `file`, which is on disk and is not among the shards, is named like weights and provably lacks them.
-async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
+pub(super) async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
     const POINTER_SIZES: std::ops::Range<u64> = 100..300;
-    // Any file this short seems to have lost the rest of a header.
-    const SHORTEST_HEADER: u64 = 16;
     if POINTER_SIZES.contains(&file.size) && file.check_not_rejected().is_ok() {
         match refuse_pointer(&transfer::read_range(file, 0..file.size).await?.0, &file.label) {
             Err(error) if layout::holds_weights(&file.name) => return Err(error),
