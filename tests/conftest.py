@@ -72,6 +72,25 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_hub_client(monkeypatch):
+    """The hub's client may send nothing. PyTorch gets one thread, since its others spin on a busy machine."""
+    import huggingface_hub
+    import torch
+
+    asked, threads = [], torch.get_num_threads()
+
+    def refuse(client, request, **_):
+        asked.append(request.url)
+        raise AssertionError(f"the hub's client asked for {request.url}")
+
+    monkeypatch.setattr(type(huggingface_hub.get_session()), "send", refuse)
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+    assert not asked
+
+
+@pytest.fixture
 def store(tmp_path, monkeypatch):
     """An S3 and HTTP server with the empty bucket `models`. The AWS settings point at it."""
     (tmp_path / "store/models").mkdir(parents=True)

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import mega_loader
 import peft
 import pytest
@@ -18,23 +17,10 @@ BASE, ADAPTER = "s3://models/base/", "s3://models/adapter/"
 TOKENS = torch.tensor([[1, 5, 9, 33]])
 each_class = pytest.mark.parametrize("cls", [AutoModelForCausalLM, peft.AutoPeftModelForCausalLM])
 # PEFT looks for the base's config when it saves, and cannot in a bucket.
-pytestmark = pytest.mark.filterwarnings("ignore:Could not find a config file")
-
-
-@pytest.fixture(autouse=True)
-def _alone(monkeypatch):
-    """The hub's client may send nothing. PyTorch gets one thread, since its others spin on a busy machine."""
-    asked, threads = [], torch.get_num_threads()
-
-    def refuse(client, request, **_):
-        asked.append(request.url)
-        raise AssertionError(f"the hub's client asked for {request.url}")
-
-    monkeypatch.setattr(type(huggingface_hub.get_session()), "send", refuse)
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-    assert not asked
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Could not find a config file"),
+    pytest.mark.usefixtures("no_hub_client"),
+]
 
 
 def with_lora(model):

@@ -91,9 +91,7 @@ def test_an_index_of_another_version_is_refused(model):
 
 def test_what_is_absent_is_told_apart(store, model):
     assert "bucket of `s3://absent/x/` does not exist" in fails("not_found", "load", "s3://absent/x/")
-    assert f"there is nothing at `s3://models/lama` (at {store.url})" in fails(
-        "not_found", "load", "s3://models/lama"
-    )
+    assert f"there is nothing at `s3://models/lama` (at {store.url})" in fails("not_found", "load", "s3://models/lama")
     assert "NoSuchKey" in fails("not_found", "load", "s3://models/llama/absent.safetensors")
     assert "usual name" in fails("not_found", "load", f"{store.url}/models/lama/")
     assert "hf://org/name" in fails("not_found", "load", "org/name")

@@ -7,7 +7,6 @@ import runpy
 import shutil
 import sys
 
-import huggingface_hub
 import mega_loader
 import pytest
 import safetensors.torch
@@ -22,23 +21,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 
 URL, SMOL = "s3://models/llama/", "s3://models/smol/"
 TOKENS = torch.tensor([[1, 5, 9, 33]])
+pytestmark = pytest.mark.usefixtures("no_hub_client")
 both_formats = pytest.mark.parametrize("llama", ["safetensors", "mega"], indirect=True)
-
-
-@pytest.fixture(autouse=True)
-def _alone(monkeypatch):
-    """The hub's client may send nothing. PyTorch gets one thread, since its others spin on a busy machine."""
-    asked, threads = [], torch.get_num_threads()
-
-    def refuse(client, request, **_):
-        asked.append(request.url)
-        raise AssertionError(f"the hub's client asked for {request.url}")
-
-    monkeypatch.setattr(type(huggingface_hub.get_session()), "send", refuse)
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-    assert not asked
 
 
 @pytest.fixture(scope="module")

@@ -60,4 +60,4 @@ def everything(folder):
 
 
 def is_named(name, left_out):
-    return any(name == entry or entry.endswith("/") and name.startswith(entry) for entry in left_out)
+    return any(name == entry or (entry.endswith("/") and name.startswith(entry)) for entry in left_out)
