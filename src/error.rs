@@ -58,6 +58,9 @@ pub struct Error {
     /// Whether starting over is known to be of no use.
     #[serde(skip)]
     is_final: bool,
+    /// The paths of the files that a model lacks, though it has others.
+    #[serde(skip)]
+    missing: Box<[String]>,
 }
 
 /// The result of an operation of this crate.
@@ -66,7 +69,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl AsRef<str>, hint: impl Into<String>) -> Self {
         let message = printable(message.as_ref());
-        Self { kind, message, hint: String::new(), is_removal: false, is_final: false }.with_hint(&hint.into())
+        Self { kind, message, hint: String::new(), is_removal: false, is_final: false, missing: Box::default() }
+            .with_hint(&hint.into())
     }
 
     /// The class of the failure.
@@ -91,6 +95,14 @@ impl Error {
 
     pub(crate) fn into_final(self) -> Self {
         Self { is_final: true, ..self }
+    }
+
+    pub(crate) fn lacking(self, missing: Vec<String>) -> Self {
+        Self { missing: missing.into(), ..self }
+    }
+
+    pub(crate) fn missing(&self) -> &[String] {
+        &self.missing
     }
 
     pub(crate) fn is_final(&self) -> bool {

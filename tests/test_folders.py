@@ -125,7 +125,7 @@ def test_a_distributed_checkpoint_is_a_folder_and_no_model(site, tmp_path):
         torch.distributed.checkpoint.load(restored, checkpoint_id=prefetch(site.source))
     torch.testing.assert_close(restored, state)
     for source in (site.source, tmp_path / "saved/__0_0.distcp"):
-        with pytest.raises(mega_loader.UnsupportedError, match="torch.distributed.checkpoint"):
+        with pytest.raises(mega_loader.UnsupportedError, match=r"torch\.distributed\.checkpoint"):
             mega_loader.load_state_dict(source)
 
 
@@ -200,8 +200,7 @@ def test_patterns_override_the_rule(folder, crowded):
     files, left_out = handed(URL, "--exclude-files", "*.md", "--exclude-files", "lora/*")
     assert files == without(crowded, [*LEFT_OUT, "README.md", "lora/"]) == without(crowded, left_out)
     assert handed(URL, "--all", "--exclude-files", ".*")[0] == without(crowded, [".git/", ".gitattributes"])
-    files, _ = handed(URL, "--exclude-files", "*.safetensors")
-    assert "model.onnx" in files and not any(name.endswith(".safetensors") for name in files)
+    assert "lora/adapter_model.bin" not in handed(URL, "--exclude-files", "lora")[0]
     assert "whole path" in fails("not_found", "prefetch", URL, "--files", "nothing*")
     assert run("run", URL, "--files", "LICENSE", "--", "ls", "{}").stdout == "LICENSE\n"
 
@@ -338,6 +337,119 @@ def test_a_named_file_among_strangers_brings_none_of_them(folder, tmp_path):
     write_files(folder, {"mine.safetensors": ["a"], "notes.json": "{}", "holiday.mp4": "x", "taxes/a.json": "{}"})
     mega("convert", f"{URL}/mine.safetensors", tmp_path / "out")
     assert {name for name in everything(tmp_path / "out") if ".mega" not in name} == {"notes.json"}
+
+
+@pytest.mark.parametrize("patterns", [["--exclude-files", "*.md"], ["--files", "*.safetensors", "--files", "*.json"]])
+def test_a_pattern_excuses_only_the_files_that_it_leaves_out(folder, patterns, tmp_path):
+    write_files(folder, {"config.json": "{}", "README.md": "a", **SHARDS, **index(SHARDS)})
+    fails("not_found", "prefetch", URL, "--variant", "fp16", *patterns)
+    (folder / max(SHARDS)).unlink()
+    for command in (["prefetch", URL], ["push", folder, tmp_path / "pushed"]):
+        assert max(SHARDS) in fails("not_found", *command, *patterns)
+        mega(*command, *patterns, "--exclude-files", max(SHARDS))
+    fails("offline", "load", URL, MEGA_OFFLINE=1)
+
+
+def test_excluding_one_format_takes_the_next_and_changes_no_load(folder):
+    files = everything(write_files(folder, MODEL | {"pytorch_model.bin": ["b"], "tf_model.h5": "x"}))
+    assert handed(URL, "--exclude-files", "*.bin")[0].keys() == MODEL.keys()
+    assert handed(URL, "--exclude-files", "*.safetensors")[0] == without(files, ["model.safetensors", "tf_model.h5"])
+    assert load(URL, MEGA_OFFLINE=1)["tensors"].keys() == {"a"}
+
+
+def test_one_choice_of_files_does_not_make_another_old(folder, crowded):
+    for arguments in (["--all"], [], ["--files", "config.json"]):
+        prefetch(URL, *arguments)
+    load(URL)
+    assert mega("cache", "prune")["removed"] == []
+    assert handed(URL, "--all", MEGA_OFFLINE=1) == (crowded, [])
+
+
+EXPERTS = {f"{expert}/{name}": it for expert in ("high", "low") for name, it in (SHARDS | index(SHARDS)).items()}
+
+
+def test_shards_in_subfolders_are_not_mixed_or_incomplete(folder, tmp_path):
+    old = everything(write_files(folder, {"config.json": "{}", "vae.pth": ["v"], **EXPERTS}))
+    prefetch(URL)
+    write_files(folder, {f"high/{min(SHARDS)}": ["a", "newer"]})
+    model = mega("prefetch", URL)["models"][0]
+    assert model["stale"] and everything(Path(model["path"])) == old
+    (folder / "low" / max(SHARDS)).unlink()
+    assert max(SHARDS) in fails("not_found", "prefetch", URL, MEGA_SETTLE_TIME=0)
+    assert max(SHARDS) in fails("not_found", "push", folder, tmp_path / "pushed")
+
+
+def test_an_upload_that_brings_its_index_first_leaves_a_warm_node_its_version(folder):
+    write_files(folder, SHARDS | index(SHARDS))
+    expected = load(URL)["tensors"]
+    write_folder(folder, "stale-index")
+    loaded = load(URL)
+    assert loaded["stale"] and loaded["tensors"] == expected and "under way" in warnings(loaded)[0]
+    fails("not_found", "load", URL, MEGA_SETTLE_TIME=0)
+    assert load(URL, MEGA_OFFLINE=1)["tensors"] == expected
+
+
+def test_a_readme_may_change_under_a_manifest_and_a_config_may_not_go(site, tmp_path):
+    mega("push", write_files(tmp_path / "local", MODEL | {"README.md": "old", "NOTICE": "a"}), site.source)
+    load(site.source)
+    site.put("README.md", b"new")
+    site.delete("NOTICE")
+    files, left_out = handed(site.source)
+    assert (files["README.md"], left_out) == (b"new", ["NOTICE"])
+    site.delete("config.json")
+    assert "the manifest lists it" in fails("not_found", "prefetch", site.source)
+    assert load(site.source, MEGA_OFFLINE=1)["tensors"].keys() == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("files", "variant", "left_out"),
+    [
+        ({"enc.onnx": "a", "enc.int8.onnx": "b", "dec.onnx": "c"}, "int8", ["enc.onnx"]),
+        ({f"{part}-{q}.gguf": ["a"] for part in ("flux", "t5") for q in ("Q4_0", "Q8_0")}, "Q4_0", ["flux-Q8_0.gguf", "t5-Q8_0.gguf"]),
+        (MODEL | {"scaler.pkl": "a", "WavTokenizer-F16.gguf": ["v"], "global_step5/a.pt": "a"}, "", ["global_step5/"]),
+        ({"diffusion_pytorch_model.safetensors": ["a"], "pytorch_model.bin": ["b"]}, "", []),
+        ({"latest": "global_step5", "global_step5/mp_rank_00_model_states.pt": ["a"]}, "", []),
+        ({"context/model.yaml": "a", "weights/__0_0.distcp": "a"}, "", []),
+    ],
+)
+def test_the_parts_of_a_model_come_and_their_other_variants_do_not(folder, files, variant, left_out):
+    expected = everything(write_files(folder, files))
+    assert handed(URL, "--variant", variant) == (without(expected, left_out), left_out)
+
+
+def test_an_adapter_does_not_take_the_place_of_its_base(folder):
+    write_files(folder, {"pytorch_model.bin": ["a"], "adapter_model.safetensors": ["lora"]})
+    assert load(URL)["tensors"].keys() == {"a"} and handed(URL) == (everything(folder), [])
+
+
+def test_a_manifest_covers_variants_among_which_nothing_chooses(folder):
+    assert set(mega("manifest", write_folder(folder, "projector"))["files"]) == everything(folder).keys()
+
+
+def test_a_copy_follows_no_link_to_what_may_be_private(tmp_path):
+    write_files(tmp_path, {"private/id_rsa": "made up", "base/vocab.txt": "a"})
+    local = write_files(tmp_path / "local", MODEL)
+    for name, target in {"key.txt": "private/id_rsa", "home": "private", "vocab.txt": "base/vocab.txt"}.items():
+        (local / name).symlink_to(tmp_path / target)
+    files, left_out = handed(local, "--to", "copy")
+    assert (files.keys(), left_out) == ({*MODEL, "vocab.txt"}, ["home/", "key.txt"])
+    assert {"home/", "key.txt"} <= set(mega("convert", local, "converted")["left_out"])
+
+
+def test_a_push_excludes_a_folder_and_refuses_to_be_left_without_weights(tmp_path):
+    local = write_files(tmp_path / "local", MODEL | {"private/data.csv": "a", "checkpoint-5/model.safetensors": ["a"]})
+    for spelling in ("private", "private/", "private/*"):
+        mega("push", local, "pushed", "--exclude-files", spelling)
+        assert everything(tmp_path / "pushed").keys() == MODEL.keys()
+    (local / "model.safetensors").unlink()
+    shutil.rmtree(local / "private")
+    assert "checkpoint-5/" in fails("not_found", "push", local, "other")
+
+
+def test_a_component_is_pushed_through_its_pipeline(site, tmp_path):
+    write_pipeline(tmp_path / "local")
+    mega("push", tmp_path / "local", site.source)
+    assert "--files 'vae/*'" in fails("conflict", "push", tmp_path / "local/vae", f"{site.source}vae/", "--force")
 
 
 STEMS = ["model", "pytorch_model", "head", "voice", "optimizer", "tokenizer", "é ü", "a#b?c%d", ".hidden", "X"]

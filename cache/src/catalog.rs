@@ -48,6 +48,9 @@ pub struct Card {
     pub confirmed: bool,
     /// Whether companions were looked for. If not, a card with the same weights that has them is the same model.
     pub has_companions: bool,
+    /// Names the choice of its folder's files, unless that was the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub choice: Option<String>,
     /// Its files, cached or not.
     pub files: Vec<CardFile>,
     /// What else goes when it does.

@@ -331,8 +331,17 @@ impl Model {
         self.card.files.iter().filter(|file| file.is_needed).map(|file| (&*file.name, &*file.entry.0)).collect()
     }
 
+    fn contradicts(&self, other: &Self) -> bool {
+        let entries: HashMap<_, _> = other.card.files.iter().map(|file| (&file.name, &file.entry)).collect();
+        self.card.files.iter().any(|file| entries.get(&file.name).is_some_and(|entry| **entry != file.entry))
+    }
+
     /// Where only a config has changed, the earlier version stays until the new config is cached.
     fn supersedes(&self, earlier: &Self) -> bool {
+        // Another choice of files is no other version. Only the default one shows that, by a file that has changed.
+        if self.card.choice != earlier.card.choice && (self.card.choice.is_some() || !self.contradicts(earlier)) {
+            return false;
+        }
         !earlier.is_whole || self.is_whole && (self.is_full || !earlier.is_full || self.weights() != earlier.weights())
     }
 }

@@ -26,8 +26,11 @@ impl FileChoice {
         (by_default || self.may_add()) && !self.excludes(path)
     }
 
+    /// A pattern that is just a folder's path, with its slash or without, excludes all that is in it.
     fn excludes(&self, path: &str) -> bool {
-        self.exclude_files.iter().any(|pattern| pattern.matches(path))
+        let is_above =
+            |folder: &str| path.strip_prefix(folder.trim_end_matches('/')).is_some_and(|it| it.starts_with('/'));
+        self.exclude_files.iter().any(|pattern| pattern.matches(path) || is_above(pattern.as_str()))
     }
 
     /// Those of `files` that are no patterns, and so can be asked for where there is no listing.

@@ -83,15 +83,12 @@ impl Files {
         self.choice.as_deref() == wanted || self.choice.as_deref() == Some(FileChoice::ALL) && wanted.is_none()
     }
 
-    /// The files that must be of one upload: the shards, or in a plain folder whatever may hold weights.
-    pub fn parts(&self) -> Vec<Arc<ModelFile>> {
-        // A lone `voices.bin` may be only the helper of a model in another format.
-        let may_be_helper = matches!(&self.shards[..], [shard] if !layout::names_its_format(&shard.name));
-        let is_part = |file: &&Arc<ModelFile>| match self.is_plain {
-            true => layout::is_payload(&file.name),
-            false => may_be_helper && layout::foreign_format(&file.name).is_some(),
-        };
-        self.shards.iter().chain(self.companions.iter().flatten().filter(is_part)).cloned().collect()
+    /// The files that must be of one upload: the shards, and for a folder whatever else may hold weights.
+    pub fn parts(&self, need: Need) -> Vec<Arc<ModelFile>> {
+        let may_hold_weights = if self.is_plain { layout::is_payload } else { layout::holds_weights };
+        let others =
+            self.companions.iter().flatten().filter(|file| need != Need::Weights && may_hold_weights(&file.name));
+        self.shards.iter().chain(others).cloned().collect()
     }
 
     pub fn are_on_disk(&self, need: Need) -> bool {

@@ -7,9 +7,9 @@ use std::{fmt, fs, io};
 
 use mega_remote::{Listing, ObjectInfo};
 
-use super::layout;
 use super::publication::Publication;
 use super::source::{Place, Selection};
+use super::{layout, links};
 use crate::context::Context;
 use crate::manifest::{MANIFEST, Manifest};
 use crate::runtime::{all, blocking};
@@ -156,6 +156,17 @@ impl Folder {
         }
         let listed = self.listing.as_ref()?.get(name)?.as_ref().map(|info| info.size);
         listed.or_else(|| Some(self.publication.manifest.as_ref()?.files.get(&[&self.prefix, name].concat())?.size))
+    }
+
+    /// Whether `name` is a link out of the model's folder, to what may be private rather than a part of a model.
+    pub fn leads_astray(&self, name: &str) -> bool {
+        let (Place::Local(root), Place::Local(here)) = (&self.root, self.place()) else { return false };
+        let link = here.join(name.trim_end_matches('/'));
+        let Some(target) = link.is_symlink().then(|| link.canonicalize().ok()).flatten() else { return false };
+        let is_inside = [root, &here].iter().any(|folder| folder.canonicalize().is_ok_and(|it| target.starts_with(it)));
+        // Models share a tokenizer or a config by links of the same name.
+        let is_shared_config = layout::is_config(name) && target.ends_with(name);
+        !(is_inside || is_shared_config || links::is_named_like_weights(&target) || links::is_in_a_cache(&target))
     }
 
     /// Whether `name` is a link to a folder that the way to it leads through, so that a walk would never end.

@@ -84,6 +84,10 @@ impl Pinned {
             .map(Some)
     }
 
+    pub fn parts(&self) -> Vec<Arc<ModelFile>> {
+        self.files.parts(self.need)
+    }
+
     /// The [parts](Files::parts) of the last version of the same source that was confirmed.
     pub fn last_confirmed_parts(&self) -> Vec<Arc<ModelFile>> {
         // Another choice of files has other parts, though nothing has been uploaded.
@@ -92,7 +96,7 @@ impl Pinned {
         };
         let version =
             self.records.as_ref().and_then(|(records, _)| records.all().find(|it| it.confirmed && is_alike(it)));
-        version.map(|version| version.files.parts()).unwrap_or_default()
+        version.map(|version| version.files.parts(self.need)).unwrap_or_default()
     }
 
     async fn new(

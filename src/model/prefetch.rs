@@ -197,7 +197,7 @@ impl Model {
         left_out.retain(|_| !is_in_place);
         left_out.sort();
         let first_part =
-            pin.files.parts().iter().map(|file| file.name.clone()).min_by_key(|name| !layout::holds_weights(name));
+            pin.parts().iter().map(|file| file.name.clone()).min_by_key(|name| !layout::holds_weights(name));
         Ok(HeldFolder { path, shards, indexes, first_part, left_out, hold, is_stale: pin.recalled, version })
     }
 
@@ -227,7 +227,11 @@ pub(super) async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
             Ok(()) => {}
         }
     }
-    match if file.size < SHORTEST_HEADER { Ok(None) } else { header_of(file).await } {
+    match if file.size < SHORTEST_HEADER && !layout::names_its_format(&file.name) {
+        Ok(None)
+    } else {
+        header_of(file).await
+    } {
         Err(error) if error.kind() == ErrorKind::Corrupt => Err(error),
         _ => Ok(()),
     }

@@ -172,6 +172,17 @@ async fn read(file: &Arc<ModelFile>) -> Result<Manifest> {
     }
 }
 
+/// The folder above `place`, if `place` is named like a component, and the manifest there lists files in it;
+/// with the path from there to `place`.
+pub(crate) async fn publisher_above(context: &Arc<Context>, place: &Place) -> Option<(String, String)> {
+    let above = Folder::unlisted(context, place.clone()).above()?;
+    let prefix = format!("{}/", place.to_string().trim_end_matches('/').rsplit('/').next()?);
+    // A writer may have no right to read there.
+    let manifest = Publication::find(&above).await.ok()?.manifest?;
+    let lists_it = manifest.names(&prefix).next().is_some();
+    lists_it.then(|| (above.to_string(), prefix))
+}
+
 pub(crate) async fn check_local_is_idle(context: &Arc<Context>, folder: &std::path::Path) -> Result<()> {
     check_idle(&Folder::unlisted(context, Place::Local(folder.into()))).await
 }

@@ -8,8 +8,10 @@ use futures_util::future::join_all;
 use mega_remote::OutageAlarm;
 
 use super::files::Files;
+use super::folder::Folder;
 use super::record::{Recalled, Records};
 use super::resolve::{Resolved, Resolver};
+use super::settle::is_being_completed;
 use super::source::Place;
 use super::{Need, layout};
 use crate::context::Context;
@@ -62,6 +64,23 @@ pub(super) async fn resolve_or_recall(resolver: &Resolver<'_>, records: &Records
     match resolved {
         Err(error) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Throttled) => {
             fall_back(&error).ok_or(error)
+        }
+        Err(error) if !error.missing().is_empty() => {
+            let Some(version) = records.newest_whole(Need::Weights).or_else(|| records.newest_whole(need)) else {
+                return Err(error);
+            };
+            let folder = Folder::unlisted(context, version.files.folder.clone());
+            let folder = folder.below(layout::parent(&error.missing()[0])).list().await?;
+            if is_being_completed(&folder, &version.files.needed(Need::Everything), error.missing()).await? {
+                let version = cached().ok_or(error.clone())?;
+                context.warn(&source, format!("an upload seems to be under way: {error}; using the cached version"));
+                return Ok(Found::InCache(version));
+            }
+            let has_lost_weights = error.missing().iter().any(|name| layout::holds_weights(name));
+            if has_lost_weights && !folder.names().into_iter().any(layout::holds_weights) {
+                records.withdraw(need, false);
+            }
+            Err(error)
         }
         Err(error) if error.kind() == ErrorKind::NotFound => {
             records.withdraw(need, layout::is_nothing_there(&error));

@@ -121,6 +121,7 @@ impl Records {
             variant: self.variant.clone(),
             confirmed,
             has_companions: files.companions.is_some(),
+            choice: files.choice.clone(),
             belongings: all.clone().filter_map(|(file, _)| file.link()).chain(files.publication.belonging()).collect(),
             files: all.map(describe).collect(),
         }

@@ -146,7 +146,7 @@ impl Resolver<'_> {
             (Files { shards, ..nothing(folder) }, Vec::new())
         };
         if layout::is_index(name) || self.selection.has_neighbours {
-            self.add_companions(&mut files, Some(name)).await?;
+            self.add_companions(&mut files, Some(name), &[]).await?;
         } else {
             (files.companions, files.folders) = (Some(Vec::new()), Vec::new());
         }
@@ -162,7 +162,7 @@ impl Resolver<'_> {
     async fn among(self, folder: &Folder, guessed: Guessed) -> Result<Resolved> {
         let weights = match self.as_pipeline(folder, &guessed).await.transpose() {
             Some(pipeline) => pipeline,
-            None => match choose(folder, &guessed, self.variant()) {
+            None => match self.choose(folder, &guessed, self.variant()) {
                 Ok(choice) => self.as_one_model(folder, choice, &guessed).await,
                 Err(refusal) => return self.as_plain_files(folder, refusal).await,
             },
@@ -171,9 +171,9 @@ impl Resolver<'_> {
             Err(error) if self.overrides(&error) => return self.as_plain_files(folder, error).await,
             other => other?,
         };
-        self.add_companions(&mut files, None).await?;
+        self.add_companions(&mut files, None, &[]).await?;
         if files.needed(Need::Everything).is_empty() {
-            return self.as_plain_files(folder, Error::argument("no file is chosen", "check the patterns")).await;
+            return Err(plain::nothing_chosen(folder, &files));
         }
         let indexes = if files.is_plain { Vec::new() } else { indexes };
         Ok((files, indexes))
@@ -181,9 +181,9 @@ impl Resolver<'_> {
 
     /// `None` if `folder` is no pipeline.
     async fn as_pipeline(self, folder: &Folder, guessed: &[Arc<ModelFile>]) -> Result<Option<Resolved>> {
-        if names(folder, guessed).contains(&PIPELINE_INDEX) {
+        if self.names(folder, guessed).contains(&PIPELINE_INDEX) {
             self.pipeline(folder, Some(file(folder, guessed, PIPELINE_INDEX).await?)).await
-        } else if choose(folder, guessed, None).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        } else if self.choose(folder, guessed, None).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
             self.pipeline(folder, None).await
         } else {
             Ok(None)
@@ -195,7 +195,7 @@ impl Resolver<'_> {
             return self.take_unrivalled(folder, choice, guessed, self.variant()).await;
         };
         let (inner, mut resolved) = (folder.below(&name).list().await?, (nothing(folder), Vec::new()));
-        join(&mut resolved, self.take_unrivalled(&inner, choose(&inner, &[], None)?, &[], None).await?);
+        join(&mut resolved, self.take_unrivalled(&inner, self.choose(&inner, &[], None)?, &[], None).await?);
         Ok(resolved)
     }
 
@@ -224,19 +224,23 @@ impl Resolver<'_> {
                 // Each file keeps its header or its error.
                 let reading = is_far.then(|| self.context.process.spawn(async { _ = headers.await }));
                 let index = read_document(&file, parse_index).await?;
-                if early.len() == likely.len() && index.shards == likely {
+                if early.len() == likely.len() && index.shards == likely && !self.selection.choice.may_remove() {
                     let files = Files { indexes: vec![file], shards: early, ..nothing(folder) };
                     return Ok((
                         Files { head_start: reading.into_iter().collect(), since_last_part: asked, ..files },
                         vec![index],
                     ));
                 }
-                match shards(folder, &index.shards).await {
+                let wanted: Vec<_> = index.shards.iter().filter(|name| self.leaves(folder, name)).cloned().collect();
+                let is_plain = wanted.len() < index.shards.len();
+                match shards(folder, &wanted).await {
                     Err(error) if error.kind() == ErrorKind::NotFound => {
                         reread_document(&file).await?;
                         Err(stale_index(folder, &name, &index).unwrap_or(error))
                     }
-                    shards => Ok((Files { indexes: vec![file], shards: shards?, ..nothing(folder) }, vec![index])),
+                    shards => {
+                        Ok((Files { indexes: vec![file], shards: shards?, is_plain, ..nothing(folder) }, vec![index]))
+                    }
                 }
             }
             Choice::Files { names, passed_over } => {
@@ -245,12 +249,15 @@ impl Resolver<'_> {
                         format!("loading {} from `{folder}`, and not {}", some_of(&names), some_of(passed_over));
                     self.context.warn(&folder.to_string(), message);
                 }
-                let shards = match names.iter().map(|name| known(folder, guessed, name)).collect() {
+                let wanted: Vec<_> = names.iter().filter(|name| self.leaves(folder, name)).cloned().collect();
+                let shards = match wanted.iter().map(|name| known(folder, guessed, name)).collect() {
                     Some(shards) => shards,
-                    None => shards(folder, &names).await?,
+                    None => shards(folder, &wanted).await?,
                 };
-                let mut files = Files { shards, ..nothing(folder) };
-                files.looks[0].choice = Some((variant.map(Into::into), names));
+                let mut files = Files { shards, is_plain: wanted.len() < names.len(), ..nothing(folder) };
+                if !self.selection.choice.may_remove() {
+                    files.looks[0].choice = Some((variant.map(Into::into), names));
+                }
                 Ok((files, Vec::new()))
             }
             Choice::Subfolder(name) => Err(Error::argument(
@@ -276,12 +283,13 @@ impl Resolver<'_> {
             );
         }
         prefixes.sort();
-        let absent: Vec<_> =
+        let mut absent: Vec<_> =
             prefixes.extract_if(.., |prefix| folder.is_listed() && !present.contains(&&**prefix)).collect();
         let components = all(prefixes.iter().map(|prefix| self.component(folder, prefix)).collect(), 16).await?;
         if components.iter().all(|((files, _), _)| files.shards.is_empty()) {
             return Ok(None);
         }
+        absent.retain(|prefix| self.selection.choice.enters(prefix, true));
         if !absent.is_empty() {
             // A warm start has asked before.
             if let Some(index) = index.as_ref().filter(|index| index.fetches.load(Relaxed) > 0) {
@@ -312,7 +320,10 @@ impl Resolver<'_> {
         let (folder, mut refusal) = (pipeline.below(prefix), None);
         let folder = if pipeline.is_listed() { folder.list().await? } else { folder };
         for variant in self.variant().map(Some).into_iter().chain([None]) {
-            match guess(&folder, variant).await.and_then(|guessed| Ok((choose(&folder, &guessed, variant)?, guessed))) {
+            match guess(&folder, variant)
+                .await
+                .and_then(|guessed| Ok((self.choose(&folder, &guessed, variant)?, guessed)))
+            {
                 Ok((choice, guessed)) => {
                     return Ok((self.take_unrivalled(&folder, choice, &guessed, variant).await?, refusal));
                 }
@@ -366,30 +377,53 @@ fn join((files, indexes): &mut Resolved, (inner, more): Resolved) {
     files.looks.extend(inner.looks);
     files.head_start.extend(inner.head_start);
     files.folders.extend(inner.folders);
+    files.is_plain |= inner.is_plain;
     indexes.extend(more);
 }
 
-fn names<'a>(folder: &'a Folder, guessed: &'a [Arc<ModelFile>]) -> Vec<&'a str> {
-    folder.names().into_iter().chain(guessed.iter().map(|file| &file.name[folder.prefix.len()..])).collect()
-}
-
-fn choose(folder: &Folder, guessed: &[Arc<ModelFile>], variant: Option<&str>) -> Result<Choice> {
-    let chosen = layout::choose(&folder.to_string(), &names(folder, guessed), variant);
-    // Nothing but a manifest shows that a whole set is missing, or one of several files without numbers.
-    let published =
-        folder.publication.manifest.iter().map(|manifest| manifest.names(&folder.prefix).collect::<Vec<_>>());
-    for meant in published.filter_map(|names| layout::choose("", &names, variant).ok()) {
-        if chosen.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-            return Ok(meant);
-        }
-        if let (Ok(Choice::Files { names, .. }), Choice::Files { names: all, .. }) = (&chosen, &meant)
-            && names.len() < all.len()
-            && names.iter().all(|name| all.binary_search(name).is_ok())
-        {
-            return Ok(meant);
-        }
+impl Resolver<'_> {
+    /// The names in `folder` that weights are chosen among: those that the user's patterns leave.
+    fn names<'a>(self, folder: &'a Folder, guessed: &'a [Arc<ModelFile>]) -> Vec<&'a str> {
+        let guessed = guessed.iter().map(|file| &file.name[folder.prefix.len()..]);
+        folder.names().into_iter().chain(guessed).filter(|name| self.leaves(folder, name)).collect()
     }
-    chosen.map_err(|error| if error.kind() == ErrorKind::NotFound { error.and(&folder.whereabouts()) } else { error })
+
+    fn leaves(self, folder: &Folder, name: &str) -> bool {
+        !self.selection.choice.may_remove() || self.selection.choice.takes(&[&folder.prefix, name].concat(), true)
+    }
+
+    fn choose(self, folder: &Folder, guessed: &[Arc<ModelFile>], variant: Option<&str>) -> Result<Choice> {
+        let chosen = layout::choose(&folder.to_string(), &self.names(folder, guessed), variant);
+        // Nothing but a manifest shows that a whole set is missing, or one of several files without numbers.
+        let published = folder.publication.manifest.iter().map(|manifest| {
+            manifest.names(&folder.prefix).filter(|name| self.leaves(folder, name)).collect::<Vec<_>>()
+        });
+        for meant in published.filter_map(|names| layout::choose("", &names, variant).ok()) {
+            if chosen.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+                return Ok(meant);
+            }
+            if let (Ok(Choice::Files { names, .. }), Choice::Files { names: all, .. }) = (&chosen, &meant)
+                && names.len() < all.len()
+                && names.iter().all(|name| all.binary_search(name).is_ok())
+            {
+                return Ok(meant);
+            }
+        }
+        chosen
+            .map_err(|error| if error.kind() == ErrorKind::NotFound { error.and(&folder.whereabouts()) } else { error })
+    }
+
+    /// Whether the user's patterns have kept the weights that a load takes, so that a load may go by this version.
+    fn keeps_the_model(self, files: &Files) -> bool {
+        let is_untouched = |folder: &Folder| {
+            let choose = |names: &[&str]| layout::choose("", names, self.variant()).ok().map(Choice::into_names);
+            let (all, left) = (folder.names(), self.names(folder, &[]));
+            let lacks_index = all.contains(&PIPELINE_INDEX) && !left.contains(&PIPELINE_INDEX);
+            choose(&all) == choose(&left) && !lacks_index
+        };
+        !self.selection.choice.may_remove()
+            || !files.is_plain && files.folders.iter().all(|folder| folder.is_listed() && is_untouched(folder))
+    }
 }
 
 fn known(folder: &Folder, guessed: &[Arc<ModelFile>], name: &str) -> Option<Arc<ModelFile>> {
@@ -440,6 +474,7 @@ fn lacks_shards<S: AsRef<str>>(folder: &Folder, absent: &[S]) -> Error {
     let shards = if absent.len() == 1 { "the shard" } else { "the shards" };
     let message = format!("`{folder}` lacks {shards} {}{}", some_of(absent), folder.whereabouts());
     Error::new(ErrorKind::NotFound, message, "finish the upload or the copy, then run again")
+        .lacking(paths_of(folder, absent))
 }
 
 /// The error for the index `name`, if none of its shards is in `folder`, and another whole set is.
@@ -454,5 +489,13 @@ fn stale_index(folder: &Folder, name: &str, index: &Index) -> Option<Error> {
         some_of(&index.shards)
     );
     let hint = "upload the index of that set, or remove this one; if an upload is under way, wait for it";
-    index.shards.iter().all(|shard| !folder.may_have(shard)).then(|| Error::new(ErrorKind::NotFound, message, hint))
+    index
+        .shards
+        .iter()
+        .all(|shard| !folder.may_have(shard))
+        .then(|| Error::new(ErrorKind::NotFound, message, hint).lacking(paths_of(folder, &index.shards)))
+}
+
+fn paths_of<S: AsRef<str>>(folder: &Folder, names: &[S]) -> Vec<String> {
+    names.iter().map(|name| [&folder.prefix, name.as_ref()].concat()).collect()
 }

@@ -5,7 +5,7 @@
 //! whole version in the cache is used, or else the open waits. An upload that has died half way stands still too, and
 //! only a manifest can catch that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -35,6 +35,8 @@ struct ShardState {
     modified: Option<u64>,
     /// Whether the last confirmed version has this very upload of it.
     is_as_cached: bool,
+    /// Whether it is not among the chosen weights, and that version has no file of its name.
+    is_added: bool,
 }
 
 /// Why a set of shards looks half replaced, if it does.
@@ -142,12 +144,15 @@ async fn assess(
         sets.entry(pin.files.folder.to_string()).or_default().push(pin);
     }
     for (folder, mut set) in sets {
-        let is_single = set.iter().map(|pin| pin.files.parts().len()).sum::<usize>() < 2;
+        let is_single = set.iter().map(|pin| pin.parts().len()).sum::<usize>() < 2;
         if is_single || set.iter().all(|pin| is_exempt(pin, selection)) {
             continue;
         }
         let shards: Vec<_> = set.iter().flat_map(|pin| shard_states(pin)).collect();
-        if shards.iter().all(|shard| shard.is_as_cached) {
+        // An adapter that has been added, or was not fetched before, does not make the rest half replaced.
+        if shards.iter().any(|shard| shard.is_as_cached)
+            && shards.iter().all(|shard| shard.is_as_cached || shard.is_added)
+        {
             continue;
         }
         let lacks_index = set.iter().any(|pin| has_unnumbered_shards(pin));
@@ -168,8 +173,7 @@ async fn assess(
 }
 
 fn is_exempt(pin: &Pinned, selection: &Selection) -> bool {
-    let lists_all =
-        |manifest: &Manifest| pin.files.parts().iter().all(|shard| manifest.files.contains_key(&shard.name));
+    let lists_all = |manifest: &Manifest| pin.parts().iter().all(|shard| manifest.files.contains_key(&shard.name));
     let has_manifest = pin.files.publication.manifest.as_deref().is_some_and(lists_all);
     match &pin.files.folder {
         _ if has_manifest => true,
@@ -182,14 +186,16 @@ fn is_exempt(pin: &Pinned, selection: &Selection) -> bool {
 fn shard_states(pin: &Pinned) -> Vec<ShardState> {
     let cached = pin.last_confirmed_parts();
     let cached: BTreeMap<_, _> = cached.iter().map(|shard| (&shard.name, shard)).collect();
+    let chosen: HashSet<_> = pin.files.shards.iter().map(|shard| &shard.name).collect();
     let state = |shard: &Arc<ModelFile>| {
         // A shard that is uploaded again with the same bytes keeps its ETag. The first release recorded no times.
         let is_same = |old: &&Arc<ModelFile>| {
             old.key == shard.key && old.modified().is_none_or(|time| Some(time) == shard.modified())
         };
-        ShardState { modified: shard.modified(), is_as_cached: cached.get(&shard.name).is_some_and(is_same) }
+        let is_added = !pin.files.is_plain && !cached.contains_key(&shard.name) && !chosen.contains(&shard.name);
+        ShardState { modified: shard.modified(), is_as_cached: cached.get(&shard.name).is_some_and(is_same), is_added }
     };
-    pin.files.parts().iter().map(state).collect()
+    pin.parts().iter().map(state).collect()
 }
 
 /// Nothing says how many such shards there are to be, until the index comes. The shares of ranks never get one.
@@ -215,6 +221,24 @@ fn whole_seconds(span: Duration) -> Duration {
     span.saturating_sub(Duration::from_secs(1))
 }
 
+/// Whether the files `missing` from `folder` seem to be on their way: it has a new weight file or index that the
+/// `cached` version lacks, or one of them is being uploaded in parts.
+pub(super) async fn is_being_completed(folder: &Folder, cached: &[Arc<ModelFile>], missing: &[String]) -> Result<bool> {
+    let (Place::Remote(place), settle_time) = (&folder.root, folder.context.options.settle_time) else {
+        return Ok(false);
+    };
+    let keys: HashSet<_> = cached.iter().map(|file| &file.key).collect();
+    let mut names = folder.names();
+    names.retain(|name| layout::is_rival(name) && folder.has_versions());
+    let mut new: Vec<_> = folder.files(&names).await?.into_iter().flatten().collect();
+    new.retain(|file| !keys.contains(&file.key));
+    if new.is_empty() {
+        return Ok(false);
+    }
+    Ok(still_for(&new).is_some_and(|time| time < settle_time)
+        || place.since_last_part(missing).await?.is_some_and(|age| whole_seconds(age) < settle_time))
+}
+
 /// Starts to ask about multipart uploads to `shards`, which a cold load does beside the reading of its index.
 pub(super) fn ask_about_parts(folder: &Folder, shards: &[Arc<ModelFile>]) -> Option<Task<Result<Option<Duration>>>> {
     let Place::Remote(place) = folder.root.clone() else { return None };
@@ -234,7 +258,7 @@ async fn since_last_part(set: &mut [&mut Pinned]) -> Result<Option<Duration>> {
         return asked.await;
     }
     let Place::Remote(folder) = &set[0].files.folder else { return Ok(None) };
-    let names: Vec<_> = set.iter().flat_map(|pin| pin.files.parts()).map(|shard| shard.name.clone()).collect();
+    let names: Vec<_> = set.iter().flat_map(|pin| pin.parts()).map(|shard| shard.name.clone()).collect();
     Ok(folder.since_last_part(&names).await?)
 }
 
@@ -243,7 +267,7 @@ mod tests {
     use super::*;
 
     fn written_at(times: &[u64]) -> Vec<ShardState> {
-        times.iter().map(|time| ShardState { modified: Some(*time), is_as_cached: false }).collect()
+        times.iter().map(|time| ShardState { modified: Some(*time), ..ShardState::default() }).collect()
     }
 
     #[test]
@@ -255,7 +279,7 @@ mod tests {
 
     #[test]
     fn all_new_shards_are_a_version_and_some_are_not() {
-        let cached = |flags: [bool; 2]| flags.map(|is_as_cached| ShardState { modified: None, is_as_cached });
+        let cached = |flags: [bool; 2]| flags.map(|is_as_cached| ShardState { is_as_cached, ..ShardState::default() });
         assert!(suspicion(&cached([false, false])).is_none());
         assert!(suspicion(&cached([true, false])).is_some());
     }

@@ -13,7 +13,6 @@ mod contents;
 mod folder;
 mod from_cache;
 mod lease;
-mod links;
 mod outgoing;
 mod plan;
 mod recorded;
@@ -121,8 +120,15 @@ pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, option
             "`mega prefetch` the model, and push the folder that it prints",
         ));
     };
-    let target = Target::of(&locate(&context, to, "destination").await?)?;
+    let to = locate(&context, to, "destination").await?;
+    let target = Target::of(&to)?;
     check_online(&context, &target)?;
+    if let Some((above, prefix)) = crate::model::publisher_above(&context, &to).await {
+        let message =
+            format!("the manifest of `{above}` lists the files of `{to}`, and a push there would contradict it");
+        let hint = format!("push the folder above to `{above}`, with --files '{prefix}*' if need be");
+        return Err(Error::new(ErrorKind::Conflict, message, hint));
+    }
     let base = match options.base.clone() {
         Some(base) => Some(locate(&context, base, "base").await?),
         None => None,

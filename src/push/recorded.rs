@@ -9,11 +9,12 @@ use std::time::SystemTime;
 
 use mega_remote::{Algorithm, Checksum};
 
+use super::from_cache;
 use super::outgoing::Outgoing;
 use super::source::{SourceFolder, Targets};
-use super::{from_cache, links};
 use crate::context::Context;
 use crate::manifest::{Hash, MANIFEST, Manifest, Sha};
+use crate::model::links;
 use crate::model::pass::has_checks;
 use crate::runtime::blocking;
 use crate::transfer::{FileHasher, scan};

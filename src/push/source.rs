@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::outgoing::Outgoing;
 use super::walk::{Walked, walk};
-use super::{PushOptions, links, recorded};
+use super::{PushOptions, recorded};
 use crate::context::Context;
 use crate::error::some_of;
-use crate::model::{Need, check_local_is_idle, layout};
+use crate::model::{Need, check_local_is_idle, layout, links};
 use crate::runtime::{all, blocking};
 use crate::transfer::ModelFile;
 use crate::{Error, ErrorKind, FileChoice, Model, Pattern, Result, Source, os};
@@ -50,6 +50,7 @@ impl SourceFolder {
         if taken.is_empty() {
             return Err(nothing_to_push(folder, &left_out, &options.choice));
         }
+        check_names(folder, &taken, &left_out, &options.choice)?;
         check_weights_are_whole(context, folder, &options.choice).await?;
         let files = open_files(context, folder, taken.keys().cloned().collect()).await?;
         let source = Self { root, files, targets: taken, left_out, choice: options.choice.clone() };
@@ -98,6 +99,28 @@ fn nothing_to_push(folder: &Path, left_out: &BTreeSet<String>, choice: &FileChoi
         (format!("every file of `{folder}` is left out: {}", some_of(left_out)), hint)
     };
     Error::new(ErrorKind::NotFound, message, hint)
+}
+
+/// Fails if a folder's only numbered set lacks a part, or if all the weights lie in checkpoints that are left out.
+fn check_names(folder: &Path, taken: &Targets, left_out: &BTreeSet<String>, choice: &FileChoice) -> Result<()> {
+    let mut by_parent = BTreeMap::<_, Vec<_>>::new();
+    for name in taken.keys() {
+        by_parent.entry(layout::parent(name)).or_default().push(name.as_str());
+    }
+    let mut missing: Vec<_> = by_parent.values().flat_map(|names| layout::missing_parts(names)).collect();
+    missing.retain(|name| choice.takes(name, true));
+    if !missing.is_empty() {
+        let message = format!("`{}` lacks {}", folder.display(), some_of(missing));
+        return Err(Error::new(ErrorKind::NotFound, message, "finish the download or the copy, then push again"));
+    }
+    let is_checkpoint = |name: &&String| name.starts_with("checkpoint-") && layout::holds_weights(name);
+    let checkpoints: Vec<_> = left_out.iter().filter(is_checkpoint).collect();
+    if !checkpoints.is_empty() && !choice.may_remove() && !taken.keys().any(|name| layout::is_payload(name)) {
+        let message =
+            format!("`{}` holds no weights but those of checkpoints: {}", folder.display(), some_of(checkpoints));
+        return Err(Error::new(ErrorKind::NotFound, message, "push one checkpoint's folder, or pass --all"));
+    }
+    Ok(())
 }
 
 /// A folder may hold several sets of weights, or one that this build cannot read, but not half of one.

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{PushOptions, links};
-use crate::model::layout;
+use super::PushOptions;
+use crate::model::{layout, links};
 use crate::{Error, ErrorKind, Result};
 
 /// With more, the folder is not a model's.
@@ -52,7 +52,6 @@ impl Walk<'_> {
             }
             Err(error) => return Err(Error::io("list", folder.display(), &error)),
         };
-        let has_distcp = items.iter().any(|item| item.path().extension().is_some_and(|it| it == "distcp"));
         self.barred.push(folder.into());
         for item in items {
             let (path, name) = (item.path(), format!("{prefix}{}", item.file_name().to_string_lossy()));
@@ -63,9 +62,7 @@ impl Walk<'_> {
                 self.visit_folder(&path, &format!("{name}/"))?;
                 continue;
             }
-            // A torch.distributed.checkpoint cannot be read without this hidden file.
-            let is_distcp_index = has_distcp && item.file_name() == ".metadata";
-            if self.options.choice.takes(&name, is_taken_by_default(if is_distcp_index { prefix } else { &name })) {
+            if self.options.choice.takes(&name, is_taken_by_default(&name)) {
                 self.take(&path, name)?;
             } else {
                 self.walked.left_out.insert(name);
@@ -77,13 +74,11 @@ impl Walk<'_> {
 
     /// Whether the folder is wanted as a whole. If not, `--files` may still match something in it.
     fn takes_folder(&self, prefix: &str) -> bool {
-        let choice = &self.options.choice;
-        let is_excluded = choice.exclude_files.iter().any(|pattern| pattern.matches(prefix.trim_end_matches('/')));
-        choice.takes(prefix, is_taken_by_default(prefix)) && !is_excluded
+        self.options.choice.takes(prefix, is_taken_by_default(prefix))
     }
 
     fn visit_folder(&mut self, path: &Path, prefix: &str) -> Result<()> {
-        if layout::is_hidden(prefix) && !self.options.choice.may_add() {
+        if !self.options.choice.enters(prefix, !layout::is_hidden(prefix)) {
             self.walked.left_out.insert(prefix.into());
             return Ok(());
         }

@@ -57,7 +57,10 @@ fn without_numbering(name: &str) -> String {
         if let Some(at) = words.windows(3).position(is_count) {
             words.drain(at..at + 3);
         }
-        while let Some(at) = words.windows(2).position(|it| ["rank", "part"].contains(&it[0]) && is_number(it[1])) {
+        // In other names, as in `style-lora-rank-16`, such a number tells two things apart.
+        while words[0] == "model"
+            && let Some(at) = words.windows(2).position(|it| ["rank", "part"].contains(&it[0]) && is_number(it[1]))
+        {
             words.drain(at..at + 2);
         }
         parts.push(words.join("-"));
@@ -91,7 +94,10 @@ impl SetId<'_> {
             let (name, variant) = stem.split_once('.').unwrap_or((stem, ""));
             (if USUAL_NAMES.contains(&name) { "model" } else { name }.to_owned(), variant.to_owned())
         };
-        self.folder == other.folder && model(&self.stem) == model(&other.stem)
+        // An export in another format is an addition, and takes nobody's place.
+        let is_interchangeable = |id: &Self| ["safetensors", "mega", "bin"].contains(&&*id.format);
+        let are_alike = self.format == other.format || is_interchangeable(self) && is_interchangeable(other);
+        are_alike && self.folder == other.folder && model(&self.stem) == model(&other.stem)
     }
 
     /// The words of its name that say that it is an adapter, or which precision or quantisation it has.
@@ -100,7 +106,7 @@ impl SetId<'_> {
             let mut rests = NUMBER_TYPES.iter().filter_map(|start| word.strip_prefix(start));
             rests.any(|rest| is_number(rest.split('_').next().unwrap_or_default()))
         };
-        let mut variant = Vec::new();
+        let mut variant = Vec::from_iter((self.format == "gguf").then(|| self.format.clone()));
         for part in self.stem.to_lowercase().split(['.', '-']) {
             if is_type(part) {
                 variant.push(part.into());
@@ -275,6 +281,7 @@ mod tests {
             (SHARDS, "pytorch_lora_weights.safetensors"),
             (SHARDS, "model.fp16.safetensors"),
             (SHARDS, "model.onnx"),
+            (SHARDS, "model.gguf"),
             (SHARDS, "model-Q4_0.gguf"),
             ("adapter_model.safetensors model.fp16.safetensors mtp.safetensors", SHARDS),
             ("m-Q4_K_M.gguf mmproj-F16.gguf", "m-Q4_K_S.gguf"),
@@ -290,6 +297,8 @@ mod tests {
         for (old, new) in [
             ("model.safetensors", "weights.safetensors"),
             ("a.safetensors", "b.safetensors"),
+            ("model.safetensors", "model.pt"),
+            ("style-lora-rank-64.safetensors", "style-lora-rank-16.safetensors"),
             ("step-100.pt", "step-200.pt"),
             ("model_index.json", "model.safetensors"),
         ] {

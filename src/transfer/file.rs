@@ -17,6 +17,7 @@ use crate::backends::nogds::Reader;
 use crate::context::Context;
 use crate::formats::{Edges, Header};
 use crate::manifest::Manifest;
+use crate::model::layout::is_document;
 use crate::runtime::locked;
 use crate::{Error, ErrorKind, Result, os};
 
@@ -120,6 +121,8 @@ impl ModelFile {
         manifest: Option<&Manifest>,
     ) -> Result<Arc<Self>> {
         let listed = manifest.and_then(|manifest| Listed::new(manifest, &info.name, Some((folder, &info.version))));
+        // An edit of a README must not stop a rollout.
+        let listed = listed.filter(|it| !(is_document(&info.name) && (it.sums.size != info.size || it.is_replaced())));
         if let (Some(listed), Version::Unpinned { clue, .. }) = (&listed, &info.version) {
             info.version = Version::Hashed { sha256: listed.sums.sha256.to_string(), clue: clue.clone() };
         }

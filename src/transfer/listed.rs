@@ -49,6 +49,11 @@ impl Listed {
         let (entry, donors, has_offered, good, bad) = Default::default();
         Some(Self { sums, is_vouched_for, place, entry, donors, passed, has_offered, good, bad })
     }
+
+    /// Whether the manifest was written for another upload of it.
+    pub(super) fn is_replaced(&self) -> bool {
+        self.is_vouched_for == Some(false)
+    }
 }
 
 impl ModelFile {

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 
 use super::{
-    FAMILIES, Numbering, PRECISIONS, holds_weights, is_bystander, is_consolidated, is_number, is_quantisation,
+    FAMILIES, Numbering, PRECISIONS, has_word, holds_weights, is_bystander, is_consolidated, is_number, is_quantisation,
 };
 
 /// What each framework calls a model's main weights.
 #[rustfmt::skip]
-const USUAL_NAMES: [&str; 11] = [
+const USUAL_NAMES: [&str; 8] = [
     "model", "pytorch_model", "tf_model", "flax_model", "rust_model", "openvino_model", "ggml-model", "consolidated",
-    "diffusion_pytorch_model", "diffusion_flax_model", "diffusion_model",
 ];
+/// The same in diffusers. Such weights may lie beside another model that has a usual name.
+const DIFFUSION_NAMES: [&str; 2] = ["diffusion_pytorch_model", "diffusion_flax_model"];
+pub(super) const DIFFUSION: &str = "diffusion_model";
 /// Beside the precisions and GGUF's quantisations. `ud` and `i1` are ways to make those, and `o1` to `o4` ONNX's levels.
 #[rustfmt::skip]
 const OTHER_VARIANTS: [&str; 19] = [
@@ -36,7 +38,13 @@ pub(super) fn base_name_without(name: &str, variant: Option<&str>) -> String {
     let words: Vec<_> = words.filter(|word| Some(*word) != variant).filter_map(without_variant).collect();
     let base = words.join("-");
     let is_usual = USUAL_NAMES.contains(&&*base) || base.strip_prefix("consolidated-").is_some_and(is_number);
-    if is_usual { "model".into() } else { base }
+    if is_usual {
+        "model".into()
+    } else if DIFFUSION_NAMES.contains(&&*base) {
+        DIFFUSION.into()
+    } else {
+        base
+    }
 }
 
 /// `model` for `model_qint8_avx512`, and nothing for `q4_k_m`.
@@ -49,6 +57,13 @@ fn without_variant(word: &str) -> Option<&str> {
 pub(super) fn is_variant(word: &str) -> bool {
     let kind = word.split('_').next().unwrap_or_default();
     PRECISIONS.contains(&word) || PRECISIONS.contains(&kind) || OTHER_VARIANTS.contains(&kind) || is_quantisation(word)
+}
+
+/// The weights among `names`, in whatever format, that are of `variant`. None if only helpers such as a draft head are.
+pub(crate) fn of_variant<'a>(names: &[&'a str], variant: &str) -> Vec<&'a str> {
+    let is_of_it = |name: &&str| (holds_weights(name) || name.contains(".index.")) && has_word(name, variant);
+    let found: Vec<_> = names.iter().copied().filter(is_of_it).collect();
+    if found.iter().all(|name| is_bystander(name)) { Vec::new() } else { found }
 }
 
 /// Whether two sets of one format among `names` are the same weights, so that a user would want only one of them.

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::copies::{base_name_without, is_variant};
+use super::copies::{DIFFUSION, base_name_without, is_variant};
 use super::kinds::{is_config, is_document};
 use super::{
     Numbering, PIPELINE_INDEX, USUAL_COMPANIONS, foreign_format, holds_weights, is_bystander, is_hidden, is_number,
@@ -19,6 +19,8 @@ const COPY_FOLDERS: [&str; 12] = [
 ];
 /// What marks weights that add to a model.
 const ADD_ONS: [&str; 5] = ["lora", "adapter", "embed", "control", "motion"];
+/// What marks a smaller model that serves the main one.
+const HELPERS: [&str; 8] = ["tokenizer", "vocoder", "codec", "encoder", "decoder", "vae", "lora", "adapter"];
 /// Beside the usual companions and any config, these show that a folder is one model's.
 const DESCRIPTORS: [&str; 7] = [
     PIPELINE_INDEX,
@@ -46,6 +48,8 @@ pub(crate) struct Handover<'a> {
     pub largest_component: Option<u64>,
     /// The index or weight file that the source names, if it names one.
     pub named: Option<&'a str>,
+    /// The size of that weight file.
+    pub named_size: u64,
     /// Whether the named file lies among things that may have nothing to do with it, as in a folder of downloads.
     pub is_among_strangers: bool,
 }
@@ -61,7 +65,7 @@ impl<'a> Handover<'a> {
                 continue;
             }
             let base = base_name_without(name, variant);
-            rule.is_main |= base == "model" || name.contains(".index.") || is_gguf(name);
+            rule.is_main |= base == "model" || base == DIFFUSION || name.contains(".index.") || is_gguf(name);
             rule.gguf_bases.extend(is_gguf(name).then(|| base.clone()));
             rule.bases.entry(folder).or_default().insert(base);
         }
@@ -83,7 +87,7 @@ impl<'a> Handover<'a> {
     fn is_copy_folder(&self, path: &str) -> bool {
         let (above, name) = path.trim_end_matches('/').split_at(parent(path.trim_end_matches('/')).len());
         let (name, is_beside_chosen) = (name.to_lowercase(), above.is_empty() || self.bases.contains_key(above));
-        let is_named_so = COPY_FOLDERS.contains(&&*name) || is_variant(&name);
+        let is_named_so = COPY_FOLDERS.contains(&&*name) || is_variant(&name) || name.starts_with("global_step");
         self.is_main && is_beside_chosen && is_named_so && !self.bases.contains_key(path)
     }
 
@@ -95,17 +99,23 @@ impl<'a> Handover<'a> {
             return false;
         }
         let base = base_name_without(name, self.variant);
-        if self.bases.get(folder).is_some_and(|bases| bases.contains(&base)) {
+        let is_export = base == "model" && (foreign_format(name).is_some() || name.starts_with("openvino_"));
+        if self.bases.get(folder).is_some_and(|bases| bases.contains(&base) || is_export && bases.contains(DIFFUSION)) {
             return true;
         }
         if !folder.is_empty() {
             return false;
         }
         // People name a GGUF file after the model, whatever its other files are called.
-        let is_model = is_gguf(name) && !is_bystander(name);
-        let is_export = self.is_main && is_model && (self.gguf_bases.is_empty() || self.gguf_bases.contains(&base));
+        let is_helper = HELPERS.iter().any(|word| name.to_lowercase().contains(word));
+        let is_model = is_gguf(name) && !is_bystander(name) && !is_helper;
+        let is_quantisation =
+            self.is_main && is_model && (self.gguf_bases.is_empty() || self.gguf_bases.contains(&base));
         let is_source_of_gguf = !self.gguf_bases.is_empty() && base == "model" && foreign_format(name).is_none();
-        is_export || is_source_of_gguf || self.is_whole_pipeline(name, size) || self.is_passed_over(name, &base)
+        is_quantisation
+            || is_source_of_gguf
+            || self.is_whole_pipeline(name, size)
+            || self.is_passed_over(name, &base, size)
     }
 
     /// Whether `name`, beside a pipeline's index, is all of it in one file, as other programs want it.
@@ -116,10 +126,12 @@ impl<'a> Handover<'a> {
     }
 
     /// Whether the user has chosen against `name` by naming other weights, as among the epochs of a run.
-    fn is_passed_over(&self, name: &str, base: &str) -> bool {
+    fn is_passed_over(&self, name: &str, base: &str, size: Option<u64>) -> bool {
         let Some(named) = self.named else { return false };
         let extension = |name: &str| name.rsplit('.').next().map(str::to_lowercase);
-        let is_alike = is_weight_file(named) && extension(name) == extension(named) && !is_bystander(name);
+        let is_as_large = size.is_none_or(|size| size >= self.named_size / 2);
+        let is_alike =
+            is_as_large && is_weight_file(named) && extension(name) == extension(named) && !is_bystander(name);
         is_alike || base == "model" || name.contains(".index.") || Numbering::of(name).is_some()
     }
 }
@@ -138,7 +150,11 @@ pub(crate) fn describes_model(name: &str) -> bool {
 pub(crate) fn is_model_file_below(path: &str) -> bool {
     let Some((top, _)) = path.split_once('/') else { return false };
     let is_module = top.split_once('_').is_some_and(|(number, _)| is_number(number));
-    let is_part = is_module || is_usual_component(top) || is_of_a_rank(top) || COPY_FOLDERS.contains(&top);
+    let is_part = is_module
+        || ["weights", "variables"].contains(&top)
+        || is_usual_component(top)
+        || is_of_a_rank(top)
+        || COPY_FOLDERS.contains(&top);
     !is_part && (holds_weights(path) || path.ends_with("/config.json"))
 }
 

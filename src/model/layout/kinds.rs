@@ -29,8 +29,6 @@ const TOKENIZER_WORDS: [&str; 6] = ["tokenizer", "vocab", "merges", "spiece", "s
 const LARGEST_CONFIG: u64 = 64 << 20;
 
 const LEFTOVER_FOLDERS: [&str; 6] = ["runs", "logs", "wandb", "lightning_logs", "tensorboard", "tb_logs"];
-/// Followed by a step's number.
-const CHECKPOINT_FOLDERS: [&str; 2] = ["tmp-checkpoint-", "global_step"];
 /// What trainers save to carry on from. A rank's number may follow.
 const TRAINING_STATES: [&str; 7] =
     ["optimizer", "scheduler", "scaler", "rng_state", "random_states", "sampler", "training_args"];
@@ -51,12 +49,12 @@ pub(crate) fn names_its_format(path: &str) -> bool {
     without_extension(path, &["safetensors", "gguf", "mega", "megakv"]).is_some() || path.contains("pytorch_model")
 }
 
-pub(super) fn is_config(path: &str) -> bool {
+pub(crate) fn is_config(path: &str) -> bool {
     without_extension(path, &CONFIG_EXTENSIONS).is_some() && !path.contains(".index.")
 }
 
 /// Whether it is for people to read or look at.
-pub(super) fn is_document(path: &str) -> bool {
+pub(crate) fn is_document(path: &str) -> bool {
     let name = path[parent(path).len()..].to_lowercase();
     ["readme", "license", "licence", "notice", "copying"].iter().any(|start| name.starts_with(start))
         || without_extension(&name, &["md", "rst", "pdf", "html", "png", "jpg", "jpeg", "gif", "svg"]).is_some()
@@ -70,7 +68,9 @@ pub(crate) fn is_payload(path: &str) -> bool {
 /// Whether a call that wants a config, a tokenizer or a processor, and no weights, fetches this file.
 pub(crate) fn is_for_config_calls(path: &str, size: u64) -> bool {
     let name = path[parent(path).len()..].to_lowercase();
-    let is_tokenizer = TOKENIZER_WORDS.iter().any(|word| name.starts_with(word));
+    // A speech processor keeps its n-grams in this folder.
+    let is_ngrams = path.starts_with("language_model/") && !names_its_format(&name);
+    let is_tokenizer = is_ngrams || TOKENIZER_WORDS.iter().any(|word| name.starts_with(word));
     let may_be_weights = holds_weights(&name) || without_extension(&name, &DATA_EXTENSIONS).is_some();
     is_tokenizer || size <= LARGEST_CONFIG && !may_be_weights && !name.contains(".index.") && !name.contains(".data-")
 }
@@ -96,8 +96,7 @@ pub(crate) fn is_training_leftover(path: &str) -> bool {
 }
 
 fn is_leftover_folder(name: &str) -> bool {
-    let is_step = |start| name.strip_prefix(start).is_some_and(|step| step.parse::<u64>().is_ok());
-    LEFTOVER_FOLDERS.contains(&name) || name.starts_with("checkpoint-") || CHECKPOINT_FOLDERS.into_iter().any(is_step)
+    LEFTOVER_FOLDERS.contains(&name) || name.starts_with("checkpoint-") || name.starts_with("tmp-checkpoint-")
 }
 
 fn is_leftover_file(name: &str) -> bool {
@@ -108,5 +107,6 @@ fn is_leftover_file(name: &str) -> bool {
     name == "trainer_state.json"
         || name.starts_with("events.out.tfevents.")
         || without_extension(name, &["log"]).is_some()
-        || without_extension(name, &["pt", "pth", "bin", "pkl", "safetensors"]).is_some_and(is_state)
+        || without_extension(name, &["pt", "pth", "bin", "safetensors"]).is_some_and(is_state)
+        || name.starts_with("random_states_") && name.ends_with(".pkl")
 }

@@ -8,11 +8,11 @@ mod rivals;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use self::copies::base_name;
-pub(super) use self::copies::has_variants;
+pub(super) use self::copies::{has_variants, of_variant};
 pub(super) use self::handover::{Handover, describes_model, is_model_file_below, lacks_weights};
 pub(crate) use self::kinds::{
-    foreign_format, holds_weights, is_bookkeeping, is_for_config_calls, is_hidden, is_payload, is_training_leftover,
-    names_its_format,
+    foreign_format, holds_weights, is_bookkeeping, is_config, is_document, is_for_config_calls, is_hidden, is_payload,
+    is_training_leftover, names_its_format,
 };
 pub(super) use self::rivals::{single_beside, two_sets};
 use crate::error::some_of;
@@ -199,7 +199,7 @@ pub(super) fn first_of_whole_set<'a>(names: &[&'a str]) -> Option<&'a str> {
 }
 
 /// The parts that are missing, if all weights among `names`, in whatever format, are of one numbered set.
-pub(super) fn missing_parts(names: &[&str]) -> Vec<String> {
+pub(crate) fn missing_parts(names: &[&str]) -> Vec<String> {
     let weights = names.iter().filter(|name| holds_weights(name)).count();
     match &numbered_sets(names)[..] {
         [set] if set.found.len() == weights => set.all_names().split_off(weights),
@@ -240,6 +240,9 @@ pub(crate) fn choose(folder: &str, names: &[&str], variant: Option<&str>) -> Res
             && sets.iter().all(Set::is_subfolder)
             && FAMILIES[4].sets(&names).iter().any(|set| !is_bystander(&set.stem))
         {
+            continue;
+        }
+        if variant.is_none() && sets.iter().all(|set| is_add_on(&set.stem)) && has_usual_model(&names) {
             continue;
         }
         others.extend(sets.iter().map(|set| set.found[0]));
@@ -314,6 +317,15 @@ fn is_quantisation(name: &str) -> bool {
 
 fn is_bystander(stem: &str) -> bool {
     BYSTANDERS.iter().any(|start| stem.starts_with(start)) || has_word(stem, "mmproj") || has_word(stem, "imatrix")
+}
+
+/// Whether weights of this name add to a model, and are not one.
+fn is_add_on(stem: &str) -> bool {
+    stem.to_lowercase().split(['.', '-', '_']).any(|word| ["adapter", "lora", "head", "mtp"].contains(&word))
+}
+
+fn has_usual_model(names: &[&str]) -> bool {
+    FAMILIES[4].sets(names).iter().any(|set| set.stem == "pytorch_model")
 }
 
 fn is_consolidated(stem: &str) -> bool {

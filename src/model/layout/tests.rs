@@ -30,6 +30,7 @@ fn one_set_is_chosen_in_the_documented_order() {
         ("pytorch_model.bin pytorch_model.bin.index.json", "pytorch_model.bin.index.json"),
         ("pytorch_model.bin optimizer.safetensors bf16/", "pytorch_model.bin"),
         ("model.fp16.safetensors head.safetensors", "head.safetensors model.fp16.safetensors"),
+        ("adapter_model.safetensors value_head.safetensors pytorch_model.bin", "pytorch_model.bin"),
         ("last.ckpt", "last.ckpt"),
         ("ema.pt pytorch_model.bin", "pytorch_model.bin"),
         ("net.pth optimizer.pt training_args.bin rng_state_0.pth original/", "net.pth"),
@@ -40,7 +41,7 @@ fn one_set_is_chosen_in_the_documented_order() {
 fn copies_of_weights_have_one_base_name() {
     let usual = "model.safetensors model-00001-of-00002.safetensors model.safetensors.index.fp16.json tf_model.h5 \
                  pytorch_model.fp16-1-of-2.bin consolidated.00.pth model_qint8_avx512.onnx model.onnx_data \
-                 openvino_model.xml flax_model.msgpack ggml-model-Q4_0.gguf diffusion_pytorch_model.non_ema.bin";
+                 openvino_model.xml flax_model.msgpack ggml-model-Q4_0.gguf model.non_ema.bin";
     usual.split_whitespace().for_each(|name| assert_eq!(base_name(name), "model", "{name}"));
     assert_eq!(base_name("Qwen3-8B-UD-Q4_K_XL.gguf"), base_name("qwen3-8b.BF16-00001-of-00002.gguf"));
     let others = "mtp.safetensors model.mtp.safetensors model_head.pt adapter_model.bin model-rank-0.safetensors f5.pt";

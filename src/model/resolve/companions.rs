@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use super::Resolver;
+use super::{Resolver, lacks_shards};
 use crate::error::some_of;
 use crate::model::files::{Files, Look};
 use crate::model::folder::{Folder, may_be_absence};
@@ -35,7 +35,9 @@ struct Walk<'a> {
 
 impl Resolver<'_> {
     /// Fills in the companions of `files`, and what is left out. A load does that only where it costs no request.
-    pub(super) async fn add_companions(self, files: &mut Files, named: Option<&str>) -> Result<()> {
+    /// `named` is the file that the source names, and `others` are chosen weights that mega does not read as one model.
+    pub(super) async fn add_companions(self, files: &mut Files, named: Option<&str>, others: &[&str]) -> Result<()> {
+        let keeps_the_model = files.shards.is_empty() && files.indexes.is_empty() || self.keeps_the_model(files);
         let folders = std::mem::take(&mut files.folders);
         let is_free = matches!(files.folder, Place::Remote(_))
             && folders.iter().all(Folder::has_versions)
@@ -44,7 +46,7 @@ impl Resolver<'_> {
             return Ok(());
         }
         let (weights, top) = (files.needed(Need::Weights), &folders[0]);
-        let mut walk = self.start_walk(files, &weights, &folders, named);
+        let mut walk = self.start_walk(files, &weights, &folders, named, others);
         for folder in &folders {
             walk.visit(folder).await?;
         }
@@ -67,13 +69,13 @@ impl Resolver<'_> {
         }
 
         let Walk { mut taken, mut left_out, .. } = walk;
-        let (kept, dropped): (Vec<_>, Vec<_>) =
-            weights.iter().cloned().partition(|file| self.selection.choice.takes(&file.name, true));
-        // A part of a set is no model, so what stays of it is handed over as it is.
-        if !dropped.is_empty() {
+        if !keeps_the_model {
+            taken.extend(weights.iter().cloned());
             (files.shards, files.indexes, files.is_plain) = (Vec::new(), Vec::new(), true);
-            taken.extend(kept);
-            left_out.extend(dropped.iter().map(|file| file.name.clone()));
+        }
+        // A load confirms only its own shards, and must not vouch for other weights.
+        if self.need == Need::Weights && taken.iter().any(|file| layout::holds_weights(&file.name)) {
+            return Ok(());
         }
         left_out.sort();
         (files.companions, files.left_out) = (Some(taken), left_out);
@@ -87,16 +89,16 @@ impl Resolver<'_> {
         weights: &'a [Arc<ModelFile>],
         folders: &[Folder],
         named: Option<&'a str>,
+        others: &[&'a str],
     ) -> Walk<'a>
     where
         Self: 'a,
     {
-        // Where the user has turned down all the shards, other copies are what is wanted.
-        let has_shards = files.shards.iter().any(|shard| self.selection.choice.takes(&shard.name, true));
-        let chosen = weights.iter().filter(|_| has_shards).map(|file| &*file.name);
+        let chosen = weights.iter().map(|file| &*file.name).chain(others.iter().copied());
         let mut rule = Handover::new(chosen, self.selection.variant.as_deref());
         rule.largest_component = files.shards.iter().map(|shard| shard.size).max().filter(|_| files.is_pipeline);
         rule.named = named.filter(|_| !files.is_pipeline);
+        rule.named_size = files.shards.first().map_or(0, |shard| shard.size);
         rule.is_among_strangers = rule.named.is_some()
             && folders[0].is_listed()
             && !folders[0].names().iter().any(|name| layout::USUAL_COMPANIONS.contains(name));
@@ -120,7 +122,7 @@ impl Walk<'_> {
             if self.known.contains(&path) || layout::is_bookkeeping(&path) {
                 continue;
             }
-            let by_default = self.rule.takes(&path, folder.size_of(&name));
+            let by_default = self.rule.takes(&path, folder.size_of(&name)) && !folder.leads_astray(&name);
             let is_folder = name.ends_with('/');
             let is_wanted = if is_folder { choice.enters(&path, by_default) } else { choice.takes(&path, by_default) };
             if !is_wanted || !can_be_on_disk(folder, &name) {
@@ -132,6 +134,7 @@ impl Walk<'_> {
             }
         }
         check_limits(folder, self.taken.len() + wanted.len(), self.pending.len())?;
+        self.check_numbering(folder, &wanted)?;
         let is_local = matches!(folder.root, Place::Local(_));
         for (name, answer) in wanted.iter().zip(folder.files(&wanted).await?) {
             let path = [&folder.prefix, &**name].concat();
@@ -145,10 +148,29 @@ impl Walk<'_> {
                 {
                     self.left_out.push(path);
                 }
+                Err(error) if error.kind() == ErrorKind::NotFound && layout::is_document(name) => {
+                    self.left_out.push(path)
+                }
+                Err(error) if error.kind() == ErrorKind::NotFound && was_published => {
+                    let hint = "put it back, run `mega manifest` if it was removed on purpose, or pass --exclude-files";
+                    return Err(error.and(", though the manifest lists it").with_hint(hint).lacking(vec![path]));
+                }
                 Err(error) => return Err(error),
             }
         }
         Ok(())
+    }
+
+    /// Fails if the `wanted` files of `folder` are a numbered set that lacks a part.
+    fn check_numbering(&self, folder: &Folder, wanted: &[String]) -> Result<()> {
+        let mut missing = layout::missing_parts(&Vec::from_iter(wanted.iter().map(String::as_str)));
+        missing.retain(|name| self.resolver.leaves(folder, name));
+        let has_chosen = self
+            .known
+            .iter()
+            .any(|path| !path.ends_with('/') && !path.is_empty() && layout::parent(path) == folder.prefix);
+        let is_broken = !missing.is_empty() && !has_chosen && self.resolver.need == Need::Everything;
+        if is_broken { Err(lacks_shards(folder, &missing)) } else { Ok(()) }
     }
 
     /// What `folder` holds, or without a listing may hold.
@@ -187,5 +209,5 @@ fn check_limits(folder: &Folder, files: usize, folders: usize) -> Result<()> {
 fn holds_other_models(top: &Folder) -> Error {
     let folders = some_of(top.names().into_iter().filter(|name| name.ends_with('/') && !layout::is_hidden(name)));
     let message = format!("`{top}` is no model itself, but holds other models: {folders}");
-    Error::new(ErrorKind::NotFound, message, "name one of them; --all takes the whole folder")
+    Error::new(ErrorKind::NotFound, message, "name one of them; `mega prefetch --all` takes the whole folder")
 }

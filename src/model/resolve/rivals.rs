@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Resolved, Resolver, file, names};
+use super::{Resolved, Resolver, file};
 use crate::formats::parse_index;
 use crate::model::Need;
 use crate::model::convert::Chosen;
@@ -21,7 +21,7 @@ impl Resolver<'_> {
         guessed: &[Arc<ModelFile>],
         variant: Option<&str>,
     ) -> Result<Resolved> {
-        let names = names(folder, guessed);
+        let names = self.names(folder, guessed);
         let (files, indexes) = if let Choice::Index(index) = &choice
             && let Some(single) = layout::single_beside(index, &names)
             && is_leftover(folder, guessed, index, single).await?

@@ -1,4 +1,4 @@
-//! Which symbolic links a push follows unasked. A link in a cloned or unpacked folder must not publish a private key.
+//! Which symbolic links a push or a copy follows unasked. A link in a cloned or unpacked folder must not publish a private key.
 
 use std::path::Path;
 
@@ -8,23 +8,23 @@ use crate::Error;
 use crate::model::layout;
 
 /// Whether `target`, a path with no links in it, lies in mega's cache or in the cache of the hub's client.
-pub(super) fn is_in_a_cache(target: &Path) -> bool {
+pub(crate) fn is_in_a_cache(target: &Path) -> bool {
     Cache::root_above(target).is_some() || target.ancestors().any(is_hub_folder)
 }
 
 /// The hub's client keeps a repository's files in `blobs`, and links to them from `snapshots`.
-pub(super) fn is_hub_folder(folder: &Path) -> bool {
+pub(crate) fn is_hub_folder(folder: &Path) -> bool {
     const PAIR: [&str; 2] = ["blobs", "snapshots"];
     PAIR.iter().any(|name| folder.ends_with(name)) && PAIR.iter().all(|name| folder.with_file_name(name).is_dir())
 }
 
 /// Whether `target` has the name of a weight file or an index. The link's own name proves nothing.
-pub(super) fn is_named_like_weights(target: &Path) -> bool {
+pub(crate) fn is_named_like_weights(target: &Path) -> bool {
     let name = target.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-    layout::holds_weights(name) || super::weights::is_index(name)
+    layout::holds_weights(name) || name.contains(".index.") && name.ends_with(".json")
 }
 
-pub(super) fn leads_outside(link: &Path, target: &Path) -> Error {
+pub(crate) fn leads_outside(link: &Path, target: &Path) -> Error {
     Error::argument(
         format!("`{}` is a link to `{}`, outside the folder", link.display(), target.display()),
         "leave it out with --exclude-files, or publish what it leads to with --follow-links",
