@@ -405,7 +405,11 @@ def test_a_readme_may_change_under_a_manifest_and_a_config_may_not_go(site, tmp_
     ("files", "variant", "left_out"),
     [
         ({"enc.onnx": "a", "enc.int8.onnx": "b", "dec.onnx": "c"}, "int8", ["enc.onnx"]),
-        ({f"{part}-{q}.gguf": ["a"] for part in ("flux", "t5") for q in ("Q4_0", "Q8_0")}, "Q4_0", ["flux-Q8_0.gguf", "t5-Q8_0.gguf"]),
+        (
+            {f"{part}-{q}.gguf": ["a"] for part in ("flux", "t5") for q in ("Q4_0", "Q8_0")},
+            "Q4_0",
+            ["flux-Q8_0.gguf", "t5-Q8_0.gguf"],
+        ),
         (MODEL | {"scaler.pkl": "a", "WavTokenizer-F16.gguf": ["v"], "global_step5/a.pt": "a"}, "", ["global_step5/"]),
         ({"diffusion_pytorch_model.safetensors": ["a"], "pytorch_model.bin": ["b"]}, "", []),
         ({"latest": "global_step5", "global_step5/mp_rank_00_model_states.pt": ["a"]}, "", []),

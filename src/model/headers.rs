@@ -21,7 +21,7 @@ use crate::transfer::{
 use crate::{Error, ErrorKind, Result};
 
 /// Any file that is shorter seems to have lost the rest of a header.
-pub(super) const SHORTEST_HEADER: u64 = 16;
+const SHORTEST_HEADER: u64 = 16;
 
 pub(super) async fn read_shards(
     context: &Context,

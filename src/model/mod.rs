@@ -65,7 +65,7 @@ pub use self::raw::File;
 pub(crate) use self::raw::list;
 pub use self::read::{Loaded, ReadOptions, Route};
 use self::shard::Shard;
-pub(crate) use self::shard::header_of;
+pub(crate) use self::shard::{claims_to_be_weights, header_of};
 use self::signature::Roots;
 pub use self::signature::{Distrust, Signature};
 pub(crate) use self::source::Place;

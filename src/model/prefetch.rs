@@ -9,11 +9,10 @@ use mega_cache::{Belonging, Hold, Key};
 
 use super::export::Export;
 use super::files::Files;
-use super::headers::SHORTEST_HEADER;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::Place;
-use super::{FileChoice, Model, Need, Pattern, Source, header_of, layout, settle};
+use super::{FileChoice, Model, Need, Pattern, Source, claims_to_be_weights, header_of, layout, settle};
 use crate::context::Context;
 use crate::formats::refuse_pointer;
 use crate::manifest::MANIFEST;
@@ -227,11 +226,10 @@ pub(super) async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
             Ok(()) => {}
         }
     }
-    match if file.size < SHORTEST_HEADER && !layout::names_its_format(&file.name) {
-        Ok(None)
-    } else {
-        header_of(file).await
-    } {
+    if !layout::is_weight_file(&file.name) || !claims_to_be_weights(file).await? {
+        return Ok(());
+    }
+    match header_of(file).await {
         Err(error) if error.kind() == ErrorKind::Corrupt => Err(error),
         _ => Ok(()),
     }

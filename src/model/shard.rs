@@ -11,12 +11,26 @@ use crate::backends::Target;
 use crate::backends::upload::Uplink;
 use crate::formats::{Header, Stored};
 use crate::ranges::length;
-use crate::transfer::{ModelFile, Plan, read_header};
+use crate::transfer::{ModelFile, Plan, read_header, read_range};
 use crate::{Result, TensorInfo};
 
 /// The header of `file`, if its name is that of a weight file.
 pub(crate) async fn header_of(file: &Arc<ModelFile>) -> Result<Option<Arc<Header>>> {
     if layout::is_weight_file(&file.name) { read_header(file.clone()).await.map(Some) } else { Ok(None) }
+}
+
+/// Whether the name or the first bytes of the weight file `file` show its format. Other data can look like a cut header.
+pub(crate) async fn claims_to_be_weights(file: &Arc<ModelFile>) -> Result<bool> {
+    const SIGNATURES: [&[u8]; 3] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"GGUF"];
+    if layout::names_its_format(&file.name) {
+        return Ok(true);
+    }
+    if file.size < 4 {
+        return Ok(false);
+    }
+    let start =
+        if file.is_on_disk() { read_range(file, 0..4).await?.0.to_vec() } else { file.read_at_source(0..4).await? };
+    Ok(SIGNATURES.contains(&&*start))
 }
 
 pub(super) struct Shard {

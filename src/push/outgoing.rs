@@ -9,7 +9,7 @@ use super::survey::etag_of;
 use crate::context::Context;
 use crate::formats::{Header, refuse_pointer};
 use crate::manifest::{Described, Manifest, Sums, describe};
-use crate::model::{header_of, layout};
+use crate::model::{claims_to_be_weights, header_of, layout};
 use crate::runtime::all;
 use crate::transfer::{ModelFile, files_at_once};
 use crate::{ErrorKind, Phase, Result, os};
@@ -28,15 +28,6 @@ pub(crate) struct Outgoing {
 pub(super) fn has_generic_extension(name: &str) -> bool {
     let extension = name.rsplit('.').next().unwrap_or_default();
     ["bin", "pt", "pth", "ckpt"].contains(&&*extension.to_ascii_lowercase())
-}
-
-/// Whether the name or the first bytes of `file` show that it is meant to be weights.
-async fn claims_to_be_weights(file: &Arc<ModelFile>) -> Result<bool> {
-    if !has_generic_extension(&file.name) || layout::names_its_format(&file.name) {
-        return Ok(true);
-    }
-    const SIGNATURES: [&[u8]; 3] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"GGUF"];
-    Ok(file.size >= 4 && SIGNATURES.contains(&&*file.read_at_source(0..4).await?))
 }
 
 impl Outgoing {

@@ -3,7 +3,7 @@
 //! Loads hold a folder's files to its manifest. So before files are replaced or removed, their entries are taken out of
 //! it. The other entries stay.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 
 use super::Changes;
@@ -56,7 +56,14 @@ impl Amendment {
         if entries.is_empty() {
             return Ok(Self::Remove);
         }
-        stage.write(MANIFEST, &Manifest::new(manifest.location, entries).to_bytes())?;
+        let mut pushed = manifest.pushed;
+        pushed.iter_mut().for_each(|names| names.retain(|name| entries.contains_key(name)));
+        let mut amended = Manifest::new(manifest.location, entries);
+        amended.pushed = pushed;
+        stage.write(MANIFEST, &amended.to_bytes())?;
+        // A file that is newer than its manifest is an edit, and must not come to look like damage.
+        let keep_time = || File::open(stage.path.join(MANIFEST))?.set_modified(path.metadata()?.modified()?);
+        keep_time().map_err(|error| stage.failure(MANIFEST, &error))?;
         Ok(Self::Drop(dropped))
     }
 

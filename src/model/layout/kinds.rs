@@ -46,7 +46,8 @@ pub(crate) fn holds_weights(name: &str) -> bool {
 
 /// Whether a file that is called `path` must be in a format that mega reads. Many runtimes have a `model.bin` of their own.
 pub(crate) fn names_its_format(path: &str) -> bool {
-    without_extension(path, &["safetensors", "gguf", "mega", "megakv"]).is_some() || path.contains("pytorch_model")
+    without_extension(path, &["safetensors", "gguf", "mega", "megakv"]).is_some()
+        || is_weight_file(path) && path[parent(path).len()..].contains("pytorch_model")
 }
 
 pub(crate) fn is_config(path: &str) -> bool {
