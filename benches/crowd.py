@@ -17,7 +17,7 @@ from typing import Any
 
 import mega_loader
 from harness import MEGA, isolate
-from simstore import SimStore
+from servers.simstore import SimStore
 
 SIZE = 100_000
 

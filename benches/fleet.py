@@ -22,10 +22,10 @@ from pathlib import Path
 
 import mega_loader.ray
 import psutil
-from cluster import Cluster
 from harness import MEGA, isolate
 from make_model import make_model
-from simstore import S3_LIKE, SimStore
+from servers.cluster import Cluster
+from servers.simstore import S3_LIKE, SimStore
 
 URL = "s3://models/llama/"
 NODES = 3

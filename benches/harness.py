@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# The benchmarks use the tests' servers, so each imports this module before `servers` or `support`.
+sys.path.append(str(HERE.parent / "tests"))
 MEGA = os.environ.get("TEST_PROGRAM", str(HERE.parent / "target/release/mega"))
 
 

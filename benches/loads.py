@@ -8,13 +8,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import minio_server
 import race
 from harness import MEGA
 from make_model import make_model
 from safetensors import safe_open
 from safetensors.torch import save_file
-from simstore import S3_LIKE, SimStore
+from servers import minio_server
+from servers.simstore import S3_LIKE, SimStore
 
 Contender = tuple[str, str, dict[str, str]]
 # For each contender, the lists `seconds` and `cpu`.

@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 from harness import HERE, MEGA, measure
-from simstore import S3_LIKE, SimStore
+from servers.simstore import S3_LIKE, SimStore
 
 # A disk may slow under a long write. `dd` shows that, and the link hides it while it is the slower of the two. "In a
 # row" asks the same of the disk at both sizes: its small runs are five, one straight after another.

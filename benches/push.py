@@ -19,8 +19,8 @@ import threading
 import time
 from pathlib import Path
 
-import minio_server
 from harness import HERE, MEGA, measure
+from servers import minio_server
 
 SLICE = 256 * 1024
 # What an idle link may catch up on, so that a late wake-up from sleep does not lower the rate.

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from harness import HERE, MEGA, measure
-from simstore import S3_LIKE, SimStore
+from servers.simstore import S3_LIKE, SimStore
 
 
 def write_many(folder: Path, shards: int, tensors: int = 500) -> None:

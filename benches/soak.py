@@ -28,9 +28,7 @@ import mega_loader
 import numpy as np
 from harness import isolate
 from safetensors.numpy import save_file
-from simstore import SimStore
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from servers.simstore import SimStore
 from support.models import disk_use, shard_name
 
 WORKERS, SURVIVORS = 8, 2

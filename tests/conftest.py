@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import azurite, clouds, gcs, models, stores, webhdfs, wire
+from servers import azurite, clouds, gcs, stores, webhdfs, wire
+from support import models
 from support.command import PROGRAM, Mounts, load, prefetch, start
 from support.machine import Machine, RealMachine, build_fakes
 from support.users import GROUP
@@ -17,7 +18,7 @@ from support.watching import Watch
 
 URL = "s3://models/llama/"
 # They need packages of their own, which scripts/test-vllm and scripts/test-published install.
-collect_ignore = ["test_vllm.py", "test_published.py"]
+collect_ignore = ["engines/test_vllm.py", "engines/test_published.py"]
 
 
 def pytest_addoption(parser):

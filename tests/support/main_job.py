@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from simstore import SimStore
+from servers.simstore import SimStore
 
 from support import models
 

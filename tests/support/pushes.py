@@ -2,9 +2,10 @@
 
 import json
 
+from servers.wire import MANIFEST
+
 from .command import finish, start_load
 from .models import shard_name
-from .wire import MANIFEST
 
 # The journal of a dead push lapses soon.
 LEASE = {"MEGA_STALL_TIMEOUT": 0.5}

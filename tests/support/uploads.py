@@ -4,8 +4,7 @@ import functools
 
 import boto3
 from botocore.config import Config
-
-from .stores import files_below
+from servers.stores import files_below
 
 
 @functools.cache
