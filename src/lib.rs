@@ -16,7 +16,8 @@
 //! The work runs on this crate's own threads, so the futures can be awaited on any executor, or by [`block_on`].
 //! Dropping one cancels its work and keeps what was fetched.
 
-mod backends;
+mod backend;
+mod base;
 #[cfg(feature = "bench")]
 #[doc(hidden)]
 pub mod bench;
@@ -24,41 +25,32 @@ pub mod bench;
 #[doc(hidden)]
 pub mod cli;
 mod context;
-mod dtype;
-mod error;
-mod formats;
+mod format;
 mod loader;
-mod manifest;
+mod memory;
 mod model;
-mod options;
-mod os;
-mod push;
-mod ranges;
+mod ops;
 mod read_log;
-mod runtime;
-mod save;
-mod stage;
-mod stats;
-mod tensor;
 mod transfer;
-mod upkeep;
 
-pub use context::{Phase, Progress};
-pub use dtype::Dtype;
-pub use error::{Error, ErrorKind, Result};
-pub use formats::Cut;
-pub use loader::Loader;
-pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
-pub use mega_drivers::mapping::Registrations;
-pub use model::{
+pub use crate::base::dtype::Dtype;
+pub use crate::base::error::{Error, ErrorKind, Result};
+pub use crate::base::options::{Backend, DirectIo, Options};
+pub use crate::base::reporter::{Phase, Progress};
+pub use crate::base::runtime::{block_on, block_on_with};
+pub use crate::base::stats::{Activity, Stage, Stats};
+pub use crate::format::Cut;
+pub use crate::loader::Loader;
+pub use crate::memory::tensor::{Device, Tensor, TensorInfo};
+pub use crate::model::{
     Audit, Chooser, Compression, ConvertOptions, Converted, Damage, DeviceView, Distrust, Exchange, File, FileChoice,
     Format, HeldFolder, Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, ShardMetadata,
     Signature, Source, TensorStream,
 };
-pub use options::{Backend, DirectIo, Options};
-pub use push::{PushAction, PushChange, PushOptions, Pushed, PushedFile};
-pub use runtime::{block_on, block_on_with};
-pub use stats::{Activity, Stage, Stats};
-pub use tensor::{Device, Tensor, TensorInfo};
-pub use transfer::CheckedBy;
-pub use upkeep::{Cache, CacheAudit, CacheDamage, CacheListing, CacheMetrics, CachedModel, PruneOptions, Removal};
+pub use crate::ops::push::{PushAction, PushChange, PushOptions, Pushed, PushedFile};
+pub use crate::ops::upkeep::{
+    Cache, CacheAudit, CacheDamage, CacheListing, CacheMetrics, CachedModel, PruneOptions, Removal,
+};
+pub use crate::transfer::CheckedBy;
+pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
+pub use mega_drivers::mapping::Registrations;

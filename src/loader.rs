@@ -5,9 +5,9 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::base::runtime::locked;
 use crate::context::Context;
 use crate::model::Need;
-use crate::runtime::locked;
 use crate::{
     Audit, Backend, Cache, Chooser, ConvertOptions, Converted, Device, Error, ErrorKind, Exchange, File, HeldFolder,
     Loaded, Model, Options, PrefetchOptions, Progress, PushOptions, Pushed, ReadOptions, Result, Source, Stats, Tensor,
@@ -160,7 +160,7 @@ impl Loader {
         options: PushOptions,
     ) -> Result<Pushed> {
         self.context
-            .call("push", crate::push::push(self.context.clone(), folder.into(), destination.into(), options))
+            .call("push", crate::ops::push::push(self.context.clone(), folder.into(), destination.into(), options))
             .await
     }
 
@@ -168,7 +168,7 @@ impl Loader {
     /// and the names of the files that it lists.
     pub async fn write_manifest(&self, source: impl Into<Source>) -> Result<(String, Vec<String>)> {
         let source = source.into();
-        self.persist("manifest", || crate::push::write_manifest(self.context.clone(), source.clone())).await
+        self.persist("manifest", || crate::ops::push::write_manifest(self.context.clone(), source.clone())).await
     }
 
     /// Reads a source itself, not the cache's copy, and checks it against its manifest, or else against the checksums
@@ -185,7 +185,9 @@ impl Loader {
         path: impl Into<PathBuf>,
         metadata: BTreeMap<String, String>,
     ) -> Result<Backend> {
-        self.context.call("save", crate::save::save(self.context.clone(), tensors.into(), path.into(), metadata)).await
+        self.context
+            .call("save", crate::ops::save::save(self.context.clone(), tensors.into(), path.into(), metadata))
+            .await
     }
 
     /// The cache that it uses.
@@ -200,26 +202,27 @@ impl Loader {
 
     /// Writes a timeline of that, which Perfetto opens. It is empty unless [`Options::trace`] is set.
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = crate::os::absolute(path.as_ref())?;
-        let write = |mut file: BufWriter<_>| self.context.meters.write_trace(&mut file).and_then(|()| file.flush());
+        let path = crate::base::os::absolute(path.as_ref())?;
+        let write =
+            |mut file: BufWriter<_>| self.context.reporter.meters.write_trace(&mut file).and_then(|()| file.flush());
         let written = std::fs::File::create(&path).map(BufWriter::new).and_then(write);
         written.map_err(|error| Error::io("write the trace", path.display(), &error))
     }
 
     /// How far this loader is.
     pub fn progress(&self) -> Progress {
-        self.context.progress()
+        self.context.reporter.progress()
     }
 
     /// The warnings since the last call, such as for a fallback. Each also goes to `tracing`.
     pub fn take_warnings(&self) -> Vec<String> {
-        self.context.take_warnings()
+        self.context.reporter.take_warnings()
     }
 
     /// What a call that is under way is waiting for. Each also goes to `tracing`.
     #[doc(hidden)]
     pub fn take_announcements(&self) -> Vec<String> {
-        self.context.take_announcements()
+        self.context.reporter.take_announcements()
     }
 
     /// `verified`, `stale` and `routes` for all reads so far, with a revision. `None` if that is the `known` one.

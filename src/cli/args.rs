@@ -342,8 +342,8 @@ impl Cli {
         options.anonymous = self.common.anonymous;
         options.endpoint_url = self.common.endpoint_url.clone();
         if let Some(path) = &self.common.trusted_roots {
-            let read =
-                std::fs::read(crate::os::absolute(path)?).map_err(|error| Error::io("read", path.display(), &error));
+            let read = std::fs::read(crate::base::os::absolute(path)?)
+                .map_err(|error| Error::io("read", path.display(), &error));
             options.trusted_roots = Some(read?);
         }
         options.direct_io = self.common.direct_io.unwrap_or(options.direct_io);

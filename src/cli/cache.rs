@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::args::CacheCommand;
 use super::commands::{Report, Session, counted};
-use crate::error::{printable, size};
+use crate::base::error::{printable, size};
 use crate::{CacheAudit, CachedModel, PruneOptions, Removal, Result};
 
 impl Session<'_> {

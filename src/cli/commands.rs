@@ -9,11 +9,12 @@ use super::FAILED;
 use super::args::{Common, Convert, Load, Prefetch};
 use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
-use crate::error::{printable, size, some_of};
-use crate::runtime::{Process, all, blocking};
+use crate::base::error::{printable, size, some_of};
+use crate::base::os;
+use crate::base::runtime::{Process, all, blocking};
 use crate::{
     Backend, CheckedBy, Chooser, ConvertOptions, Device, Error, GdsMode, HeldFolder, Loader, Model, Pattern,
-    ReadOptions, Result, Route, Stage, Stats, Tensor, TensorInfo, block_on, os,
+    ReadOptions, Result, Route, Stage, Stats, Tensor, TensorInfo, block_on,
 };
 
 /// A result, for programs and for people.
@@ -100,7 +101,7 @@ impl Session<'_> {
         if let Some(list) = arguments.list.as_ref().filter(|_| wanted.is_empty()) {
             let effect = if arguments.unpin_others { "every pin is taken off" } else { "nothing is fetched" };
             let message = format!("the list `{}` names no models, so {effect}", list.display());
-            self.loader.context.warn("empty list", message);
+            self.loader.context.reporter.warn("empty list", message);
             self.console.show_warnings();
         }
         // Each is held to the end, so that no folder is printed that a later one has evicted.

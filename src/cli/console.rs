@@ -10,7 +10,7 @@ use tracing::Level;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
-use crate::error::size;
+use crate::base::error::size;
 use crate::{Error, Loader, Phase, Progress, block_on_with};
 
 /// A run shorter than this shows no progress.

@@ -9,15 +9,16 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::commands::Report;
-use crate::backends::destination::{Choice, Destination};
-use crate::backends::host::Buffer;
-use crate::backends::memory::Filling;
-use crate::backends::nogds::{SECTOR, read_exact};
-use crate::backends::staged::Order;
-use crate::backends::{Target, scatter};
+use crate::backend::destination::{Choice, Destination};
+use crate::backend::nogds::{SECTOR, read_exact};
+use crate::backend::staged::Order;
+use crate::base::error::{printable, size};
+use crate::base::os;
 use crate::context::Context;
-use crate::error::{printable, size};
-use crate::{Backend, Device, Error, ErrorKind, GdsMode, Options, Result, block_on, os};
+use crate::memory::host::Buffer;
+use crate::memory::region::Filling;
+use crate::memory::target::{Target, scatter};
+use crate::{Backend, Device, Error, ErrorKind, GdsMode, Options, Result, block_on};
 
 /// With less, few models fit.
 const LITTLE_SPACE: u64 = 10_000_000_000;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mega_remote::without_secrets;
 
 use super::args::{Common, Prefetch};
-use crate::options::file::read_text;
+use crate::base::options::file::read_text;
 use crate::{Error, Result, Source};
 
 const VARIANT: &str = "--variant";
@@ -49,7 +49,8 @@ pub(super) fn wanted(arguments: &Prefetch, common: &Common) -> Result<Vec<Wanted
 fn read(path: &Path) -> Result<Vec<Wanted>> {
     let hint = "give one source a line, with `--variant NAME` after it if need be";
     let broken = |cause: &str| Error::argument(format!("the list `{}` is broken: {cause}", path.display()), hint);
-    let text = read_text(&crate::os::absolute(path)?).map_err(|error| Error::io("read", path.display(), &error))?;
+    let text =
+        read_text(&crate::base::os::absolute(path)?).map_err(|error| Error::io("read", path.display(), &error))?;
     let text = text.map_err(broken)?;
     // A line is not quoted, since it may hold a secret.
     let parse = |(line, number)| parse_line(line).map_err(|cause| broken(&format!("line {number} {cause}")));

@@ -40,7 +40,7 @@ pub unsafe fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         // SAFETY: the caller's promise.
         unsafe { std::env::set_var(CUFILE_LOG, "/dev/null") };
     }
-    crate::os::let_signals_end_init();
+    crate::base::os::let_signals_end_init();
     let arguments: Vec<_> = arguments.into_iter().collect();
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
@@ -84,7 +84,7 @@ fn run(cli: &Cli) -> Result<Outcome<'_>> {
     }
     let loader = Loader::new(cli.options()?)?;
     // A path that cannot be written is found before the work. A failure gets its trace too.
-    if let Some(path) = cli.common.trace.as_deref().map(crate::os::absolute).transpose()? {
+    if let Some(path) = cli.common.trace.as_deref().map(crate::base::os::absolute).transpose()? {
         std::fs::File::create(&path).map_err(|error| Error::io("write the trace", path.display(), &error))?;
     }
     let outcome = work(cli, Session { console: Console::new(&loader), loader: &loader, common: &cli.common });
@@ -127,7 +127,7 @@ fn usage(mut error: clap::Error, as_json: bool) -> u8 {
             Some((scheme, _)) => format!("{scheme}://..."),
             None => mega_remote::without_secrets(text),
         };
-        error.insert(kind, ContextValue::String(crate::error::printable(&shown)));
+        error.insert(kind, ContextValue::String(crate::base::error::printable(&shown)));
     }
     if as_json && error.use_stderr() {
         let text = error.render().to_string();

@@ -6,7 +6,7 @@
 use super::commands::Session;
 use super::console::say;
 use super::list::Wanted;
-use crate::error::printable;
+use crate::base::error::printable;
 use crate::{Error, ErrorKind, HeldFolder, PrefetchOptions, Result, Source};
 
 fn sources(list: &[Wanted]) -> Vec<Source> {

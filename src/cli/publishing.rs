@@ -7,7 +7,7 @@ use serde_json::json;
 use super::args::Push;
 use super::commands::{Report, Session, counted};
 use super::console::say;
-use crate::error::{printable, size, some_of};
+use crate::base::error::{printable, size, some_of};
 use crate::{PushChange, PushOptions, Result};
 
 impl Session<'_> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::commands::Session;
 use super::console::say;
-use crate::error::printable;
+use crate::base::error::printable;
 
 impl Session<'_> {
     /// Warns about the first of `folders` that calls for it, and returns whether one did.

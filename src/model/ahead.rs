@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::pin::Pinned;
 use super::{Loaded, Model, Need, ReadOptions, Source};
+use crate::base::runtime::{Task, locked};
 use crate::context::Context;
-use crate::runtime::{Task, locked};
-use crate::transfer::{ModelFile, Verdict};
+use crate::transfer::{SourceFile, Verdict};
 use crate::{Backend, Device, Result};
 
 /// Readers stop after the block that they are at, unless the disk hangs.
@@ -53,7 +53,7 @@ impl Model {
         // A GPU takes longer to start than the store does to answer.
         let may_read_ahead =
             is_plain && chooser != Chooser::Unknown && options.device == Device::Cpu && source.addresses.len() == 1;
-        let open = context.meters.call("open", Self::open(context.clone(), source.clone(), Need::Weights));
+        let open = context.reporter.meters.call("open", Self::open(context.clone(), source.clone(), Need::Weights));
         let opening = context.spawn(open)?;
         let ahead = if may_read_ahead { Ahead::start(context, source, options, choose).await } else { None };
         let model = opening.await?;
@@ -74,7 +74,7 @@ impl Model {
         tokio::try_join!(model.read(&names, options), look).map(|(loaded, ())| loaded)
     }
 
-    fn weights(&self) -> Vec<Arc<ModelFile>> {
+    fn weights(&self) -> Vec<Arc<SourceFile>> {
         self.0.pins[0].files.needed(Need::Weights)
     }
 }
@@ -86,7 +86,7 @@ impl Ahead {
         options: ReadOptions,
         choose: &mut impl FnMut(&Model) -> Vec<String>,
     ) -> Option<Self> {
-        let open = Model::open(Arc::new(context.tentative()), source, Need::Weights);
+        let open = Model::open(Arc::new(context.speculative()), source, Need::Weights);
         let guess = context.spawn(open).ok()?.await.ok()?;
         let (model, requests) = (guess.clone(), guess.request_all(&choose(&guess)).ok()?);
         let size = requests.iter().map(|request| request.info.size).sum();
@@ -99,7 +99,7 @@ impl Ahead {
 
     fn is_of(&self, model: &Model) -> bool {
         let (guessed, real) = (self.guess.weights(), model.weights());
-        let is_same = |(a, b): (&Arc<ModelFile>, &Arc<ModelFile>)| {
+        let is_same = |(a, b): (&Arc<SourceFile>, &Arc<SourceFile>)| {
             (&a.name, &a.key, a.entry_key(), a.sums().is_some()) == (&b.name, &b.key, b.entry_key(), b.sums().is_some())
                 && b.check_not_rejected().is_ok()
                 // The guess cannot ask the store for a checksum, so it checks only what has passed before.
@@ -132,20 +132,20 @@ impl Ahead {
     /// Waits for the read, which counts from now on.
     async fn adopt(&mut self, context: &Context) -> Option<Loaded> {
         let (tentative, mut counted) = (&self.guess.0.context, 0);
-        let _call = context.meters.calls.start_named("read");
-        context.total.fetch_add(self.size, Relaxed);
+        let _call = context.reporter.meters.calls.start_named("read");
+        context.reporter.add_total(self.size);
         loop {
             let outcome = tokio::time::timeout(REPORT_EVERY, &mut self.reading).await;
-            let done = if outcome.is_ok() { self.size } else { tentative.done.load(Relaxed).min(self.size) };
-            context.done.fetch_add(done - std::mem::replace(&mut counted, done), Relaxed);
+            let done = if outcome.is_ok() { self.size } else { tentative.reporter.progress().done.min(self.size) };
+            context.reporter.add_done(done - std::mem::replace(&mut counted, done));
             if let Ok(outcome) = outcome {
-                return outcome.ok().inspect(|_| context.adopt(tentative));
+                return outcome.ok().inspect(|_| context.reporter.absorb(&tentative.reporter));
             }
         }
     }
 }
 
-async fn released(files: Vec<Weak<ModelFile>>) {
+async fn released(files: Vec<Weak<SourceFile>>) {
     let began = Instant::now();
     while files.iter().any(|file| file.strong_count() > 0) && began.elapsed() < LONGEST_STOP {
         tokio::time::sleep(Duration::from_millis(1)).await;

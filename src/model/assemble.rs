@@ -7,14 +7,15 @@ use std::sync::Arc;
 use super::checks::BAD_CHECKSUM;
 use super::read::Outcome;
 use super::{Model, Pick, Route};
-use crate::backends::Target;
-use crate::backends::host::Buffer;
-use crate::backends::memory::{Filling, Memory, Window};
-use crate::formats::{Extent, SMALL_GAP, View, unshuffle};
-use crate::ranges::{length, merge};
-use crate::runtime::{all, blocking};
+use crate::base::os;
+use crate::base::ranges::{length, merge};
+use crate::base::runtime::{all, blocking};
+use crate::format::{Extent, SMALL_GAP, View, unshuffle};
+use crate::memory::host::Buffer;
+use crate::memory::region::{Filling, Memory, Window};
+use crate::memory::target::Target;
 use crate::transfer::{self, Goal};
-use crate::{Backend, Result, os};
+use crate::{Backend, Result};
 
 /// The requests that are served from one storage.
 pub(super) struct Assembly {

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::block_range;
 use mega_remote::{Assumption, Checksum};
@@ -13,15 +12,16 @@ use super::pass::{Pass, has_checks};
 use super::publication::{Publication, check_idle};
 use super::resolve::Resolver;
 use super::source::Place;
-use super::{Need, Source, header_of, layout};
+use super::{Need, Source, header_of};
+use crate::base::error::some_of;
+use crate::base::ranges::{merge, touches};
+use crate::base::runtime::all;
 use crate::context::Context;
-use crate::error::some_of;
-use crate::formats::Header;
-use crate::manifest::{Chunker, Manifest, Sums, placed};
-use crate::ranges::{merge, touches};
-use crate::runtime::all;
+use crate::format::manifest::{FileChecksums, Manifest, placed};
+use crate::format::{Header, layout};
+use crate::ops::describe::Chunker;
 use crate::transfer::{
-    FileHasher, ModelFile, TRIES, files_at_once, may_be_foreign, published_checksum, scan, with_true_parts,
+    FileHasher, SourceFile, TRIES, files_at_once, may_be_foreign, published_checksum, scan, with_true_parts,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -89,7 +89,7 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
     // Each file is asked for by name, since a listing may be damaged on the way too.
     let folder = Folder::unlisted(&context, root.clone()).at_source();
     let files = folder.files(&names).await?;
-    context.total.fetch_add(files.iter().flatten().map(|file| file.size).sum(), Relaxed);
+    context.reporter.add_total(files.iter().flatten().map(|file| file.size).sum());
     let checks = names.iter().zip(files).map(|(name, file)| check(name, file, publication.manifest.as_deref()));
     let mut audit = Audit::default();
     for (name, found) in names.iter().zip(all(checks.collect(), files_at_once(&context)).await?) {
@@ -98,7 +98,7 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
                 audit.files.push(name.clone());
                 audit.damaged.extend(damage);
             }
-            None if layout::is_weight_file(name) => context.warn(name, format!("`{name}` has no checksums")),
+            None if layout::is_weight_file(name) => context.reporter.warn(name, format!("`{name}` has no checksums")),
             None => {}
         }
     }
@@ -117,7 +117,7 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
 /// `None` if nothing is on record for the file.
 async fn check(
     name: &str,
-    file: Result<Arc<ModelFile>>,
+    file: Result<Arc<SourceFile>>,
     manifest: Option<&Manifest>,
 ) -> Result<Option<Option<Damage>>> {
     let damage = |problem: String, tensors| Ok(Some(Some(Damage { file: name.into(), problem, tensors })));
@@ -152,7 +152,7 @@ async fn check(
     damage(problem, header.map(|header| header.tensors_in(&merge(ranges, 0))).unwrap_or_default())
 }
 
-async fn against_manifest(file: &Arc<ModelFile>, sums: &Sums) -> Result<Option<Finding>> {
+async fn against_manifest(file: &Arc<SourceFile>, sums: &FileChecksums) -> Result<Option<Finding>> {
     if file.size != sums.size {
         return Ok(Some((format!("has {} bytes, and should have {}", file.size, sums.size), vec![0..file.size; 1])));
     }
@@ -182,7 +182,7 @@ async fn against_manifest(file: &Arc<ModelFile>, sums: &Sums) -> Result<Option<F
 
 /// Against the file's own checksums, and its store's or the hub's. What fails only in some reads was damaged on the way.
 async fn against_itself(
-    file: &Arc<ModelFile>,
+    file: &Arc<SourceFile>,
     header: Option<Arc<Header>>,
     mut checksum: Option<Checksum>,
 ) -> Result<Option<Finding>> {

@@ -3,9 +3,9 @@
 use super::read::Outcome;
 use super::request::{Request, by_shard};
 use super::{Model, ReadOptions, Route};
-use crate::backends::destination::{ASKED_FOR, Destination};
-use crate::backends::host::Buffer;
-use crate::backends::memory::Memory;
+use crate::backend::destination::{ASKED_FOR, Destination};
+use crate::memory::host::Buffer;
+use crate::memory::region::Memory;
 use crate::transfer::{self, Plan};
 use crate::{Backend, Error, Result};
 
@@ -31,7 +31,8 @@ impl Model {
         let mut wanted = by_shard(requests, 0..requests.len());
         // Only a whole file can be mapped. It is not worth fetching for a few of its tensors.
         wanted.retain(|shard, places| demanded || self.wants_all(requests, places) || shards[*shard].file.is_on_disk());
-        let fall_back = |error: Error| context.warn("borrow", format!("copying instead of borrowing: {error}"));
+        let fall_back =
+            |error: Error| context.reporter.warn("borrow", format!("copying instead of borrowing: {error}"));
         match transfer::store(context, wanted.keys().map(|shard| Plan::whole(&shards[*shard].file)).collect(), false)
             .await
         {

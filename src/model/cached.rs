@@ -8,9 +8,9 @@ use mega_remote::Place as Remote;
 use super::Need;
 use super::record::Records;
 use super::source::{Address, Source};
+use crate::base::runtime::blocking;
 use crate::context::Context;
-use crate::runtime::blocking;
-use crate::transfer::ModelFile;
+use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 /// What a user calls cached models: a source, or a version.
@@ -63,7 +63,7 @@ pub(crate) async fn recall_files(
     context: &Arc<Context>,
     model: &Model,
     name: Option<&CacheName>,
-) -> Result<Vec<Arc<ModelFile>>> {
+) -> Result<Vec<Arc<SourceFile>>> {
     let name = match name.filter(|name| name.key == model.card.place) {
         Some(name) => name.clone(),
         None => CacheName::of(context, (&model.card.source).into()).await?,

@@ -16,10 +16,11 @@ use super::pass::{Pass, WINDOW, is_summed};
 use super::request::{Request, by_shard};
 use super::shard::Shard;
 use super::{Model, ReadOptions};
-use crate::formats::Header;
-use crate::runtime::{all, blocking, locked};
+use crate::base::os;
+use crate::base::runtime::{all, blocking, locked};
+use crate::format::Header;
 use crate::transfer::{self, Goal, Plan, Proof, Recheck};
-use crate::{Error, Result, os};
+use crate::{Error, Result};
 
 pub(super) const BAD_CHECKSUM: &str = "fails its checksum";
 
@@ -129,7 +130,7 @@ impl Shard {
             let recheck = if audit { Recheck::All } else { Recheck::Unsealed };
             fetched = match transfer::run(&file.context, vec![plan], Goal::Cache(recheck)).await {
                 Err(error) if is_remote && transfer::is_cache_failure(&error) => {
-                    file.context.warn_uncached(&error);
+                    file.context.reporter.warn_uncached(&error);
                     self.checks.cache_failure.get_or_init(|| error);
                     audit && self.check_past_cache().await?
                 }
@@ -159,7 +160,7 @@ impl Shard {
         for window in pass.windows() {
             let (bytes, report) = transfer::read_range(&self.file, window.clone()).await?;
             fetched |= report.fetched;
-            let hashing = self.file.context.meters.hashing.clone();
+            let hashing = self.file.context.reporter.meters.hashing.clone();
             let take = move || {
                 hashing.time(bytes.len(), || pass.take(window, &bytes));
                 pass

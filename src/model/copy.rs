@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::read::Outcome;
 use super::{Model, Route};
-use crate::backends::Target;
-use crate::backends::destination::{ASKED_FOR, Choice, Destination};
-use crate::backends::staged::{Engine, Order};
-use crate::runtime::{blocking, stoppable};
+use crate::backend::destination::{ASKED_FOR, Choice, Destination};
+use crate::backend::staged::{Engine, Order};
+use crate::base::runtime::{blocking, stoppable};
+use crate::memory::target::Target;
 use crate::transfer::{self, Goal, Plan};
 use crate::{Backend, Error, Result};
 
@@ -68,7 +68,7 @@ impl Model {
                     continue;
                 }
                 if file(shard).info().is_some() && !unsealed.contains(&shard) {
-                    context.from_cache.fetch_add(size, Relaxed);
+                    context.reporter.add_from_cache(size);
                 }
                 let gds_mode = if backend == Backend::Gds { Some(destination.gds()?.driver.mode()) } else { None };
                 let route = Route { gds_mode, ..Route::new(&file(shard).label, backend, reason) };
@@ -76,7 +76,7 @@ impl Model {
             }
         }
         if let Some(refusal) = destination.refusal_to_register() {
-            context.warn(
+            context.reporter.warn(
                 "register",
                 format!("copying from mapped pages that are not registered, which is slower: {refusal}"),
             );
@@ -85,7 +85,7 @@ impl Model {
         let plan = |(shard, _): &(usize, _)| self.0.shards[*shard].plan(targets(*shard), destination.uplink.clone());
         let report = transfer::run(context, by_nogds.iter().map(plan).collect(), Goal::Memory).await?;
         if let Some(gpu) = destination.gpu() {
-            let copies = context.meters.copies.clone();
+            let copies = context.reporter.meters.copies.clone();
             blocking(move || copies.attempt(0, || gpu.finish_copies())).await?;
         }
         outcome.fetched |= report.fetched;
@@ -121,15 +121,18 @@ impl Model {
 
     async fn drive(&self, engine: Arc<dyn Engine>, orders: Vec<Order>, size: u64) -> Vec<mega_drivers::Result<()>> {
         let context = self.0.context.clone();
-        context.total.fetch_add(size, Relaxed);
+        context.reporter.add_total(size);
         stoppable(move |stop| {
             let uncounted = std::sync::atomic::AtomicU64::new(size);
             let count = |bytes| {
                 uncounted.fetch_sub(bytes, Relaxed);
-                context.done.fetch_add(bytes, Relaxed);
+                context.reporter.add_done(bytes);
             };
-            let results = context.meters.disk_reads.time(size as usize, || engine.read(orders, stop, &count));
-            results.iter().filter(|result| result.is_err()).for_each(|_| context.meters.disk_reads.add_error());
+            let results = context.reporter.meters.disk_reads.time(size as usize, || engine.read(orders, stop, &count));
+            results
+                .iter()
+                .filter(|result| result.is_err())
+                .for_each(|_| context.reporter.meters.disk_reads.add_error());
             count(uncounted.load(Relaxed));
             results
         })
@@ -143,7 +146,9 @@ impl Model {
             return Err(error.and(&format!(" (reading `{file}` by {backend})")));
         }
         let advice = "`mega doctor` says more, and asking for nogds silences this";
-        context.warn(&backend.to_string(), format!("reading `{file}` by nogds, not {backend}: {error}; {advice}"));
+        context
+            .reporter
+            .warn(&backend.to_string(), format!("reading `{file}` by nogds, not {backend}: {error}; {advice}"));
         Ok(format!("{backend} is unusable: {error}"))
     }
 }

@@ -8,11 +8,11 @@ use mega_cache::{BLOCK_SIZE, Key};
 
 use super::record::version_key;
 use super::{Model, Need, PrefetchOptions, Source};
-use crate::backends::memory::Memory;
+use crate::base::ranges::length;
+use crate::base::runtime::blocking;
 use crate::context::Context;
-use crate::ranges::length;
-use crate::runtime::blocking;
-use crate::transfer::{ModelFile, reserve_whole};
+use crate::memory::region::Memory;
+use crate::transfer::{SourceFile, reserve_whole};
 use crate::{Dtype, Error, ErrorKind, HeldFolder, Result, Tensor, TensorInfo};
 
 /// Large enough to hide the cost of a message, and small enough for many to be in memory.
@@ -24,8 +24,8 @@ const PIECE: u64 = 4 * BLOCK_SIZE;
 pub struct Exchange {
     model: Model,
     need: Need,
-    files: Arc<[Arc<ModelFile>]>,
-    pieces: Arc<[(Arc<ModelFile>, Range<u64>)]>,
+    files: Arc<[Arc<SourceFile>]>,
+    pieces: Arc<[(Arc<SourceFile>, Range<u64>)]>,
     /// The number of each file's first piece.
     firsts: Arc<HashMap<Key, usize>>,
 }
@@ -76,14 +76,14 @@ impl Exchange {
     }
 
     /// The files that have pieces.
-    fn relayed(&self) -> Vec<Arc<ModelFile>> {
+    fn relayed(&self) -> Vec<Arc<SourceFile>> {
         self.files.iter().filter(|file| self.firsts.contains_key(&file.key)).cloned().collect()
     }
 
     /// For each piece, whether this node has it.
     pub async fn held(&self) -> Result<Vec<bool>> {
         let files = self.relayed();
-        let of_file = |file: &Arc<ModelFile>| {
+        let of_file = |file: &Arc<SourceFile>| {
             let blocks = file.blocks_at_hand();
             Vec::from_iter(blocks.chunks((PIECE / BLOCK_SIZE) as usize).map(|piece| !piece.contains(&false)))
         };
@@ -103,7 +103,7 @@ impl Exchange {
         Ok(BTreeSet::from_iter(pieces).into_iter().map(|piece| first + piece as usize).collect())
     }
 
-    fn piece(&self, number: usize) -> Result<(Arc<ModelFile>, Range<u64>)> {
+    fn piece(&self, number: usize) -> Result<(Arc<SourceFile>, Range<u64>)> {
         let absent = || Error::argument(format!("there is no piece {number}"), "use the same release on every node");
         self.pieces.get(number).cloned().ok_or_else(absent)
     }

@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::destination::{self, Destination, Sources, Update};
 use super::files::Files;
 use super::ledger::{Copied, Ledger};
-use super::{Need, PrefetchOptions, layout};
+use super::{Need, PrefetchOptions};
+use crate::base::runtime::blocking;
 use crate::context::Context;
-use crate::runtime::blocking;
-use crate::transfer::{self, ModelFile, Plan};
+use crate::format::layout;
+use crate::transfer::{self, Plan, SourceFile};
 use crate::{Phase, Result};
 
 /// Files by their paths below the model's folder.
-type ByName = BTreeMap<String, Arc<ModelFile>>;
+type ByName = BTreeMap<String, Arc<SourceFile>>;
 
 /// A copy of one version of a model, for `prefetch --to`.
 pub(super) struct Export<'a> {
@@ -24,7 +24,7 @@ pub(super) struct Export<'a> {
     variant: Option<&'a str>,
     folder: PathBuf,
     /// All that the copy should hold. The indexes come last.
-    files: Vec<Arc<ModelFile>>,
+    files: Vec<Arc<SourceFile>>,
     force: bool,
     verify: bool,
 }
@@ -56,7 +56,7 @@ impl<'a> Export<'a> {
     }
 
     /// Copies the files that are among `whole`, and returns the folder.
-    pub async fn finish(self, whole: &[Arc<ModelFile>]) -> Result<PathBuf> {
+    pub async fn finish(self, whole: &[Arc<SourceFile>]) -> Result<PathBuf> {
         if self.is_in_place() {
             return Ok(self.folder);
         }
@@ -77,13 +77,13 @@ impl<'a> Export<'a> {
         let files = whole.clone();
         let plan = move || update.plan(|name| destination::whole_file_differs(&files[name], &update.folder.join(name)));
         let changes = blocking(plan).await?;
-        let _phases = self.context.phased_work();
-        self.context.begin_phase(Phase::Sending);
-        self.context.total.fetch_add(changes.write.iter().map(|name| whole[name].size).sum(), Relaxed);
+        let _phases = self.context.reporter.phased_work();
+        self.context.reporter.begin_phase(Phase::Sending);
+        self.context.reporter.add_total(changes.write.iter().map(|name| whole[name].size).sum());
         for name in &changes.write {
             let (destination, file) = (destination.clone(), whole[name].clone());
             blocking(move || destination.copy(&file)).await?;
-            self.context.done.fetch_add(whole[name].size, Relaxed);
+            self.context.reporter.add_done(whole[name].size);
         }
         blocking(move || destination.commit(&changes, |name, stamp| Copied::of(&whole[name], stamp))).await?;
         Ok(self.folder)
@@ -91,7 +91,7 @@ impl<'a> Export<'a> {
 
     /// Whether the folder is the source's own.
     fn is_in_place(&self) -> bool {
-        let is_there = |file: &Arc<ModelFile>| {
+        let is_there = |file: &Arc<SourceFile>| {
             let path = self.folder.join(&file.name);
             file.is_at(&path) || Path::new(&file.label) == path
         };
@@ -99,7 +99,7 @@ impl<'a> Export<'a> {
     }
 
     /// Fails if copying `files`, which need not have been fetched, is known to be refused.
-    async fn check(&self, files: &[Arc<ModelFile>]) -> Result<()> {
+    async fn check(&self, files: &[Arc<SourceFile>]) -> Result<()> {
         let update = self.update(files, &BTreeSet::new());
         let files = by_name(files);
         let plan = move || {
@@ -111,9 +111,9 @@ impl<'a> Export<'a> {
     }
 
     /// What it takes for the folder to hold `files`, if its copies of the files `damaged` are not to be kept.
-    fn update(&self, files: &[Arc<ModelFile>], damaged: &BTreeSet<String>) -> Update {
+    fn update(&self, files: &[Arc<SourceFile>], damaged: &BTreeSet<String>) -> Update {
         let ledger = Ledger::read(&self.folder);
-        let is_outdated = |file: &&Arc<ModelFile>| damaged.contains(&file.name) || !self.has_copy(&ledger, file);
+        let is_outdated = |file: &&Arc<SourceFile>| damaged.contains(&file.name) || !self.has_copy(&ledger, file);
         let incoming = files.iter().filter(is_outdated).map(|file| file.name.clone()).collect();
 
         // A folder's model takes the place of all that mega wrote. A named file's only adds to it.
@@ -146,32 +146,32 @@ impl<'a> Export<'a> {
     }
 
     /// Whether the folder has mega's own copy of this version of `file`, going by its size and time.
-    fn has_copy(&self, ledger: &Ledger, file: &ModelFile) -> bool {
+    fn has_copy(&self, ledger: &Ledger, file: &SourceFile) -> bool {
         let row = ledger.files.get(&file.name);
         row.is_some_and(|row| row.key == file.key.to_string() && row.is_untouched(&self.folder, &file.name))
     }
 
     /// The names of mega's copies of `files` that have other bytes, though they have kept their size and time.
-    async fn damaged_copies(&self, files: &[Arc<ModelFile>]) -> Result<BTreeSet<String>> {
+    async fn damaged_copies(&self, files: &[Arc<SourceFile>]) -> Result<BTreeSet<String>> {
         let ledger = Ledger::read(&self.folder);
         let mut damaged = BTreeSet::new();
         for file in files.iter().filter(|file| self.verify && self.has_copy(&ledger, file)) {
             let path = self.folder.join(&file.name);
             if !transfer::is_intact_copy(file, &path).await? {
                 let path = path.display().to_string();
-                self.context.warn(&path, format!("`{path}` is damaged, and is copied again"));
+                self.context.reporter.warn(&path, format!("`{path}` is damaged, and is copied again"));
                 damaged.insert(file.name.clone());
             }
         }
         Ok(damaged)
     }
 
-    async fn check_crcs(&self, files: Vec<&Arc<ModelFile>>) -> Result<()> {
+    async fn check_crcs(&self, files: Vec<&Arc<SourceFile>>) -> Result<()> {
         let plans = files.into_iter().map(|file| Plan::whole(file).quietly()).collect();
         transfer::store(self.context, plans, true).await.map(drop)
     }
 }
 
-fn by_name(files: &[Arc<ModelFile>]) -> ByName {
+fn by_name(files: &[Arc<SourceFile>]) -> ByName {
     files.iter().map(|file| (file.name.clone(), file.clone())).collect()
 }

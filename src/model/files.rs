@@ -8,14 +8,14 @@ use mega_cache::Key;
 use mega_remote::Version;
 
 use super::folder::Folder;
-use super::layout::{self, Choice};
 use super::publication::{Publication, check_idle};
 use super::source::Place;
 use super::{FileChoice, Need};
+use crate::base::runtime::{Task, all};
 use crate::context::Context;
-use crate::manifest::JOURNAL;
-use crate::runtime::{Task, all};
-use crate::transfer::ModelFile;
+use crate::format::layout::{self, Choice};
+use crate::format::manifest::JOURNAL;
+use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Files {
@@ -26,11 +26,11 @@ pub(super) struct Files {
     pub is_pipeline: bool,
     pub publication: Publication,
     /// At most one, or in a pipeline one for each component.
-    pub indexes: Vec<Arc<ModelFile>>,
+    pub indexes: Vec<Arc<SourceFile>>,
     /// Sorted by name.
-    pub shards: Vec<Arc<ModelFile>>,
+    pub shards: Vec<Arc<SourceFile>>,
     /// All other files that are handed over. `None` if they were not looked for.
-    pub companions: Option<Vec<Arc<ModelFile>>>,
+    pub companions: Option<Vec<Arc<SourceFile>>>,
     /// Whether there are no shards, and the companions are the model.
     pub is_plain: bool,
     /// The [name](FileChoice::name) of the choice that the companions were taken by.
@@ -59,7 +59,7 @@ pub(super) struct Look {
 
 impl Files {
     /// The indexes come last.
-    pub fn needed(&self, need: Need) -> Vec<Arc<ModelFile>> {
+    pub fn needed(&self, need: Need) -> Vec<Arc<SourceFile>> {
         let companions = self.companions.iter().flatten().filter(|file| match need {
             Need::Weights => false,
             Need::Companions => layout::is_for_config_calls(&file.name, file.size),
@@ -84,7 +84,7 @@ impl Files {
     }
 
     /// The files that must be of one upload: the shards, and for a folder whatever else may hold weights.
-    pub fn parts(&self, need: Need) -> Vec<Arc<ModelFile>> {
+    pub fn parts(&self, need: Need) -> Vec<Arc<SourceFile>> {
         let may_hold_weights = if self.is_plain { layout::is_payload } else { layout::holds_weights };
         let others =
             self.companions.iter().flatten().filter(|file| need != Need::Weights && may_hold_weights(&file.name));
@@ -108,7 +108,7 @@ impl Files {
 
     /// Whether hashes show them to be of one version, so that there is no need to look again.
     pub fn are_bound_together(&self, need: Need) -> bool {
-        let is_listed = |file: &Arc<ModelFile>| file.info().is_some() && file.sums().is_some();
+        let is_listed = |file: &Arc<SourceFile>| file.info().is_some() && file.sums().is_some();
         self.commit().is_some() || self.publication.manifest.is_some() && self.needed(need).iter().all(is_listed)
     }
 
@@ -150,7 +150,7 @@ impl Files {
     }
 
     /// Each of `files`, under the prefix of the nearest folder above it that was looked into.
-    fn by_look(&self, files: Vec<Arc<ModelFile>>) -> BTreeMap<&str, Vec<Arc<ModelFile>>> {
+    fn by_look(&self, files: Vec<Arc<SourceFile>>) -> BTreeMap<&str, Vec<Arc<SourceFile>>> {
         let prefixes: HashSet<_> = self.looks.iter().map(|look| &*look.prefix).collect();
         let mut by_look = BTreeMap::<_, Vec<_>>::new();
         for file in files {
@@ -172,7 +172,7 @@ impl Look {
     async fn repeat(
         &self,
         folder: Folder,
-        files: Vec<Arc<ModelFile>>,
+        files: Vec<Arc<SourceFile>>,
         unfinished: &[Key],
         counts_weights: bool,
     ) -> Result<Result<()>> {
@@ -204,7 +204,7 @@ impl Look {
     }
 }
 
-pub(super) fn is_same_version(then: &ModelFile, now: &ModelFile) -> bool {
+pub(super) fn is_same_version(then: &SourceFile, now: &SourceFile) -> bool {
     match (then.info().map(|info| &info.version), now.info().map(|info| &info.version)) {
         (Some(Version::Unpinned { clue: a, .. }), Some(Version::Unpinned { clue: b, .. })) => {
             a == b && then.size == now.size

@@ -7,14 +7,16 @@ use std::{fmt, fs, io};
 
 use mega_remote::{Listing, ObjectInfo};
 
+use super::links;
 use super::publication::Publication;
 use super::source::{Place, Selection};
-use super::{layout, links};
+use crate::base::os;
+use crate::base::runtime::{all, blocking};
 use crate::context::Context;
-use crate::manifest::{MANIFEST, Manifest};
-use crate::runtime::{all, blocking};
-use crate::transfer::ModelFile;
-use crate::{Error, ErrorKind, Result, os};
+use crate::format::layout;
+use crate::format::manifest::{MANIFEST, Manifest};
+use crate::transfer::SourceFile;
+use crate::{Error, ErrorKind, Result};
 
 /// Names in a folder. Remote files come with their versions, and the names of subfolders end in a slash.
 type Entries = BTreeMap<String, Option<ObjectInfo>>;
@@ -181,12 +183,12 @@ impl Folder {
     }
 
     /// The current version of the file `name`.
-    pub async fn file(&self, name: &str) -> Result<Arc<ModelFile>> {
+    pub async fn file(&self, name: &str) -> Result<Arc<SourceFile>> {
         let (path, manifest) = ([&self.prefix, name].concat(), self.publication.manifest.clone());
         match &self.root {
             Place::Local(root) => {
                 let (context, root) = (self.context.clone(), root.clone());
-                blocking(move || ModelFile::local(&context, &root, &path, manifest.as_deref())).await
+                blocking(move || SourceFile::local(&context, &root, &path, manifest.as_deref())).await
             }
             Place::Remote(root) => {
                 let listed = self
@@ -209,15 +211,15 @@ impl Folder {
                     None => root.stat(&path).await?,
                 };
                 match self.is_at_source {
-                    true => ModelFile::at_source(&self.context, root, info),
-                    false => ModelFile::remote(&self.context, root, info, manifest.as_deref()),
+                    true => SourceFile::at_source(&self.context, root, info),
+                    false => SourceFile::remote(&self.context, root, info, manifest.as_deref()),
                 }
             }
         }
     }
 
     /// Asks for all of `names` side by side.
-    pub async fn files<S: AsRef<str>>(&self, names: &[S]) -> Result<Vec<Result<Arc<ModelFile>>>> {
+    pub async fn files<S: AsRef<str>>(&self, names: &[S]) -> Result<Vec<Result<Arc<SourceFile>>>> {
         // A file in the cache takes three descriptors, and there are connections too.
         os::allow_open_files(3 * names.len() + 300);
         let ask = |name| async move {

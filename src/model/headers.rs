@@ -11,11 +11,11 @@ use super::shard::Shard;
 use super::signature::Roots;
 use super::source::Selection;
 use super::{Need, Pick};
+use crate::base::runtime::all;
 use crate::context::Context;
-use crate::formats::Header;
-use crate::runtime::all;
+use crate::format::Header;
 use crate::transfer::{
-    HEADERS_AT_ONCE, ModelFile, crowd, fetch_crowd, forget_header, may_be_foreign, read_header, reread_document,
+    HEADERS_AT_ONCE, SourceFile, crowd, fetch_crowd, forget_header, may_be_foreign, read_header, reread_document,
     reread_header,
 };
 use crate::{Error, ErrorKind, Result};
@@ -46,7 +46,7 @@ pub(super) async fn read_shards(
     let is_raw = selection.is_raw;
     // Signatures are in headers.
     let is_lenient = selection.is_for_files && roots.is_none();
-    let header = async |file: Arc<ModelFile>| {
+    let header = async |file: Arc<SourceFile>| {
         if is_raw {
             return Ok(Some(Arc::new(Header::raw(file.size))));
         }
@@ -65,12 +65,12 @@ pub(super) async fn read_shards(
     for ((files, file), header) in files.into_iter().zip(headers) {
         let Some(header) = header else { continue };
         if let Some(what) = header.warning.as_ref().filter(|_| !selection.is_for_files) {
-            context.warn(&file.label, format!("`{}` {what}", file.label));
+            context.reporter.warn(&file.label, format!("`{}` {what}", file.label));
         }
         if files.publication.manifest.is_some() && file.sums().is_none() && !is_raw {
             let message =
                 format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
-            context.warn(&format!("unlisted in {}", files.folder), message);
+            context.reporter.warn(&format!("unlisted in {}", files.folder), message);
         }
         let shard = shards.push_mut(Shard::new(file.clone(), header, files.component(&file.name)));
         roots.iter().try_for_each(|roots| roots.demand(shard))?;
@@ -156,7 +156,7 @@ async fn check_names(
         if file.fetches.load(Relaxed) > 0 {
             reread_document(file).await?;
         }
-        context.warn(&file.label, message);
+        context.reporter.warn(&file.label, message);
     }
     Ok(by_name)
 }

@@ -10,8 +10,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::os;
-use crate::transfer::ModelFile;
+use crate::base::os;
+use crate::transfer::SourceFile;
 
 pub(super) const LEDGER: &str = ".mega-files.json";
 const VERSION: u32 = 1;
@@ -72,7 +72,7 @@ pub(super) fn read_ledger(folder: &Path) -> Copies {
 
 impl Copied {
     /// The row for a copy of `file` that has this `stamp`.
-    pub fn of(file: &ModelFile, stamp: String) -> Self {
+    pub fn of(file: &SourceFile, stamp: String) -> Self {
         let entry = (*file.entry_key() != file.key).then(|| file.entry_key().to_string());
         Self { key: file.key.to_string(), entry, stamp }
     }

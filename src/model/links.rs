@@ -5,7 +5,7 @@ use std::path::Path;
 use mega_cache::Cache;
 
 use crate::Error;
-use crate::model::layout;
+use crate::format::layout;
 
 /// Whether `target`, a path with no links in it, lies in mega's cache or in the cache of the hub's client.
 pub(crate) fn is_in_a_cache(target: &Path) -> bool {

@@ -10,7 +10,7 @@ use mega_drivers::mapping::{self, Meter, Registered};
 use memmap2::Mmap;
 
 use super::Model;
-use crate::runtime::blocking;
+use crate::base::runtime::blocking;
 use crate::transfer::{self, Plan};
 use crate::{Device, Error, ErrorKind, Registrations, Result};
 

@@ -16,7 +16,6 @@ mod export;
 mod files;
 mod folder;
 mod headers;
-pub(crate) mod layout;
 mod ledger;
 pub(crate) mod links;
 mod mapped;
@@ -71,10 +70,10 @@ pub use self::signature::{Distrust, Signature};
 pub(crate) use self::source::Place;
 pub use self::source::Source;
 pub use self::stream::TensorStream;
+use crate::base::runtime::{Task, all, locked};
 use crate::context::Context;
-use crate::formats::Stored;
-use crate::runtime::{Task, all, locked};
-use crate::transfer::ModelFile;
+use crate::format::TensorLayout;
+use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 /// Which of a model's files matter.
@@ -124,7 +123,7 @@ impl Model {
             return Err(Error::argument("the list of sources is empty", "give a path or a URL"));
         }
         let roots = context.options.trusted_roots.as_deref().map(Roots::parse).transpose()?;
-        crate::os::allow_open_files(4 * addresses.len());
+        crate::base::os::allow_open_files(4 * addresses.len());
         selection.is_in_list = addresses.len() > 1;
         let mut pins = settle::open_settled(&context, &addresses, &selection, need).await?;
         let files: Vec<_> = pins.iter().flat_map(|pin| pin.files.needed(need)).collect();
@@ -141,8 +140,9 @@ impl Model {
         let company = Company::of(&context, &mut pins)?;
         if pins.iter().any(|pin| pin.recalled) {
             locked(&context.reads).note_stale();
+            context.reporter.note_stale_version();
         }
-        context.settle().await;
+        context.charge_small_files().await;
         let (has_read, has_fetched) = Default::default();
         Ok(Self(Arc::new(Inner { context, pins, company, shards, by_name, has_read, has_fetched })))
     }
@@ -193,7 +193,7 @@ impl Model {
         self.shard(pick).info(pick.tensor)
     }
 
-    fn stored(&self, pick: Pick) -> &Stored {
+    fn stored(&self, pick: Pick) -> &TensorLayout {
         &self.shard(pick).header.tensors[pick.tensor]
     }
 
@@ -219,7 +219,7 @@ impl Model {
     }
 
     /// The first source's files and those of `others` that its folder has, to be read with no part for the cache.
-    pub(crate) async fn files_at_source(&self, mut others: BTreeSet<String>) -> Result<Vec<Arc<ModelFile>>> {
+    pub(crate) async fn files_at_source(&self, mut others: BTreeSet<String>) -> Result<Vec<Arc<SourceFile>>> {
         others.extend(self.0.pins[0].files.needed(Need::Everything).iter().map(|file| file.name.clone()));
         let folder = Folder::unlisted(&self.0.context, self.folder().clone()).list().await?.at_source();
         let files = folder.files(&Vec::from_iter(others)).await?.into_iter();
@@ -244,11 +244,11 @@ impl Model {
     async fn confirm(&self, fetched: bool) -> Result<()> {
         self.confirm_version(fetched).await?;
         let Inner { context, pins, has_read, has_fetched, .. } = &*self.0;
-        if pins.iter().any(|pin| matches!(pin.files.folder, Place::Remote(_))) {
+        if context.may_repair && pins.iter().any(|pin| matches!(pin.files.folder, Place::Remote(_))) {
             let is_hit = !has_read.swap(true, Relaxed) && !fetched;
             let is_miss = fetched && !has_fetched.swap(true, Relaxed);
-            context.report(Counts { hits: is_hit.into(), misses: is_miss.into(), ..Counts::default() });
-            context.settle().await;
+            context.update_cache_counters(Counts { hits: is_hit.into(), misses: is_miss.into(), ..Counts::default() });
+            context.charge_small_files().await;
         }
         Ok(())
     }

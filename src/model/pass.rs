@@ -8,11 +8,11 @@ use mega_cache::BLOCK_SIZE;
 
 use super::assemble::decode;
 use crate::Result;
-use crate::backends::host::Buffer;
-use crate::formats::{Checker, Extent, Header};
-use crate::ranges::{merge, overlap};
-use crate::runtime::blocking;
-use crate::transfer::{self, ModelFile};
+use crate::base::ranges::{merge, overlap};
+use crate::base::runtime::blocking;
+use crate::format::{Checker, Extent, Header};
+use crate::memory::host::Buffer;
+use crate::transfer::{self, SourceFile};
 
 /// What a pass holds of a file at a time.
 pub(super) const WINDOW: u64 = 4 * BLOCK_SIZE;
@@ -75,7 +75,7 @@ impl Pass {
 
     /// Reads and checks the extents whose checksums are of their decoded bytes. Returns all that has failed, and whether
     /// this fetched.
-    pub async fn finish(mut self, file: &Arc<ModelFile>) -> Result<(Vec<Subject>, bool)> {
+    pub async fn finish(mut self, file: &Arc<SourceFile>) -> Result<(Vec<Subject>, bool)> {
         // An empty payload has a hash too.
         self.take(file.size..file.size, &[]);
         let (extents, mut fetched) = (&self.header.extents, false);

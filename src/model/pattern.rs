@@ -26,7 +26,7 @@ impl Pattern {
 
     /// The error for `patterns` that have chosen nothing, which is more likely a slip than a wish.
     pub(crate) fn unmatched(patterns: &[Self]) -> Error {
-        let patterns = crate::error::some_of(patterns.iter().map(Self::as_str));
+        let patterns = crate::base::error::some_of(patterns.iter().map(Self::as_str));
         let hint = "a pattern must match the whole name, as `*.mlp.*` does; `mega inspect` lists the names";
         Error::new(crate::ErrorKind::NotFound, format!("no tensor matches {patterns}"), hint)
     }

@@ -17,10 +17,10 @@ use super::recall::{Found, guess, recall, resolve_or_recall};
 use super::record::{Recalled, Records};
 use super::resolve::Resolver;
 use super::source::{Address, Place, Selection};
+use crate::base::runtime::{all, blocking};
 use crate::context::Context;
-use crate::formats::{Index, parse_index};
-use crate::runtime::{all, blocking};
-use crate::transfer::{ModelFile, read_document};
+use crate::format::{Index, parse_index};
+use crate::transfer::{SourceFile, read_document};
 use crate::{Error, ErrorKind, Result};
 
 /// Many small reads share one second look in this time.
@@ -67,7 +67,7 @@ impl Pinned {
         let records = records.filter(|_| !selection.ignores_manifest);
         let resolver = Resolver { context: &context, selection: &selection, need };
         let found = match &records {
-            _ if context.is_tentative => Found::InCache(guess(&place, records.as_ref()).await?),
+            _ if !context.may_repair => Found::InCache(guess(&place, records.as_ref()).await?),
             None => Found::InStore(resolver.resolve(&place).await?),
             Some(records) if context.options.offline => Found::InCache(recall(&context, &place, records, need)?),
             Some(records) => resolve_or_recall(&resolver, records).await?,
@@ -84,12 +84,12 @@ impl Pinned {
             .map(Some)
     }
 
-    pub fn parts(&self) -> Vec<Arc<ModelFile>> {
+    pub fn parts(&self) -> Vec<Arc<SourceFile>> {
         self.files.parts(self.need)
     }
 
     /// The [parts](Files::parts) of the last version of the same source that was confirmed.
-    pub fn last_confirmed_parts(&self) -> Vec<Arc<ModelFile>> {
+    pub fn last_confirmed_parts(&self) -> Vec<Arc<SourceFile>> {
         // Another choice of files has other parts, though nothing has been uploaded.
         let is_alike = |version: &Recalled| {
             !(version.files.is_plain || self.files.is_plain) || version.files.choice == self.files.choice
@@ -112,12 +112,12 @@ impl Pinned {
             }
             Found::InCache(Recalled { files, confirmed, .. }) => {
                 // The real open reads them, and holds the shards to them.
-                let unread = files.indexes.iter().filter(|_| !context.is_tentative);
+                let unread = files.indexes.iter().filter(|_| context.may_repair);
                 let indexes = all(unread.map(|file| read_document(file, parse_index)).collect(), 16).await?;
                 (true, confirmed, (files, indexes))
             }
         };
-        let records = records.filter(|_| !context.is_tentative);
+        let records = records.filter(|_| context.may_repair);
         let id = records.as_ref().map(|records| records.id(&files));
         let records = records.zip(id);
         let hold = match &records {
@@ -150,7 +150,7 @@ impl Pinned {
         self.records.as_ref().map(|(_, id)| id)
     }
 
-    pub fn indexes(&self) -> impl Iterator<Item = (&Arc<ModelFile>, &Index)> {
+    pub fn indexes(&self) -> impl Iterator<Item = (&Arc<SourceFile>, &Index)> {
         self.files.indexes.iter().zip(&self.indexes)
     }
 
@@ -171,7 +171,7 @@ impl Pinned {
         let carded = self.put_card(stored.unwrap_or_else(|| records.card(&self.files, confirmed)), durable).await;
         match carded.and_then(|()| if self.recalled { Ok(()) } else { records.put(&self.files, confirmed, durable) }) {
             Err(error) if !durable => {
-                self.context.warn_uncached(&error);
+                self.context.reporter.warn_uncached(&error);
                 Ok(())
             }
             other => other,
@@ -200,7 +200,9 @@ impl Pinned {
     pub async fn pin_in_cache(&self) -> Result<()> {
         let Some(id) = self.id().cloned() else {
             let folder = self.files.folder.to_string();
-            self.context.warn(&folder, format!("`{folder}` is read in place, so it is not pinned; see --cache-local"));
+            self.context
+                .reporter
+                .warn(&folder, format!("`{folder}` is read in place, so it is not pinned; see --cache-local"));
             return Ok(());
         };
         let cache = self.context.cache.clone();

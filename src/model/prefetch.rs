@@ -12,12 +12,12 @@ use super::files::Files;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::Place;
-use super::{FileChoice, Model, Need, Pattern, Source, claims_to_be_weights, header_of, layout, settle};
+use super::{FileChoice, Model, Need, Pattern, Source, claims_to_be_weights, header_of, settle};
+use crate::base::runtime::{all, blocking};
 use crate::context::Context;
-use crate::formats::refuse_pointer;
-use crate::manifest::MANIFEST;
-use crate::runtime::{all, blocking};
-use crate::transfer::{self, Goal, ModelFile, Plan, Recheck, Trail};
+use crate::format::manifest::MANIFEST;
+use crate::format::{layout, refuse_pointer};
+use crate::transfer::{self, Goal, Plan, Recheck, SourceFile, Trail};
 use crate::{DirectIo, Error, ErrorKind, Result};
 
 /// How to prefetch. Start from the default, and set fields.
@@ -131,10 +131,10 @@ impl Model {
         let version = version_key(&files);
         let verify = options.verify && options.verified.as_ref() != Some(&version);
         let shard_names: HashSet<_> = self.0.shards.iter().map(|shard| &shard.file.name).collect();
-        let is_shard = |file: &Arc<ModelFile>| shard_names.contains(&file.name);
+        let is_shard = |file: &Arc<SourceFile>| shard_names.contains(&file.name);
         let mut left_out = pin.files.left_out.clone();
         if context.options.trusted_roots.is_some() {
-            let is_unsigned = |file: &mut Arc<ModelFile>| layout::holds_weights(&file.name) && !is_shard(file);
+            let is_unsigned = |file: &mut Arc<SourceFile>| layout::holds_weights(&file.name) && !is_shard(file);
             left_out.extend(files.extract_if(.., is_unsigned).map(|file| file.name.clone()));
         }
         let spares_memory = options.is_for_later && options.to.is_none() && context.options.direct_io != DirectIo::Off;
@@ -146,27 +146,27 @@ impl Model {
                 self.plan_included(&options.include)?.into_iter().map(|plan| plan.leaving(trail.as_ref())).collect();
             let recheck = if verify { Recheck::Unseen } else { Recheck::Unsealed };
             fetched = transfer::run(context, plans, Goal::Cache(recheck)).await?.fetched;
-            let is_unwanted = |file: &mut Arc<ModelFile>| {
+            let is_unwanted = |file: &mut Arc<SourceFile>| {
                 let is_extra = layout::holds_weights(&file.name) && !file.name.contains('/');
                 (is_shard(file) || is_extra) && !file.is_on_disk()
             };
             let partial: Vec<_> = files.extract_if(.., is_unwanted).map(|file| file.name.clone()).collect();
             if !partial.is_empty() {
-                let names = crate::error::some_of(&partial);
+                let names = crate::base::error::some_of(&partial);
                 let message =
                     format!("the chosen tensors are cached, but the folder lacks {names}, of which the rest is not");
-                context.warn(&format!("included {}", pin.files.folder), message);
+                context.reporter.warn(&format!("included {}", pin.files.folder), message);
             }
             left_out.extend(partial);
         }
-        let is_counted = |file: &Arc<ModelFile>| !options.include.is_empty() && is_shard(file);
+        let is_counted = |file: &Arc<SourceFile>| !options.include.is_empty() && is_shard(file);
         let plan = |file| if is_counted(file) { Plan::whole(file).quietly() } else { Plan::whole(file) };
         let plans = files.iter().map(|file| plan(file).leaving(trail.as_ref())).collect();
         fetched |= transfer::store(context, plans, verify).await?.fetched;
         // A local file would be read for nothing, since there is nowhere to note that it has passed.
         let is_signed = context.options.trusted_roots.is_some();
         let is_audited = matches!(pin.files.folder, Place::Local(_)) && (verify || options.to.is_some());
-        let is_due = |file: &ModelFile| is_signed || file.is_on_disk() && (file.info().is_some() || is_audited);
+        let is_due = |file: &SourceFile| is_signed || file.is_on_disk() && (file.info().is_some() || is_audited);
         let due = (0..self.0.shards.len()).filter(|shard| is_due(&self.0.shards[*shard].file));
         fetched |= self.prove(due.collect(), is_audited).await?;
         if is_audited {
@@ -177,7 +177,7 @@ impl Model {
             all(files.iter().filter(|file| !is_shard(file)).map(check_whole).collect(), 16).await?;
         }
         self.confirm(fetched).await?;
-        context.meters.calls.add_bytes(files.iter().map(|file| file.size).sum());
+        context.reporter.meters.calls.add_bytes(files.iter().map(|file| file.size).sum());
         let (cache, entries) = (context.cache.clone(), Vec::from_iter(files.iter().filter_map(|file| file.entry())));
         blocking(move || cache.sync_sealed(&entries)).await?;
 
@@ -190,8 +190,8 @@ impl Model {
         if options.pin && (!pin.recalled || context.options.offline) {
             pin.pin_in_cache().await?;
         }
-        context.settle().await;
-        let names = |files: &[Arc<ModelFile>]| files.iter().map(|file| file.name.clone()).collect();
+        context.charge_small_files().await;
+        let names = |files: &[Arc<SourceFile>]| files.iter().map(|file| file.name.clone()).collect();
         let (shards, indexes, hold) = (names(&pin.files.shards), names(&pin.files.indexes), pin.hold.clone());
         left_out.retain(|_| !is_in_place);
         left_out.sort();
@@ -217,12 +217,12 @@ impl Model {
 }
 
 /// Fails if `file`, which is on disk and is not among the shards, is named like weights and provably lacks them.
-pub(super) async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
+pub(super) async fn check_whole(file: &Arc<SourceFile>) -> Result<()> {
     const POINTER_SIZES: std::ops::Range<u64> = 100..300;
     if POINTER_SIZES.contains(&file.size) && file.check_not_rejected().is_ok() {
         match refuse_pointer(&transfer::read_range(file, 0..file.size).await?.0, &file.label) {
             Err(error) if layout::holds_weights(&file.name) => return Err(error),
-            Err(error) => file.context.warn(&file.label, error.to_string()),
+            Err(error) => file.context.reporter.warn(&file.label, error.to_string()),
             Ok(()) => {}
         }
     }
@@ -239,7 +239,7 @@ pub(super) async fn check_whole(file: &Arc<ModelFile>) -> Result<()> {
 async fn check_local_companions(context: &Arc<Context>, files: &Files) -> Result<()> {
     let Place::Local(folder) = &files.folder else { return Ok(()) };
     let modified = |name: &str| folder.join(name).metadata().and_then(|meta| meta.modified()).ok();
-    let is_covered = |file: &&Arc<ModelFile>| file.sums().is_some() && modified(&file.name) <= modified(MANIFEST);
+    let is_covered = |file: &&Arc<SourceFile>| file.sums().is_some() && modified(&file.name) <= modified(MANIFEST);
     let plans = files.companions.iter().flatten().filter(is_covered).map(|file| Plan::whole(file).quietly());
     transfer::run(context, plans.collect(), Goal::Cache(Recheck::All)).await.map(drop)
 }
@@ -256,13 +256,13 @@ pub(crate) async fn companions(context: Arc<Context>, source: Source) -> Result<
     let fetched = transfer::store(&context, files.iter().map(Plan::whole).collect(), true).await?.fetched;
     pin.confirm(fetched).await?;
     let folder = link(&context, &pin, files).await;
-    context.settle().await;
+    context.charge_small_files().await;
     folder
 }
 
 /// An unpinned file is a new entry on each run. Going by its content keeps the folder, whose links then move on.
-fn folder_key(files: &[Arc<ModelFile>]) -> Key {
-    let part = |file: &Arc<ModelFile>| match file.entry().filter(|_| file.is_unpinned()) {
+fn folder_key(files: &[Arc<SourceFile>]) -> Key {
+    let part = |file: &Arc<SourceFile>| match file.entry().filter(|_| file.is_unpinned()) {
         Some(entry) => format!(
             "{} {}",
             file.label,
@@ -273,7 +273,7 @@ fn folder_key(files: &[Arc<ModelFile>]) -> Key {
     Key::of(files.iter().map(part))
 }
 
-async fn link(context: &Context, pin: &Pinned, files: Vec<Arc<ModelFile>>) -> Result<PathBuf> {
+async fn link(context: &Context, pin: &Pinned, files: Vec<Arc<SourceFile>>) -> Result<PathBuf> {
     let (cache, key) = (context.cache.clone(), folder_key(&files));
     pin.attach(Belonging::folder(&key)).await;
     let link = move || {

@@ -9,17 +9,17 @@ use tokio::sync::OnceCell;
 use super::files::is_same_version;
 use super::folder::{Folder, may_be_absence};
 use super::source::Place;
+use crate::base::runtime::{blocking, locked};
 use crate::context::Context;
-use crate::manifest::{self, JOURNAL, Journal, MANIFEST, Manifest};
-use crate::runtime::{blocking, locked};
-use crate::transfer::{ModelFile, TRIES, read_range};
+use crate::format::manifest::{self, JOURNAL, Journal, MANIFEST, Manifest};
+use crate::transfer::{SourceFile, TRIES, read_range};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Default)]
 pub(super) struct Publication {
     pub manifest: Option<Arc<Manifest>>,
     /// The manifest's file, whether or not it could be used.
-    file: Option<Arc<ModelFile>>,
+    file: Option<Arc<SourceFile>>,
     /// False if a listing showed neither a manifest nor a journal.
     may_be_pushed: bool,
     is_ignored: bool,
@@ -67,7 +67,7 @@ impl Publication {
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::Unsupported => {
-                    folder.context.warn(&file.label, format!("{error}, so its checksums are not used"));
+                    folder.context.reporter.warn(&file.label, format!("{error}, so its checksums are not used"));
                     None
                 }
                 other => Some(Arc::new(other?)),
@@ -95,7 +95,7 @@ impl Publication {
     }
 
     /// The manifest's own file, unless it leaves the cache once it is read.
-    pub fn cached_file(&self) -> Option<&Arc<ModelFile>> {
+    pub fn cached_file(&self) -> Option<&Arc<SourceFile>> {
         self.file.as_ref().filter(|file| !file.is_unpinned())
     }
 
@@ -135,7 +135,7 @@ impl Publication {
     }
 }
 
-async fn manifest_file(folder: &Folder) -> Result<Option<Arc<ModelFile>>> {
+async fn manifest_file(folder: &Folder) -> Result<Option<Arc<SourceFile>>> {
     let found = match &folder.root {
         Place::Remote(place) if !folder.has_versions() => {
             Folder::unlisted(&folder.context, Place::Remote(place.tentative())).file(MANIFEST).await
@@ -144,7 +144,7 @@ async fn manifest_file(folder: &Folder) -> Result<Option<Arc<ModelFile>>> {
     };
     match found {
         Err(error) if error.kind() == ErrorKind::Unsupported => {
-            folder.context.warn("manifest", format!("going on without a manifest: {error}"));
+            folder.context.reporter.warn("manifest", format!("going on without a manifest: {error}"));
             Ok(None)
         }
         Err(error) if is_absent(&error) && (error.kind() == ErrorKind::NotFound || !folder.has_versions()) => Ok(None),
@@ -153,7 +153,7 @@ async fn manifest_file(folder: &Folder) -> Result<Option<Arc<ModelFile>>> {
 }
 
 /// A manifest that fails its own checksum may have been damaged on the way.
-async fn read(file: &Arc<ModelFile>) -> Result<Manifest> {
+async fn read(file: &Arc<SourceFile>) -> Result<Manifest> {
     if file.size > manifest::LARGEST {
         let message = format!("`{}` has {} bytes, past the limit of 256 MiB for a manifest", file.label, file.size);
         return Err(Error::new(ErrorKind::InvalidFormat, message, "write it again with `mega manifest`"));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::request::Request;
 use super::{Model, Need, Pick, ReadOptions, Source};
-use crate::backends::memory::Memory;
 use crate::context::Context;
-use crate::formats::View;
+use crate::format::View;
+use crate::memory::region::Memory;
 use crate::{Error, ErrorKind, Result, Tensor, TensorInfo};
 
 /// One version of a file. Every read gives bytes of this version, or fails. It is not evicted while it is open.

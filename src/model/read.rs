@@ -8,12 +8,13 @@ use serde_json::{Value, json};
 use super::Model;
 use super::assemble::{Assembly, Output};
 use super::request::{Request, by_shard};
-use crate::backends::Target;
-use crate::backends::memory::{Filling, Memory};
-use crate::ranges::clash;
-use crate::runtime::{all, blocking, locked};
+use crate::base::os;
+use crate::base::ranges::clash;
+use crate::base::runtime::{all, blocking, locked};
+use crate::memory::region::{Filling, Memory};
+use crate::memory::target::Target;
 use crate::transfer::{Evidence, Verdict};
-use crate::{Backend, CheckedBy, Cut, Device, Error, ErrorKind, GdsMode, Result, Tensor, os};
+use crate::{Backend, CheckedBy, Cut, Device, Error, ErrorKind, GdsMode, Result, Tensor};
 
 /// How to read tensors. Start from the default, and set fields.
 #[derive(Clone, Copy, Debug, Default)]
@@ -160,7 +161,7 @@ impl Model {
             let to_prove = model.to_prove(&requests, options, false);
             model.read_requests(requests, to_prove, options, given).await
         };
-        self.spawn(self.0.context.meters.call("read", work))?.await
+        self.spawn(self.0.context.reporter.meters.call("read", work))?.await
     }
 
     pub(super) async fn read_requests(
@@ -225,7 +226,7 @@ impl Model {
             locked(&self.0.context.reads).note(route, verdict);
         }
         let tensor = |(request, data): (Request, Option<_>)| Some(Tensor { info: request.info, data: data? });
-        self.0.context.meters.calls.add_bytes(requests.iter().map(|request| request.info.size).sum());
+        self.0.context.reporter.meters.calls.add_bytes(requests.iter().map(|request| request.info.size).sum());
         let routes: Vec<_> = outcome.routes.into_values().collect();
         let tensors = requests.into_iter().zip(memories).filter_map(tensor).collect();
         let verified = !routes.is_empty() && routes.iter().all(|route| route.checked_by != CheckedBy::None);
@@ -288,7 +289,7 @@ impl Model {
             let Some(mut checker) = whole.and_then(|extent| extent.checksum).map(|checksum| checksum.checker()) else {
                 return Ok(((place, memory), None));
             };
-            let hashing = self.0.context.meters.hashing.clone();
+            let hashing = self.0.context.reporter.meters.hashing.clone();
             let checked = blocking(move || {
                 let _operation = hashing.start(memory.len() as u64);
                 memory.visit(|piece| checker.update(piece)).map(|()| checker.passes().then_some(memory))

@@ -7,17 +7,19 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use mega_remote::OutageAlarm;
 
+use super::Need;
 use super::files::Files;
 use super::folder::Folder;
 use super::record::{Recalled, Records};
 use super::resolve::{Resolved, Resolver};
 use super::settle::is_being_completed;
 use super::source::Place;
-use super::{Need, layout};
+use crate::base::os;
+use crate::base::runtime::{blocking, locked};
 use crate::context::Context;
-use crate::runtime::{blocking, locked};
-use crate::transfer::{ModelFile, offline};
-use crate::{Error, ErrorKind, Result, os};
+use crate::format::layout;
+use crate::transfer::{SourceFile, offline};
+use crate::{Error, ErrorKind, Result};
 
 /// Files are opened by the thousand, so for this long after an outage the next ones do not wait for the store again.
 const OUTAGE_LASTS: Duration = Duration::from_secs(10);
@@ -45,7 +47,7 @@ pub(super) async fn resolve_or_recall(resolver: &Resolver<'_>, records: &Records
     let fall_back = |cause: &Error| {
         let version = cached()?;
         let message = format!("cannot check `{source}` for a newer version ({cause}); using the cached one");
-        context.warn(if is_one_of_many { &store } else { &source }, message);
+        context.reporter.warn(if is_one_of_many { &store } else { &source }, message);
         *locked(&context.outage) = Some((store.clone(), Instant::now()));
         Some(Found::InCache(version))
     };
@@ -73,7 +75,9 @@ pub(super) async fn resolve_or_recall(resolver: &Resolver<'_>, records: &Records
             let folder = folder.below(layout::parent(&error.missing()[0])).list().await?;
             if is_being_completed(&folder, &version.files.needed(Need::Everything), error.missing()).await? {
                 let version = cached().ok_or(error.clone())?;
-                context.warn(&source, format!("an upload seems to be under way: {error}; using the cached version"));
+                context
+                    .reporter
+                    .warn(&source, format!("an upload seems to be under way: {error}; using the cached version"));
                 return Ok(Found::InCache(version));
             }
             let has_lost_weights = error.missing().iter().any(|name| layout::holds_weights(name));
@@ -103,7 +107,7 @@ pub(super) async fn guess(place: &Place, records: Option<&Records>) -> Result<Re
         return Err(unfit());
     }
     // Opening a thousand entries takes one core as long as a round trip.
-    let check = |share: &[Arc<ModelFile>]| {
+    let check = |share: &[Arc<SourceFile>]| {
         let share = share.to_vec();
         blocking(move || share.iter().all(|file| file.is_on_disk()))
     };
@@ -144,7 +148,7 @@ pub(super) fn recall(context: &Context, place: &Place, records: &Records, need: 
             if keys(&whole.files) != keys(&latest.files) {
                 let message =
                     format!("the cache has only part of the latest version of `{place}`; using an earlier one");
-                context.warn(&place.to_string(), message);
+                context.reporter.warn(&place.to_string(), message);
             }
             Ok(whole)
         }

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Need;
 use super::files::Files;
-use super::layout;
 use super::publication::{self, Publication};
 use super::source::{Place, Selection};
 use crate::Result;
 use crate::context::Context;
-use crate::transfer::ModelFile;
+use crate::format::layout;
+use crate::transfer::SourceFile;
 
 /// This is stored, so its serialised form is fixed. `docs/cache.md` describes it.
 #[derive(Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub(super) struct Recalled {
 }
 
 /// Names `files` together, whatever their order.
-pub(super) fn version_key(files: &[Arc<ModelFile>]) -> Key {
+pub(super) fn version_key(files: &[Arc<SourceFile>]) -> Key {
     let mut parts: Vec<_> = files.iter().map(|file| format!("{} {}", file.key, file.name)).collect();
     parts.sort();
     Key::of(parts)
@@ -109,7 +109,7 @@ impl Records {
         let companions = files.companions.iter().flatten().map(|file| (file, files.is_plain));
         let manifest = files.publication.cached_file().map(|file| (file, false));
         let all = weights.iter().map(|file| (file, true)).chain(companions).chain(manifest);
-        let describe = |(file, is_needed): (&Arc<ModelFile>, _)| CardFile {
+        let describe = |(file, is_needed): (&Arc<SourceFile>, _)| CardFile {
             name: file.name.clone(),
             size: file.size,
             entry: file.entry_key().clone(),
@@ -146,7 +146,7 @@ impl Records {
 
     /// Makes `files` the source's most recent version. With `durable`, waits for the disk.
     pub fn put(&self, files: &Files, confirmed: bool, durable: bool) -> Result<()> {
-        let infos = |files: &Vec<Arc<ModelFile>>| files.iter().filter_map(|file| file.info().cloned()).collect();
+        let infos = |files: &Vec<Arc<SourceFile>>| files.iter().filter_map(|file| file.info().cloned()).collect();
         let record = Record {
             source: self.source.to_string(),
             beside: files.beside,
@@ -213,10 +213,10 @@ impl Records {
     fn decode(&self, bytes: &[u8]) -> Option<Recalled> {
         let record: Record = serde_json::from_slice(bytes).ok()?;
         let folder = if record.beside { self.source.split()?.0 } else { self.source.clone() };
-        crate::os::allow_open_files(3 * record.shards.len());
+        crate::base::os::allow_open_files(3 * record.shards.len());
         let publication = Publication::recall(&self.context, record.manifest)?;
         let file =
-            |info: ObjectInfo| ModelFile::remote(&self.context, &folder, info, publication.manifest.as_deref()).ok();
+            |info: ObjectInfo| SourceFile::remote(&self.context, &folder, info, publication.manifest.as_deref()).ok();
         let each = |infos: Vec<ObjectInfo>| infos.into_iter().map(file).collect::<Option<Vec<_>>>();
         let has_companions = record.companions.as_ref().is_some_and(|companions| !companions.is_empty());
         let files = Files {

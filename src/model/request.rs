@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use super::{Model, Pick};
-use crate::formats::{Codec, View};
-use crate::ranges::length;
+use crate::base::ranges::length;
+use crate::format::{Codec, View};
 use crate::{Cut, Dtype, Error, ErrorKind, Result, TensorInfo};
 
 #[derive(Clone, Debug)]

@@ -8,18 +8,18 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Need;
 use super::files::{Files, Look};
 use super::folder::{Folder, may_be_absence};
-use super::layout::{self, Choice, PIPELINE_INDEX};
-use super::settle;
 use super::source::{Place, Selection};
+use super::{Need, settle};
+use crate::base::error::some_of;
+use crate::base::os;
+use crate::base::runtime::all;
 use crate::context::Context;
-use crate::error::some_of;
-use crate::formats::{Index, parse_components, parse_index};
-use crate::runtime::all;
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, crowd, read_document, read_header, reread_document};
-use crate::{Error, ErrorKind, Result, os};
+use crate::format::layout::{self, Choice, PIPELINE_INDEX};
+use crate::format::{Index, parse_components, parse_index};
+use crate::transfer::{HEADERS_AT_ONCE, SourceFile, crowd, read_document, read_header, reread_document};
+use crate::{Error, ErrorKind, Result};
 
 /// Shards are looked for in batches, so that an index of absent ones does not cost a request for each.
 const SHARDS_AT_A_TIME: usize = 1024;
@@ -27,7 +27,7 @@ const UNFINISHED_PIPELINE: &str = "finish the upload or the copy, or name one co
 
 /// The files, and their indexes parsed.
 pub(super) type Resolved = (Files, Vec<Index>);
-type Guessed = Vec<Arc<ModelFile>>;
+type Guessed = Vec<Arc<SourceFile>>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Resolver<'a> {
@@ -180,7 +180,7 @@ impl Resolver<'_> {
     }
 
     /// `None` if `folder` is no pipeline.
-    async fn as_pipeline(self, folder: &Folder, guessed: &[Arc<ModelFile>]) -> Result<Option<Resolved>> {
+    async fn as_pipeline(self, folder: &Folder, guessed: &[Arc<SourceFile>]) -> Result<Option<Resolved>> {
         if self.names(folder, guessed).contains(&PIPELINE_INDEX) {
             self.pipeline(folder, Some(file(folder, guessed, PIPELINE_INDEX).await?)).await
         } else if self.choose(folder, guessed, None).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
@@ -190,7 +190,7 @@ impl Resolver<'_> {
         }
     }
 
-    async fn as_one_model(self, folder: &Folder, choice: Choice, guessed: &[Arc<ModelFile>]) -> Result<Resolved> {
+    async fn as_one_model(self, folder: &Folder, choice: Choice, guessed: &[Arc<SourceFile>]) -> Result<Resolved> {
         let Choice::Subfolder(name) = choice else {
             return self.take_unrivalled(folder, choice, guessed, self.variant()).await;
         };
@@ -204,7 +204,7 @@ impl Resolver<'_> {
         self,
         folder: &Folder,
         choice: Choice,
-        guessed: &[Arc<ModelFile>],
+        guessed: &[Arc<SourceFile>],
         variant: Option<&str>,
     ) -> Result<Resolved> {
         match choice {
@@ -247,7 +247,7 @@ impl Resolver<'_> {
                 if !passed_over.is_empty() && !self.selection.is_for_files && self.need != Need::Companions {
                     let message =
                         format!("loading {} from `{folder}`, and not {}", some_of(&names), some_of(passed_over));
-                    self.context.warn(&folder.to_string(), message);
+                    self.context.reporter.warn(&folder.to_string(), message);
                 }
                 let wanted: Vec<_> = names.iter().filter(|name| self.leaves(folder, name)).cloned().collect();
                 let shards = match wanted.iter().map(|name| known(folder, guessed, name)).collect() {
@@ -268,7 +268,7 @@ impl Resolver<'_> {
     }
 
     /// The components that `index` names, or else the usual ones. `None` if none of them has weights.
-    async fn pipeline(self, folder: &Folder, index: Option<Arc<ModelFile>>) -> Result<Option<Resolved>> {
+    async fn pipeline(self, folder: &Folder, index: Option<Arc<SourceFile>>) -> Result<Option<Resolved>> {
         let mut prefixes = Vec::new();
         if let Some(index) = &index {
             prefixes.extend(read_document(index, parse_components).await?.into_iter().map(|name| name + "/"));
@@ -302,7 +302,7 @@ impl Resolver<'_> {
             if is_vital {
                 return Err(Error::new(ErrorKind::NotFound, message, UNFINISHED_PIPELINE));
             }
-            self.context.warn(&folder.to_string(), message);
+            self.context.reporter.warn(&folder.to_string(), message);
         }
         let models = components.iter().filter(|((files, _), _)| !files.shards.is_empty());
         if let Some([first, others @ ..]) =
@@ -383,7 +383,7 @@ fn join((files, indexes): &mut Resolved, (inner, more): Resolved) {
 
 impl Resolver<'_> {
     /// The names in `folder` that weights are chosen among: those that the user's patterns leave.
-    fn names<'a>(self, folder: &'a Folder, guessed: &'a [Arc<ModelFile>]) -> Vec<&'a str> {
+    fn names<'a>(self, folder: &'a Folder, guessed: &'a [Arc<SourceFile>]) -> Vec<&'a str> {
         let guessed = guessed.iter().map(|file| &file.name[folder.prefix.len()..]);
         folder.names().into_iter().chain(guessed).filter(|name| self.leaves(folder, name)).collect()
     }
@@ -392,7 +392,7 @@ impl Resolver<'_> {
         !self.selection.choice.may_remove() || self.selection.choice.takes(&[&folder.prefix, name].concat(), true)
     }
 
-    fn choose(self, folder: &Folder, guessed: &[Arc<ModelFile>], variant: Option<&str>) -> Result<Choice> {
+    fn choose(self, folder: &Folder, guessed: &[Arc<SourceFile>], variant: Option<&str>) -> Result<Choice> {
         let chosen = layout::choose(&folder.to_string(), &self.names(folder, guessed), variant);
         // Nothing but a manifest shows that a whole set is missing, or one of several files without numbers.
         let published = folder.publication.manifest.iter().map(|manifest| {
@@ -426,11 +426,11 @@ impl Resolver<'_> {
     }
 }
 
-fn known(folder: &Folder, guessed: &[Arc<ModelFile>], name: &str) -> Option<Arc<ModelFile>> {
+fn known(folder: &Folder, guessed: &[Arc<SourceFile>], name: &str) -> Option<Arc<SourceFile>> {
     guessed.iter().find(|file| file.name[folder.prefix.len()..] == *name).cloned()
 }
 
-async fn file(folder: &Folder, guessed: &[Arc<ModelFile>], name: &str) -> Result<Arc<ModelFile>> {
+async fn file(folder: &Folder, guessed: &[Arc<SourceFile>], name: &str) -> Result<Arc<SourceFile>> {
     if let Some(file) = known(folder, guessed, name) { Ok(file) } else { folder.file(name).await }
 }
 
@@ -455,7 +455,7 @@ async fn guess(folder: &Folder, variant: Option<&str>) -> Result<Guessed> {
     }))
 }
 
-async fn shards(folder: &Folder, names: &[String]) -> Result<Vec<Arc<ModelFile>>> {
+async fn shards(folder: &Folder, names: &[String]) -> Result<Vec<Arc<SourceFile>>> {
     let is_absent = |answer: &Result<_>| answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
     os::allow_open_files(3 * names.len());
     let mut answers = Vec::new();

@@ -11,17 +11,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use mega_cache::Key;
 
+use super::Need;
 use super::company::Company;
 use super::folder::Folder;
 use super::ledger::read_ledger;
 use super::pin::Pinned;
 use super::record::version_key;
 use super::source::{Address, Place, Selection};
-use super::{Need, layout};
+use crate::base::runtime::{Task, all};
 use crate::context::Context;
-use crate::manifest::Manifest;
-use crate::runtime::{Task, all};
-use crate::transfer::ModelFile;
+use crate::format::layout;
+use crate::format::manifest::Manifest;
+use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 /// Shards that were written further apart than this, with none in between, are not of one upload.
@@ -93,7 +94,7 @@ pub(super) async fn open_settled(
                 };
                 let state = format!("an upload to `{folder}` seems to be under way: {reason}");
                 if has_clock && let Some(cached) = last_whole(context, &pins, &selection).await? {
-                    context.warn(&folder, format!("{state}; using the cached version"));
+                    context.reporter.warn(&folder, format!("{state}; using the cached version"));
                     return Ok(cached);
                 }
                 if is_late {
@@ -101,7 +102,7 @@ pub(super) async fn open_settled(
                     let hint = "run again when the upload has finished; `mega push` replaces a model in one step";
                     return Err(Error::new(ErrorKind::Changed, message, hint).into_final());
                 }
-                context.announce(
+                context.reporter.announce(
                     &folder,
                     format!("{state}; waiting until it is whole, or has stood still for {settle_time:?}"),
                 );
@@ -187,9 +188,9 @@ fn shard_states(pin: &Pinned) -> Vec<ShardState> {
     let cached = pin.last_confirmed_parts();
     let cached: BTreeMap<_, _> = cached.iter().map(|shard| (&shard.name, shard)).collect();
     let chosen: HashSet<_> = pin.files.shards.iter().map(|shard| &shard.name).collect();
-    let state = |shard: &Arc<ModelFile>| {
+    let state = |shard: &Arc<SourceFile>| {
         // A shard that is uploaded again with the same bytes keeps its ETag. The first release recorded no times.
-        let is_same = |old: &&Arc<ModelFile>| {
+        let is_same = |old: &&Arc<SourceFile>| {
             old.key == shard.key && old.modified().is_none_or(|time| Some(time) == shard.modified())
         };
         let is_added = !pin.files.is_plain && !cached.contains_key(&shard.name) && !chosen.contains(&shard.name);
@@ -208,7 +209,7 @@ fn has_unnumbered_shards(pin: &Pinned) -> bool {
 }
 
 /// The least time since any of `files` was written, by its store's clock. `None` if their times make no sense.
-fn still_for(files: &[Arc<ModelFile>]) -> Option<Duration> {
+fn still_for(files: &[Arc<SourceFile>]) -> Option<Duration> {
     let newest = files.iter().filter_map(|file| Some((file.modified()?, file))).max_by_key(|(time, _)| *time)?;
     let now = newest.1.info().and_then(|info| info.seen_at).unwrap_or_else(SystemTime::now);
     let now = now.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs();
@@ -223,7 +224,11 @@ fn whole_seconds(span: Duration) -> Duration {
 
 /// Whether the files `missing` from `folder` seem to be on their way: it has a new weight file or index that the
 /// `cached` version lacks, or one of them is being uploaded in parts.
-pub(super) async fn is_being_completed(folder: &Folder, cached: &[Arc<ModelFile>], missing: &[String]) -> Result<bool> {
+pub(super) async fn is_being_completed(
+    folder: &Folder,
+    cached: &[Arc<SourceFile>],
+    missing: &[String],
+) -> Result<bool> {
     let (Place::Remote(place), settle_time) = (&folder.root, folder.context.options.settle_time) else {
         return Ok(false);
     };
@@ -240,7 +245,7 @@ pub(super) async fn is_being_completed(folder: &Folder, cached: &[Arc<ModelFile>
 }
 
 /// Starts to ask about multipart uploads to `shards`, which a cold load does beside the reading of its index.
-pub(super) fn ask_about_parts(folder: &Folder, shards: &[Arc<ModelFile>]) -> Option<Task<Result<Option<Duration>>>> {
+pub(super) fn ask_about_parts(folder: &Folder, shards: &[Arc<SourceFile>]) -> Option<Task<Result<Option<Duration>>>> {
     let Place::Remote(place) = folder.root.clone() else { return None };
     let is_exempt = folder.publication.manifest.is_some() || folder.context.options.settle_time.is_zero();
     // A pipeline's components are asked about together, later.

@@ -6,21 +6,20 @@ use std::sync::Arc;
 use mega_cache::BLOCK_SIZE;
 
 use super::checks::Checks;
-use super::layout;
-use crate::backends::Target;
-use crate::backends::upload::Uplink;
-use crate::formats::{Header, Stored};
-use crate::ranges::length;
-use crate::transfer::{ModelFile, Plan, read_header, read_range};
+use crate::base::ranges::length;
+use crate::format::{Header, TensorLayout, layout};
+use crate::memory::target::Target;
+use crate::memory::upload::Uplink;
+use crate::transfer::{Plan, SourceFile, read_header, read_range};
 use crate::{Result, TensorInfo};
 
 /// The header of `file`, if its name is that of a weight file.
-pub(crate) async fn header_of(file: &Arc<ModelFile>) -> Result<Option<Arc<Header>>> {
+pub(crate) async fn header_of(file: &Arc<SourceFile>) -> Result<Option<Arc<Header>>> {
     if layout::is_weight_file(&file.name) { read_header(file.clone()).await.map(Some) } else { Ok(None) }
 }
 
 /// Whether the name or the first bytes of the weight file `file` show its format. Other data can look like a cut header.
-pub(crate) async fn claims_to_be_weights(file: &Arc<ModelFile>) -> Result<bool> {
+pub(crate) async fn claims_to_be_weights(file: &Arc<SourceFile>) -> Result<bool> {
     const SIGNATURES: [&[u8]; 3] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"GGUF"];
     if layout::names_its_format(&file.name) {
         return Ok(true);
@@ -34,7 +33,7 @@ pub(crate) async fn claims_to_be_weights(file: &Arc<ModelFile>) -> Result<bool> 
 }
 
 pub(super) struct Shard {
-    pub file: Arc<ModelFile>,
+    pub file: Arc<SourceFile>,
     pub header: Arc<Header>,
     /// Its component's folder in a pipeline, with the slash. It starts the names of its tensors.
     pub prefix: String,
@@ -44,9 +43,9 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    pub fn new(file: Arc<ModelFile>, header: Arc<Header>, prefix: &str) -> Self {
+    pub fn new(file: Arc<SourceFile>, header: Arc<Header>, prefix: &str) -> Self {
         let rename =
-            |stored: &Stored| TensorInfo { name: format!("{prefix}{}", stored.info.name), ..stored.info.clone() };
+            |stored: &TensorLayout| TensorInfo { name: format!("{prefix}{}", stored.info.name), ..stored.info.clone() };
         let renamed = header.tensors.iter().filter(|_| !prefix.is_empty()).map(rename).collect();
         Self { checks: Checks::new(&header), file, header, prefix: prefix.into(), renamed }
     }
@@ -60,7 +59,7 @@ impl Shard {
     }
 
     /// The ranges of the file that a read of all of `stored` takes.
-    pub fn ranges_of(&self, stored: &Stored) -> Vec<Range<u64>> {
+    pub fn ranges_of(&self, stored: &TensorLayout) -> Vec<Range<u64>> {
         let (header, spans) = (&self.header, stored.view().spans());
         match header.plain(stored).map(|extent| extent.range.start) {
             Some(start) => spans.iter().map(|span| start + span.start..start + span.end).collect(),

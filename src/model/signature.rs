@@ -13,7 +13,7 @@ use x509_cert::ext::pkix;
 
 use super::Model;
 use super::shard::Shard;
-use crate::formats::PAYLOAD_SHA256;
+use crate::format::PAYLOAD_SHA256;
 use crate::{Error, ErrorKind, Result};
 
 static CODE_SIGNING: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.3");
@@ -60,7 +60,7 @@ fn distrust(risk: &'static str, reason: impl Into<String>) -> Distrust {
 pub(super) struct Roots(Vec<TrustAnchor<'static>>);
 
 fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
-    let text = crate::formats::decode_text(pem).unwrap_or_else(|| String::from_utf8_lossy(pem).into());
+    let text = crate::format::decode_text(pem).unwrap_or_else(|| String::from_utf8_lossy(pem).into());
     let lines: Vec<_> = text.lines().map(str::trim).collect();
     CertificateDer::pem_slice_iter(lines.join("\n").as_bytes()).collect::<Result<_, _>>().ok()
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use super::FileChoice;
 use super::publication::Shared;
+use crate::base::os;
 use crate::context::Context;
-use crate::{Error, ErrorKind, Result, os};
+use crate::{Error, ErrorKind, Result};
 
 const SCHEMES: [&str; 11] =
     ["s3:", "s3a:", "s3n:", "gs:", "gcs:", "az:", "hf:", "http:", "https:", "webhdfs:", "swebhdfs:"];

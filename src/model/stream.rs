@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::request::{Request, by_shard};
 use super::{Loaded, Model, ReadOptions};
-use crate::runtime::Task;
+use crate::base::runtime::Task;
 use crate::{Result, Tensor};
 
 /// Yields tensors in order, and reads a little ahead. It holds about the memory budget, or two tensors if they are
@@ -92,7 +92,7 @@ impl TensorStream {
             let to_prove = shards.filter(|shard| self.to_prove.contains(shard)).collect();
             let (model, options) = (self.model.clone(), self.options);
             let work = async move { model.read_requests(requests, to_prove, options, None).await };
-            self.reading.push_back((self.model.spawn(context.meters.call("read", work))?, size));
+            self.reading.push_back((self.model.spawn(context.reporter.meters.call("read", work))?, size));
         }
         Ok(())
     }

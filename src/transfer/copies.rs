@@ -3,29 +3,28 @@
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::{Crc, block_count, block_range};
 
-use super::ModelFile;
+use super::SourceFile;
 use super::file::Origin;
 use crate::Result;
-use crate::backends::host::Buffer;
-use crate::backends::nogds::{Reader, SCRATCH};
-use crate::ranges::length;
-use crate::runtime::{all, blocking};
+use crate::backend::nogds::{Reader, SCRATCH};
+use crate::base::ranges::length;
+use crate::base::runtime::{all, blocking};
+use crate::memory::host::Buffer;
 
 /// The blocks that one thread takes at a time.
 const RUN: usize = 8;
 const MOST_THREADS: u64 = 16;
 
 /// Whether the file at `path` has the bytes of `file`, which is whole. Like a load, it does not fill the page cache.
-pub(crate) async fn is_intact_copy(file: &Arc<ModelFile>, path: &Path) -> Result<bool> {
+pub(crate) async fn is_intact_copy(file: &Arc<SourceFile>, path: &Path) -> Result<bool> {
     let Ok(copy) = File::open(path) else { return Ok(false) };
     let context = &file.context;
     let copy = Arc::new((copy, Reader::new(context)));
     let cached: Arc<[_]> = file.entry().map(|entry| entry.fills()).unwrap_or_default().into();
-    context.total.fetch_add(file.size, Relaxed);
+    context.reporter.add_total(file.size);
 
     let check_run = |first: usize| {
         let (file, copy, cached) = (file.clone(), copy.clone(), cached.clone());
@@ -44,7 +43,7 @@ pub(crate) async fn is_intact_copy(file: &Arc<ModelFile>, path: &Path) -> Result
                     Origin::Remote(_) => cached.get(block).map(|fill| fill.crc),
                 };
                 is_intact &= wanted.is_some() && crc_in(&copy.0, &copy.1) == wanted;
-                file.context.done.fetch_add(length(&range), Relaxed);
+                file.context.reporter.add_done(length(&range));
             }
             Ok(is_intact)
         })

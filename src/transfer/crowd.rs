@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mega_cache::BLOCK_SIZE;
 
-use super::{Goal, ModelFile, Plan, edges, is_cache_failure, run};
+use super::{Goal, Plan, SourceFile, edges, is_cache_failure, run};
 use crate::Result;
-use crate::backends::Target;
-use crate::backends::host::Buffer;
-use crate::backends::memory::{Filling, Memory};
-use crate::runtime::{all, blocking};
+use crate::base::runtime::{all, blocking};
+use crate::memory::host::Buffer;
+use crate::memory::region::{Filling, Memory};
+use crate::memory::target::Target;
 
 /// The headers of this many come in one round trip.
 const FEW: usize = mega_remote::Link::SMALL_AT_ONCE;
@@ -22,8 +22,8 @@ const BATCHES_AT_ONCE: usize = 4;
 const HEAD: u64 = 4096;
 
 /// Those of `files` that are better fetched before their headers.
-pub(crate) fn crowd(files: &[Arc<ModelFile>]) -> Vec<Arc<ModelFile>> {
-    let is_small = |file: &&Arc<ModelFile>| (1..=BLOCK_SIZE).contains(&file.size) && !file.is_unpinned();
+pub(crate) fn crowd(files: &[Arc<SourceFile>]) -> Vec<Arc<SourceFile>> {
+    let is_small = |file: &&Arc<SourceFile>| (1..=BLOCK_SIZE).contains(&file.size) && !file.is_unpinned();
     let mut small: Vec<_> = files.iter().filter(is_small).cloned().collect();
     if small.len() > FEW {
         small.retain(|file| !file.is_on_disk() && !file.context.options.offline);
@@ -32,7 +32,7 @@ pub(crate) fn crowd(files: &[Arc<ModelFile>]) -> Vec<Arc<ModelFile>> {
 }
 
 /// Stops without an error where the cache can take no more, and leaves the rest to the usual way.
-pub(crate) async fn fetch_crowd(crowd: &[Arc<ModelFile>]) -> Result<()> {
+pub(crate) async fn fetch_crowd(crowd: &[Arc<SourceFile>]) -> Result<()> {
     let is_full = AtomicBool::new(false);
     let attempt = async |batch: Vec<_>| {
         // The batches that are under way have their room, and go on.
@@ -45,8 +45,8 @@ pub(crate) async fn fetch_crowd(crowd: &[Arc<ModelFile>]) -> Result<()> {
     all(crowd.chunks(BATCH).map(|batch| attempt(batch.into())).collect(), BATCHES_AT_ONCE).await.map(drop)
 }
 
-async fn fetch(files: Vec<Arc<ModelFile>>) -> Result<()> {
-    let room = |file: &Arc<ModelFile>| Ok(Filling::new(Memory::Host(Buffer::with_len(file.size.min(HEAD))?)));
+async fn fetch(files: Vec<Arc<SourceFile>>) -> Result<()> {
+    let room = |file: &Arc<SourceFile>| Ok(Filling::new(Memory::Host(Buffer::with_len(file.size.min(HEAD))?)));
     let mut heads = files.iter().map(room).collect::<Result<Vec<_>>>()?;
     let plan = |(file, head): (_, &mut Filling)| {
         let mut plan = Plan::into_memory(file, vec![Target { offset: 0, window: head.window() }], None);
@@ -54,7 +54,7 @@ async fn fetch(files: Vec<Arc<ModelFile>>) -> Result<()> {
         plan
     };
     run(&files[0].context, files.iter().zip(&mut heads).map(plan).collect(), Goal::Early).await?;
-    let note = |(file, head): (Arc<ModelFile>, Filling)| {
+    let note = |(file, head): (Arc<SourceFile>, Filling)| {
         edges::note_head(&file, &head.finish().into_host());
         file.came_early.store(true, Relaxed);
     };

@@ -10,14 +10,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::{Claim, Entry, Key, block_range};
 
-use super::ModelFile;
+use super::SourceFile;
 use super::file::Cached;
 use crate::Result;
-use crate::backends::host::Buffer;
-use crate::backends::nogds::{SECTOR, read_exact};
-use crate::manifest::{ChunkHash, Hash, Sha, Sums, placed};
-use crate::ranges::{length, overlap};
-use crate::runtime::locked;
+use crate::backend::nogds::{SECTOR, read_exact};
+use crate::base::ranges::{length, overlap};
+use crate::base::runtime::locked;
+use crate::format::manifest::{ChunkHash, FileChecksums, Hash, Sha, placed};
+use crate::memory::host::Buffer;
 
 const NOTE: &str = "chunks";
 const MOST_DONORS: usize = 16;
@@ -34,7 +34,7 @@ pub(crate) struct Donors(Vec<Gift>);
 
 /// The links for a file. Hashes under a fixed bound are sampled by every file that has them, whatever else it holds;
 /// the lowest few are too, for the sake of small files.
-fn sample(sums: &Sums) -> impl Iterator<Item = Key> {
+fn sample(sums: &FileChecksums) -> impl Iterator<Item = Key> {
     let large = sums.chunks.iter().map(|(size, _)| *size).max().unwrap_or(0) / 8;
     let mut hashes: Vec<_> = sums.chunks.iter().filter(|(size, _)| *size >= large).map(|(_, hash)| *hash).collect();
     hashes.sort_unstable();
@@ -44,7 +44,7 @@ fn sample(sums: &Sums) -> impl Iterator<Item = Key> {
 }
 
 /// The size and hash of each chunk.
-fn encode(sums: &Sums) -> Vec<u8> {
+fn encode(sums: &FileChecksums) -> Vec<u8> {
     let chunks = sums.chunks.iter().flat_map(|(size, hash)| size.to_le_bytes().into_iter().chain(hash.0));
     chunks.collect()
 }
@@ -54,7 +54,7 @@ fn decode(note: &[u8]) -> Vec<(u64, ChunkHash)> {
     note.as_chunks().0.iter().filter_map(chunk).collect()
 }
 
-impl ModelFile {
+impl SourceFile {
     /// Offers a complete entry's chunks to later files. Failures cost those only a fetch.
     pub(super) fn offer_chunks(&self) {
         let Some(listed) = self.listed.as_ref().filter(|listed| !listed.has_offered.load(Relaxed)) else { return };
@@ -71,7 +71,7 @@ impl ModelFile {
         self.context.cache.find(&self.key, self.size).ok().flatten().filter(|entry| entry.filled() > 0)
     }
 
-    fn find_donors(&self, sums: &Sums) -> Donors {
+    fn find_donors(&self, sums: &FileChecksums) -> Donors {
         if let Some(twin) = self.unlisted_entry() {
             let blocks = twin.fills().into_iter().zip((0..).map(|block| block_range(self.size, block)));
             let whole = blocks.filter(|(fill, range)| fill.covers(range));

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use mega_cache::{BLOCK_SIZE, Crc, Entry};
 
 use super::verify::conclude::ask_early;
-use super::{Goal, ModelFile, Plan, Recheck, Report, TRIES, is_cache_failure, run};
-use crate::backends::Target;
-use crate::backends::host::Buffer;
-use crate::backends::memory::{Filling, Memory};
-use crate::formats::{Edges, Header, Parsed, Refusal, Stop, is_impostor, parse_header};
-use crate::manifest::Sha;
-use crate::model::layout::names_its_format;
-use crate::ranges::{length, merge};
-use crate::runtime::{all, blocking};
+use super::{Goal, Plan, Recheck, Report, SourceFile, TRIES, is_cache_failure, run};
+use crate::base::ranges::{length, merge};
+use crate::base::runtime::{all, blocking};
+use crate::format::layout::names_its_format;
+use crate::format::manifest::Sha;
+use crate::format::{Header, HeaderBytes, Parsed, Refusal, Stop, is_impostor, parse_header};
+use crate::memory::host::Buffer;
+use crate::memory::region::{Filling, Memory};
+use crate::memory::target::Target;
 use crate::{Error, ErrorKind, Result};
 
 /// The notes that hold the edges, and the pieces between them.
@@ -24,20 +24,20 @@ pub(crate) const HEADERS_AT_ONCE: usize = 256;
 /// Parsing this much takes less time than handing it to another thread.
 const PARSED_IN_PLACE: usize = 16 << 10;
 
-pub(crate) async fn read_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
+pub(crate) async fn read_header(file: Arc<SourceFile>) -> Result<Arc<Header>> {
     file.check_not_rejected()?;
     let header = async { file.header.get_or_init(|| fetch_header(file.clone())).await.clone() };
     tokio::try_join!(header, ask_early(&file)).map(|(header, ())| header)
 }
 
-async fn fetch_header(file: Arc<ModelFile>) -> Result<Arc<Header>> {
+async fn fetch_header(file: Arc<SourceFile>) -> Result<Arc<Header>> {
     let noted = NOTES.map(|name| file.entry().and_then(|entry| entry.note(name)).unwrap_or_default());
-    let mut edges = decode(file.size, &noted).unwrap_or(Edges::new(file.size));
+    let mut edges = decode(file.size, &noted).unwrap_or(HeaderBytes::new(file.size));
     let memo = |notes: &[Vec<u8>; 2]| (file.key.clone(), Crc::of(&notes[0]) ^ Crc::of(&notes[1]));
     let mut header = file.context.process.headers.get(&memo(&noted));
     if let Some(sums) = file.sums() {
         let parts = all(sums.header.iter().map(|part| read_listed(&file, &edges, part)).collect(), 64).await?;
-        edges = Edges::new(file.size);
+        edges = HeaderBytes::new(file.size);
         sums.header.iter().zip(parts).for_each(|((offset, ..), bytes)| edges.add_part(*offset, bytes));
         header = file.context.process.headers.get(&memo(&encode(&edges)));
     }
@@ -105,19 +105,19 @@ pub(crate) fn may_be_foreign(name: &str, error: &Error) -> bool {
 }
 
 /// Spares the request for a file's first bytes. Without the note, they are read from the cached block.
-pub(super) fn note_head(file: &ModelFile, head: &[u8]) {
-    let [note, _] = encode(&Edges { head: head.into(), ..Edges::new(file.size) });
+pub(super) fn note_head(file: &SourceFile, head: &[u8]) {
+    let [note, _] = encode(&HeaderBytes { head: head.into(), ..HeaderBytes::new(file.size) });
     file.entry().map(|entry| entry.set_note(NOTES[0], &note));
 }
 
 /// Call this before blaming the file for what its header says. Fails as `corrupt` if that was damaged on the way.
-pub(crate) async fn reread_header(file: &Arc<ModelFile>) -> Result<()> {
+pub(crate) async fn reread_header(file: &Arc<SourceFile>) -> Result<()> {
     let Some(edges) = file.edges() else { return Ok(()) };
     reread(file, edges).await
 }
 
 /// The same for an index or the like, which would otherwise stay in the cache and fail every later run.
-pub(crate) async fn reread_document(file: &Arc<ModelFile>) -> Result<()> {
+pub(crate) async fn reread_document(file: &Arc<SourceFile>) -> Result<()> {
     if is_worth_rereading(file) && file.read_at_source(0..file.size).await? != *read_range(file, 0..file.size).await?.0
     {
         return Err(file.reject("two reads of it differ"));
@@ -125,12 +125,12 @@ pub(crate) async fn reread_document(file: &Arc<ModelFile>) -> Result<()> {
     Ok(())
 }
 
-fn is_worth_rereading(file: &ModelFile) -> bool {
+fn is_worth_rereading(file: &SourceFile) -> bool {
     let is_checked = file.sums().is_some() || file.verifier.has_passed();
     !is_checked && file.as_remote().is_some() && !file.context.options.offline && !file.needs_one_stream()
 }
 
-async fn reread(file: &Arc<ModelFile>, edges: &Edges) -> Result<()> {
+async fn reread(file: &Arc<SourceFile>, edges: &HeaderBytes) -> Result<()> {
     if !is_worth_rereading(file) {
         return Ok(());
     }
@@ -142,12 +142,12 @@ async fn reread(file: &Arc<ModelFile>, edges: &Edges) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn has_noted_header(file: &ModelFile) -> bool {
+pub(super) fn has_noted_header(file: &SourceFile) -> bool {
     file.entry().and_then(|entry| entry.note(NOTES[0])).is_some_and(|note| !note.is_empty())
 }
 
 /// Makes the next run read the header again.
-pub(crate) fn forget_header(file: &ModelFile) {
+pub(crate) fn forget_header(file: &SourceFile) {
     if let Some(entry) = file.entry() {
         // If it stays and is wrong, it is found out when the file's first block is read.
         let _ = entry.set_note(NOTES[0], &[]);
@@ -155,7 +155,7 @@ pub(crate) fn forget_header(file: &ModelFile) {
 }
 
 /// Reads `range` through the cache, with the checks of any transfer.
-pub(crate) async fn read_range(file: &Arc<ModelFile>, range: Range<u64>) -> Result<(Buffer, Report)> {
+pub(crate) async fn read_range(file: &Arc<SourceFile>, range: Range<u64>) -> Result<(Buffer, Report)> {
     let mut filling = Filling::new(Memory::Host(Buffer::with_len(length(&range))?));
     let plan = Plan::into_memory(file, vec![Target { offset: range.start, window: filling.window() }], None);
     let report = run(&file.context, vec![plan.quietly()], Goal::Memory).await?;
@@ -164,21 +164,21 @@ pub(crate) async fn read_range(file: &Arc<ModelFile>, range: Range<u64>) -> Resu
 
 /// Parses an index or the like. It is read whole, so it is cached and checked like any other file.
 pub(crate) async fn read_document<T: Send + 'static>(
-    file: &Arc<ModelFile>,
-    parse: fn(&Edges) -> Parsed<T>,
+    file: &Arc<SourceFile>,
+    parse: fn(&HeaderBytes) -> Parsed<T>,
 ) -> Result<T> {
     file.check_not_rejected()?;
-    if let Err(Stop::Refused(refusal)) = parse(&Edges::new(file.size)) {
+    if let Err(Stop::Refused(refusal)) = parse(&HeaderBytes::new(file.size)) {
         return Err(refuse(file, refusal));
     }
     let (bytes, _) = read_range(file, 0..file.size).await?;
-    blocking(move || parse(&Edges::whole(bytes.to_vec()))).await.map_err(|stop| match stop {
+    blocking(move || parse(&HeaderBytes::whole(bytes.to_vec()))).await.map_err(|stop| match stop {
         Stop::Refused(refusal) => refuse(file, refusal),
         _ => unreachable!("the parser has the whole file"),
     })
 }
 
-fn refuse(file: &ModelFile, refusal: Refusal) -> Error {
+fn refuse(file: &SourceFile, refusal: Refusal) -> Error {
     let error = refusal.about(&file.label);
     if error.kind() != ErrorKind::Unsupported {
         file.discard();
@@ -187,7 +187,11 @@ fn refuse(file: &ModelFile, refusal: Refusal) -> Error {
 }
 
 /// A range whose hash the manifest has: out of `noted`, or else read until it fits.
-async fn read_listed(file: &Arc<ModelFile>, noted: &Edges, &(offset, size, hash): &(u64, u64, Sha)) -> Result<Vec<u8>> {
+async fn read_listed(
+    file: &Arc<SourceFile>,
+    noted: &HeaderBytes,
+    &(offset, size, hash): &(u64, u64, Sha),
+) -> Result<Vec<u8>> {
     let range = offset..offset + size;
     if let Some(bytes) = noted.get(&range).filter(|bytes| Sha::of(bytes) == hash) {
         return Ok(bytes.into());
@@ -202,7 +206,7 @@ async fn read_listed(file: &Arc<ModelFile>, noted: &Edges, &(offset, size, hash)
 }
 
 /// With a manifest, what it has no hash of is checked by way of its blocks.
-async fn read_small(file: &Arc<ModelFile>, range: Range<u64>) -> Result<Vec<u8>> {
+async fn read_small(file: &Arc<SourceFile>, range: Range<u64>) -> Result<Vec<u8>> {
     if file.sums().is_some() {
         Ok(read_range(file, range).await?.0.to_vec())
     } else {
@@ -210,7 +214,7 @@ async fn read_small(file: &Arc<ModelFile>, range: Range<u64>) -> Result<Vec<u8>>
     }
 }
 
-async fn read_unchecked(file: &Arc<ModelFile>, range: Range<u64>) -> Result<Vec<u8>> {
+async fn read_unchecked(file: &Arc<SourceFile>, range: Range<u64>) -> Result<Vec<u8>> {
     let far_in_a_stream = file.needs_one_stream() && range.start > BLOCK_SIZE;
     if far_in_a_stream && !file.is_at_source {
         // Reaching it costs the whole file, which may as well be kept.
@@ -240,19 +244,20 @@ fn read_from_blocks(entry: &Entry, mut range: Range<u64>) -> Option<Vec<u8>> {
 }
 
 /// The length of the head, the head, and the tail. Then for each piece, its offset, its length and its bytes.
-fn encode(edges: &Edges) -> [Vec<u8>; 2] {
+fn encode(edges: &HeaderBytes) -> [Vec<u8>; 2] {
     let counted = |bytes: &[u8]| [&(bytes.len() as u64).to_le_bytes()[..], bytes].concat();
     let pieces = edges.pieces.iter().flat_map(|(offset, piece)| [offset.to_le_bytes().into(), counted(piece)]);
     [[counted(&edges.head), edges.tail.clone()].concat(), pieces.collect::<Vec<_>>().concat()]
 }
 
-fn decode(size: u64, [ends, pieces]: &[Vec<u8>; 2]) -> Option<Edges> {
+fn decode(size: u64, [ends, pieces]: &[Vec<u8>; 2]) -> Option<HeaderBytes> {
     fn counted(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
         let (len, rest) = bytes.split_first_chunk()?;
         rest.split_at_checked(u64::from_le_bytes(*len).try_into().ok()?)
     }
     let (head, tail) = counted(ends).filter(|(head, tail)| head.len().max(tail.len()) as u64 <= size)?;
-    let (mut edges, mut pieces) = (Edges { head: head.into(), tail: tail.into(), ..Edges::new(size) }, &pieces[..]);
+    let (mut edges, mut pieces) =
+        (HeaderBytes { head: head.into(), tail: tail.into(), ..HeaderBytes::new(size) }, &pieces[..]);
     while let Some((offset, rest)) = pieces.split_first_chunk() {
         let piece;
         (piece, pieces) = counted(rest)?;

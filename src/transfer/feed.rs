@@ -10,10 +10,10 @@ use mega_remote::Operation;
 use super::Goal;
 use super::plan::Job;
 use super::read::{Queue, as_direct};
-use crate::backends::host::Buffer;
-use crate::backends::nogds::SCRATCH;
-use crate::backends::ring::Ring;
-use crate::runtime::locked;
+use crate::backend::nogds::SCRATCH;
+use crate::backend::ring::Ring;
+use crate::base::runtime::locked;
+use crate::memory::host::Buffer;
 
 pub(super) struct Feed<'a> {
     queue: &'a Queue,
@@ -42,7 +42,7 @@ impl<'a> Feed<'a> {
         }
         let ((mut job, _), read) = self.ring()?.finish()?;
         if let Some((read, buffer)) = read {
-            job.file.context.meters.disk_reads.add_bytes(read.len() as u64);
+            job.file.context.reporter.meters.disk_reads.add_bytes(read.len() as u64);
             (job.in_scratch, self.spare) = (Some(read), Some(std::mem::replace(scratch, buffer)));
             self.start_reads().into_iter().for_each(|other| locked(self.queue).push_front(other));
         } else {
@@ -66,7 +66,7 @@ impl<'a> Feed<'a> {
                 return Some(job);
             }
             let Some(buffer) = self.spare.take().or_else(|| Buffer::with_len(SCRATCH).ok()) else { return Some(job) };
-            let operation = job.file.context.meters.disk_reads.start(0);
+            let operation = job.file.context.reporter.meters.disk_reads.start(0);
             self.ring().expect("it has been made").start((job, operation), read, buffer);
         }
         None

@@ -13,15 +13,16 @@ use sha2::{Digest, Sha256};
 use super::plan::Job;
 use super::verify::BlockHasher;
 use super::verify::conclude::mismatch;
-use super::{Goal, ModelFile, TRIES};
-use crate::backends::host::HUGE_PAGE;
-use crate::backends::scatter_far;
-use crate::backends::upload::Gathered;
-use crate::manifest::Hash;
-use crate::{Result, os};
+use super::{Goal, SourceFile, TRIES};
+use crate::Result;
+use crate::base::os;
+use crate::format::manifest::Hash;
+use crate::memory::host::HUGE_PAGE;
+use crate::memory::target::scatter_far;
+use crate::memory::upload::Gathered;
 
 pub(super) struct Request {
-    file: Arc<ModelFile>,
+    file: Arc<SourceFile>,
     goal: Goal,
     /// In file order.
     blocks: VecDeque<Block>,
@@ -44,7 +45,7 @@ struct Block {
 }
 
 impl Request {
-    pub fn new(file: &Arc<ModelFile>, goal: Goal) -> Self {
+    pub fn new(file: &Arc<SourceFile>, goal: Goal) -> Self {
         Self { file: file.clone(), goal, blocks: VecDeque::new(), rejected: Vec::new() }
     }
 
@@ -149,7 +150,7 @@ impl Request {
         }
         let Block { job, writer, .. } = self.blocks.pop_front().expect("there is a block");
         if let Some(writer) = writer.filter(|_| matches!(self.goal, Goal::Cache(_))) {
-            self.file.context.meters.disk_writes.time(0, || writer.start_writeback());
+            self.file.context.reporter.meters.disk_writes.time(0, || writer.start_writeback());
         }
         job.finish(false);
         Ok(())
@@ -160,7 +161,7 @@ impl Request {
         let Block { job, writer, .. } = self.blocks.pop_front().expect("there is a block");
         let (context, label) = (&self.file.context, &self.file.label);
         self.goal.tolerate(context, writer.map_or(Ok(()), |mut writer| writer.restart()))?;
-        context.warn("mismatch", format!("part of `{label}` arrived damaged, and is fetched again"));
+        context.reporter.warn("mismatch", format!("part of `{label}` arrived damaged, and is fetched again"));
         self.rejected.push(Job { mismatches: job.mismatches + 1, ..job });
         Ok(())
     }
@@ -187,7 +188,7 @@ impl Block {
         if bytes.is_empty() || self.hash.is_none() && self.hasher.is_none() && self.crc.is_none() {
             return;
         }
-        let _hashing = file.context.meters.hashing.start(bytes.len() as u64);
+        let _hashing = file.context.reporter.meters.hashing.start(bytes.len() as u64);
         if let Some(hash) = &mut self.hash {
             hash.update(bytes);
         }
@@ -203,7 +204,10 @@ impl Block {
     fn write(&mut self, bytes: &[u8], goal: Goal) -> Result<()> {
         let Some(writer) = &mut self.writer else { return Ok(()) };
         let context = &self.job.file.context;
-        if goal.tolerate(context, context.meters.disk_writes.attempt(bytes.len(), || writer.append(bytes)))?.is_none() {
+        if goal
+            .tolerate(context, context.reporter.meters.disk_writes.attempt(bytes.len(), || writer.append(bytes)))?
+            .is_none()
+        {
             let (taken, mut crc) = writer.taken();
             crc.update(&bytes[(self.job.range().start + taken - self.at) as usize..]);
             (self.writer, self.crc) = (None, Some(crc));
@@ -213,8 +217,8 @@ impl Block {
 
     fn deliver(&mut self, bytes: &[u8], from_cache: bool) -> Result<()> {
         let (end, is_last) = (self.at + bytes.len() as u64, self.at + bytes.len() as u64 == self.job.range().end);
-        let copies =
-            Some(&self.job.file.context.meters.copies).filter(|_| !self.job.targets.is_empty() && !bytes.is_empty());
+        let copies = Some(&self.job.file.context.reporter.meters.copies)
+            .filter(|_| !self.job.targets.is_empty() && !bytes.is_empty());
         let _copy = copies.map(|copies| copies.start(bytes.len() as u64));
         match &self.job.uplink {
             Some(uplink) => uplink.send_piece(&mut self.unsent, &mut self.job.targets, self.at, bytes, is_last)?,

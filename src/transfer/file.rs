@@ -13,20 +13,21 @@ use tokio::sync::OnceCell;
 
 use super::listed::{Listed, contradiction};
 use super::verify::Verifier;
-use crate::backends::nogds::Reader;
+use crate::backend::nogds::Reader;
+use crate::base::os;
+use crate::base::runtime::locked;
 use crate::context::Context;
-use crate::formats::{Edges, Header};
-use crate::manifest::Manifest;
-use crate::model::layout::is_document;
-use crate::runtime::locked;
-use crate::{Error, ErrorKind, Result, os};
+use crate::format::layout::is_document;
+use crate::format::manifest::Manifest;
+use crate::format::{Header, HeaderBytes};
+use crate::{Error, ErrorKind, Result};
 
 /// The cache keeps a table with a row for each block, and trusts no claim of a larger size.
 pub(crate) fn is_within_limit(size: u64) -> bool {
     size <= 8 << 40
 }
 
-pub(crate) struct ModelFile {
+pub(crate) struct SourceFile {
     pub context: Arc<Context>,
     /// The path below the model's folder.
     pub name: String,
@@ -44,7 +45,7 @@ pub(crate) struct ModelFile {
     /// Whether the load that reads it has fetched it beforehand, with a [crowd](super::crowd), and counted it then.
     pub came_early: AtomicBool,
     /// What the header was parsed from. Every later read of these bytes must agree with it.
-    pub(super) edges: OnceLock<Edges>,
+    pub(super) edges: OnceLock<HeaderBytes>,
     /// Read once.
     pub(super) header: OnceCell<Result<Arc<Header>>>,
     /// Its failure to match its published checksum. Tensors that were read before may be wrong, so every read repeats it.
@@ -93,7 +94,7 @@ pub(super) struct Cached {
     pub seal_is_scheduled: AtomicBool,
 }
 
-impl ModelFile {
+impl SourceFile {
     pub fn local(context: &Arc<Context>, folder: &Path, name: &str, manifest: Option<&Manifest>) -> Result<Arc<Self>> {
         let path = folder.join(name);
         let label = path.display().to_string();
@@ -302,7 +303,7 @@ impl ModelFile {
         self.as_remote().is_none() || self.size == 0 || self.entry().is_some_and(|entry| entry.is_complete())
     }
 
-    /// Whether [`ModelFile::with_whole`] has a file to lend.
+    /// Whether [`SourceFile::with_whole`] has a file to lend.
     pub fn is_whole(&self) -> bool {
         self.with_whole(|_, _| ()).is_ok()
     }
@@ -348,7 +349,7 @@ impl ModelFile {
         }
     }
 
-    pub fn edges(&self) -> Option<&Edges> {
+    pub fn edges(&self) -> Option<&HeaderBytes> {
         self.edges.get()
     }
 

@@ -13,16 +13,16 @@ use std::sync::{Arc, Mutex, OnceLock};
 use mega_cache::{Belonging, Key};
 use mega_remote::{Place, Version};
 
-use super::ModelFile;
+use super::SourceFile;
 use super::donors::Donors;
-use crate::manifest::{Manifest, Sha, Sums};
+use crate::format::manifest::{FileChecksums, Manifest, Sha};
 use crate::{Error, ErrorKind, Result};
 
 /// With a quarter of all replies damaged, one block in 65,000 fails this often. A load then starts over once.
 pub(crate) const TRIES: u8 = 8;
 
 pub(crate) struct Listed {
-    pub sums: Arc<Sums>,
+    pub sums: Arc<FileChecksums>,
     /// The manifest's word on whether this is the object that it was written for, if it has one.
     is_vouched_for: Option<bool>,
     /// Names the address and the content together.
@@ -56,7 +56,7 @@ impl Listed {
     }
 }
 
-impl ModelFile {
+impl SourceFile {
     fn entry_choice<'a>(&self, listed: &'a Listed) -> &'a (Key, bool) {
         listed.entry.get_or_init(|| {
             // A copy of a folder has new ETags. Then the first one that this cache meets is taken to be right.
@@ -90,7 +90,7 @@ impl ModelFile {
         self.as_remote().is_some() && self.listed.as_ref().is_some_and(|listed| self.entry_choice(listed).1)
     }
 
-    pub fn sums(&self) -> Option<&Arc<Sums>> {
+    pub fn sums(&self) -> Option<&Arc<FileChecksums>> {
         self.listed.as_ref().map(|listed| &listed.sums)
     }
 

@@ -28,7 +28,7 @@ pub(crate) use self::edges::{
     HEADERS_AT_ONCE, forget_header, may_be_foreign, read_document, read_header, read_range, reread_document,
     reread_header,
 };
-pub(crate) use self::file::{ModelFile, is_within_limit};
+pub(crate) use self::file::{SourceFile, is_within_limit};
 pub(crate) use self::listed::TRIES;
 pub(crate) use self::plan::Plan;
 pub(crate) use self::proof::{Proof, table};
@@ -69,7 +69,7 @@ impl Goal {
     fn tolerate<T>(self, context: &Context, result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
         match result.map_err(Into::into) {
             Err(error) if self == Self::Memory => {
-                context.warn_uncached(&error);
+                context.reporter.warn_uncached(&error);
                 Ok(None)
             }
             other => other.map(Some),
@@ -90,7 +90,7 @@ pub(crate) fn is_cache_failure(error: &Error) -> bool {
 }
 
 pub(crate) fn offline<S: AsRef<str>>(missing: impl IntoIterator<Item = S>) -> Error {
-    let names = crate::error::some_of(missing);
+    let names = crate::base::error::some_of(missing);
     let message = format!("mega is offline, and the cache lacks some or all of {names}");
     Error::new(ErrorKind::Offline, message, "unset MEGA_OFFLINE and run again, or `mega prefetch` the model first")
 }

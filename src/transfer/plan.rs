@@ -3,24 +3,23 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::{BLOCK_SIZE, block_range, blocks_of};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::{ModelFile, Trail};
-use crate::backends::Target;
-use crate::backends::nogds::Direct;
-use crate::backends::upload::Uplink;
+use super::{SourceFile, Trail};
+use crate::backend::nogds::Direct;
+use crate::memory::target::Target;
+use crate::memory::upload::Uplink;
 
 pub(crate) struct Plan {
-    pub(super) file: Arc<ModelFile>,
+    pub(super) file: Arc<SourceFile>,
     pub(super) jobs: BTreeMap<usize, Job>,
 }
 
 /// One block, and the memory that wants parts of it.
 pub(super) struct Job {
-    pub file: Arc<ModelFile>,
+    pub file: Arc<SourceFile>,
     /// The place of its plan in the transfer.
     pub lane: usize,
     pub block: usize,
@@ -47,19 +46,19 @@ pub(super) struct Job {
 }
 
 impl Plan {
-    pub fn new(file: &Arc<ModelFile>) -> Self {
+    pub fn new(file: &Arc<SourceFile>) -> Self {
         Self { file: file.clone(), jobs: BTreeMap::new() }
     }
 
     /// All of the file, for the cache.
-    pub fn whole(file: &Arc<ModelFile>) -> Self {
+    pub fn whole(file: &Arc<SourceFile>) -> Self {
         let mut plan = Self::new(file);
         plan.add(0..file.size);
         plan
     }
 
     /// Fills `targets`, which are in file order and apart. `uplink` is the way to their GPU, if they are on one.
-    pub fn into_memory(file: &Arc<ModelFile>, targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Self {
+    pub fn into_memory(file: &Arc<SourceFile>, targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Self {
         let mut plan = Self::new(file);
         for Target { offset, mut window } in targets {
             plan.add_each(offset..offset + window.len() as u64, |job, offset, len| {
@@ -110,7 +109,7 @@ impl Plan {
 }
 
 impl Job {
-    pub fn new(file: &Arc<ModelFile>, block: usize) -> Self {
+    pub fn new(file: &Arc<SourceFile>, block: usize) -> Self {
         Self {
             file: file.clone(),
             lane: 0,
@@ -136,16 +135,16 @@ impl Job {
     pub fn count(&mut self, bytes: u64, from_cache: bool) {
         let (bytes, context) = (bytes.min(self.uncounted), &self.file.context);
         self.uncounted -= bytes;
-        context.done.fetch_add(bytes, Relaxed);
+        context.reporter.add_done(bytes);
         if from_cache {
-            context.from_cache.fetch_add(bytes, Relaxed);
+            context.reporter.add_from_cache(bytes);
         }
     }
 
     pub fn finish(mut self, from_cache: bool) {
         self.count(u64::MAX, from_cache);
         if self.is_repair && !from_cache {
-            self.file.context.repairs.fetch_add(1, Relaxed);
+            self.file.context.reporter.add_repair();
         }
         match self.hasher.take() {
             // A hasher that has stopped has said why.

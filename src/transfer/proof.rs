@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use mega_cache::Entry;
 
-use crate::runtime::locked;
+use crate::base::runtime::locked;
 
 /// The note for the checksums that a file holds.
 pub(super) const CHECKSUMS: &str = "checksums";

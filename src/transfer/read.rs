@@ -13,11 +13,11 @@ use super::feed::Feed;
 use super::file::{Cached, Local, Origin};
 use super::plan::Job;
 use super::{Goal, Recheck, TRIES};
-use crate::backends::host::Buffer;
-use crate::backends::nogds::{Direct, Failure, Reader, Route, SCRATCH, SECTOR};
-use crate::manifest::Hash;
-use crate::ranges::length;
-use crate::runtime::locked;
+use crate::backend::nogds::{Direct, Failure, Reader, Route, SCRATCH, SECTOR};
+use crate::base::ranges::length;
+use crate::base::runtime::locked;
+use crate::format::manifest::Hash;
+use crate::memory::host::Buffer;
 use crate::{Error, ErrorKind, Result};
 
 /// After this many setbacks, a job goes round the cache.
@@ -69,7 +69,7 @@ fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Ro
         (Origin::Remote(_), None) => return Ok(Err(Job { in_scratch: None, ..job })),
         (Origin::Remote(_), Some(cached)) => match read_cached(&mut job, &cached, scratch)? {
             Some(route) => route,
-            None if file.context.is_tentative => return Ok(Err(job)),
+            None if !file.context.may_repair => return Ok(Err(job)),
             None => return give_up_block(job, &cached, goal).map(Err),
         },
     };
@@ -79,7 +79,7 @@ fn carry_out(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Result<Result<Ro
     job.finish(file.as_remote().is_some());
     if let Route::FellBack(error) = &route {
         let message = format!("direct I/O failed for `{}` ({error}); reading through the page cache", file.label);
-        file.context.warn("direct", message);
+        file.context.reporter.warn("direct", message);
     }
     Ok(Ok(route))
 }
@@ -112,7 +112,7 @@ fn read(
     // A bad block is sent too. The good one follows it in the same stream, or the read fails.
     let (offset, len) = (range.start, length(&range) as usize);
     // What a copy costs is the wait for a buffer that the GPU has finished with.
-    let waiting = job.file.context.meters.copies.start(len as u64);
+    let waiting = job.file.context.reporter.meters.copies.start(len as u64);
     uplink.send_block(&mut job.targets, offset, len, |pinned| {
         drop(waiting);
         reader.read(file, range, &mut [], pinned, see)
@@ -138,7 +138,7 @@ fn read_local(job: &mut Job, local: &Local, goal: Goal, scratch: &mut Buffer) ->
     let mut crc = Crc::default();
     let mut see = |offset, bytes: &[u8]| {
         if passed.is_some() {
-            let _hashing = file.context.meters.hashing.start(bytes.len() as u64);
+            let _hashing = file.context.reporter.meters.hashing.start(bytes.len() as u64);
             crc.update(bytes);
             if let Some(hash) = &mut hash {
                 hash.update(bytes);
@@ -168,7 +168,7 @@ fn read_cached(job: &mut Job, cached: &Cached, scratch: &mut Buffer) -> Result<O
     let (file, range, mut crc, mut agrees) = (job.file.clone(), job.range(), Crc::default(), true);
     let mut hasher = file.verifier.block_hasher(job.block);
     let mut see = |offset, bytes: &[u8]| {
-        let _hashing = file.context.meters.hashing.start(bytes.len() as u64);
+        let _hashing = file.context.reporter.meters.hashing.start(bytes.len() as u64);
         crc.update(bytes);
         if let Some(hasher) = &mut hasher {
             hasher.update(bytes);
@@ -199,7 +199,9 @@ fn no_direct_io(label: &str, error: &std::io::Error) -> Error {
 /// Makes room in the cache for the block to be fetched again.
 fn give_up_block(mut job: Job, cached: &Arc<Cached>, goal: Goal) -> Result<Job> {
     let (file, context) = (&job.file, &job.file.context);
-    context.warn(&file.label, format!("part of `{}` is damaged in the cache, and has to be fetched again", file.label));
+    context
+        .reporter
+        .warn(&file.label, format!("part of `{}` is damaged in the cache, and has to be fetched again", file.label));
     // Whoever finds the block there again must not take it for the one that was proven.
     let _ = cached.entry.set_note(super::proof::CHECKSUMS, &[]);
     let forget = || if cached.entry.forget(job.block)? { Ok(()) } else { file.replace(cached) };

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use mega_cache::{BLOCK_SIZE, Claim, Crc, Key, block_count};
 use mega_remote::Version;
 
-use super::{Goal, ModelFile, Plan, Recheck, read_range, room};
-use crate::backends::host::Buffer;
-use crate::manifest::Sha;
-use crate::ranges::length;
-use crate::runtime::blocking;
+use super::{Goal, Plan, Recheck, SourceFile, read_range, room};
+use crate::base::ranges::length;
+use crate::base::runtime::blocking;
+use crate::format::manifest::Sha;
+use crate::memory::host::Buffer;
 use crate::{Error, ErrorKind, Result, Tensor};
 
-impl ModelFile {
+impl SourceFile {
     /// Unlike its key, this is the same at every endpoint and on every node. Of a file that [cannot be
     /// relayed](Self::can_relay), it may stay the same when the bytes change.
     pub fn fingerprint(&self) -> Key {
@@ -45,7 +45,7 @@ impl ModelFile {
     fn relay_check(&self, offset: u64, bytes: &[u8]) -> u32 {
         let mut crc = Crc::default();
         crc.update(format!("{} {offset}", self.fingerprint()).as_bytes());
-        self.context.meters.hashing.time(bytes.len(), || crc.update(bytes));
+        self.context.reporter.meters.hashing.time(bytes.len(), || crc.update(bytes));
         crc.value()
     }
 
@@ -66,7 +66,7 @@ impl ModelFile {
         let (entry, mut bytes) = (self.entry()?, Buffer::with_len(length(&range)).ok()?);
         let mut blocks = bytes.chunks_mut(BLOCK_SIZE as usize).zip((range.start / BLOCK_SIZE) as usize..);
         let mut read = |(part, block): (&mut [u8], _)| {
-            self.context.meters.disk_reads.time(part.len(), || entry.read_whole(block, part))
+            self.context.reporter.meters.disk_reads.time(part.len(), || entry.read_whole(block, part))
         };
         blocks.all(&mut read).then_some(bytes)
     }
@@ -94,7 +94,7 @@ impl ModelFile {
 
     fn accepts(&self, range: &Range<u64>, bytes: &[u8], check: u32) -> bool {
         let mut blocks = bytes.chunks(BLOCK_SIZE as usize).zip((range.start / BLOCK_SIZE) as usize..);
-        let hash = |part: &[u8]| self.context.meters.hashing.time(part.len(), || Sha::of(part));
+        let hash = |part: &[u8]| self.context.reporter.meters.hashing.time(part.len(), || Sha::of(part));
         bytes.len() as u64 == length(range)
             && self.relay_check(range.start, bytes) == check
             && self.agrees_with_header(range.start, bytes)
@@ -107,7 +107,7 @@ impl ModelFile {
             // Whoever has the claim fills the block, or leaves it to the next read.
             if let Claim::Won(mut writer) = entry.claim(block)? {
                 writer.restart()?;
-                self.context.meters.disk_writes.attempt(part.len(), || writer.append(part))?;
+                self.context.reporter.meters.disk_writes.attempt(part.len(), || writer.append(part))?;
                 sync.then(|| writer.start_writeback());
             }
         }
@@ -116,7 +116,7 @@ impl ModelFile {
 }
 
 /// Reserves the cache's room for all of `files`, or fails.
-pub(crate) async fn reserve_whole(files: &[Arc<ModelFile>]) -> Result<()> {
+pub(crate) async fn reserve_whole(files: &[Arc<SourceFile>]) -> Result<()> {
     let Some(first) = files.first() else { return Ok(()) };
     let plans: Vec<_> = files.iter().map(Plan::whole).collect();
     room::reserve(&first.context, &plans, Goal::Cache(Recheck::Unsealed)).await.map(drop)

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::{Shortfall, Want, block_count};
 
-use super::{Goal, ModelFile, Plan};
+use super::{Goal, Plan, SourceFile};
+use crate::base::error::size;
+use crate::base::runtime::blocking;
 use crate::context::Context;
-use crate::error::size;
-use crate::runtime::blocking;
 use crate::{Error, ErrorKind, Result};
 
 /// For each plan, whether what it fetches goes into the cache. The others are streamed past it.
@@ -63,7 +63,7 @@ fn missing_blocks(Plan { file, jobs }: &Plan) -> Vec<usize> {
     }
 }
 
-fn no_room(first: &ModelFile, count: usize, footprint: u64, shortfall: &Shortfall) -> Error {
+fn no_room(first: &SourceFile, count: usize, footprint: u64, shortfall: &Shortfall) -> Error {
     let Shortfall { needed, limit, is_disks, kept, .. } = *shortfall;
     let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
     let whose = if is_disks { "its disk allows" } else { "its limit is" };

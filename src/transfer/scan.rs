@@ -2,17 +2,16 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::StreamExt;
 use mega_cache::{BLOCK_SIZE, block_count, block_range};
 
 use super::file::Origin;
-use super::{ModelFile, TRIES, offline};
-use crate::backends::nogds::read_exact;
-use crate::manifest::Sha;
-use crate::ranges::length;
-use crate::runtime::blocking;
+use super::{SourceFile, TRIES, offline};
+use crate::backend::nogds::read_exact;
+use crate::base::ranges::length;
+use crate::base::runtime::blocking;
+use crate::format::manifest::Sha;
 use crate::{Error, Result};
 
 /// The blocks of one file that are read and hashed ahead. A caller may scan [`files_at_once`] files.
@@ -34,12 +33,12 @@ impl Block {
     }
 }
 
-impl ModelFile {
+impl SourceFile {
     /// Fills `into` from `offset` of a local file.
     pub fn read_local(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let Origin::Local(local) = &self.origin else { unreachable!("the file is remote") };
         let file = local.file()?;
-        let read = self.context.meters.disk_reads.attempt(into.len(), || read_exact(&file, into, offset));
+        let read = self.context.reporter.meters.disk_reads.attempt(into.len(), || read_exact(&file, into, offset));
         self.check_unwritten()?;
         read.map_err(|error| Error::io("read", &self.label, &error))
     }
@@ -63,7 +62,8 @@ impl ModelFile {
     pub async fn read_block(self: Arc<Self>, block: usize) -> Result<Block> {
         let range = block_range(self.size, block);
         let bytes = self.read_at_source(range.clone()).await?;
-        Ok(blocking(move || self.context.meters.hashing.time(bytes.len(), || Block::new(range.start, bytes))).await)
+        Ok(blocking(move || self.context.reporter.meters.hashing.time(bytes.len(), || Block::new(range.start, bytes)))
+            .await)
     }
 
     /// Reads `block` until two reads agree.
@@ -82,7 +82,7 @@ impl ModelFile {
 
 /// Gives each block to `take`, in order. With `is_counted`, they count towards progress.
 pub(crate) async fn scan<S: Send + 'static>(
-    file: &Arc<ModelFile>,
+    file: &Arc<SourceFile>,
     is_counted: bool,
     mut state: S,
     take: fn(&mut S, &Block),
@@ -104,32 +104,32 @@ pub(crate) async fn scan<S: Send + 'static>(
         };
         return remote.object.fetch(0..file.size, true, gather).await.map(|_| state);
     }
-    scan_blocks(file, is_counted, state, take, ModelFile::read_block).await
+    scan_blocks(file, is_counted, state, take, SourceFile::read_block).await
 }
 
 /// As [`scan`], for a remote file with no checksum to show damage on the way: each block is read until two reads agree.
 pub(crate) async fn scan_twice<S: Send + 'static>(
-    file: &Arc<ModelFile>,
+    file: &Arc<SourceFile>,
     is_counted: bool,
     state: S,
     take: fn(&mut S, &Block),
 ) -> Result<S> {
-    scan_blocks(file, is_counted, state, take, ModelFile::read_block_twice).await
+    scan_blocks(file, is_counted, state, take, SourceFile::read_block_twice).await
 }
 
-fn admit(file: &ModelFile, block: &Block, is_counted: bool) -> Result<()> {
+fn admit(file: &SourceFile, block: &Block, is_counted: bool) -> Result<()> {
     if is_counted {
-        file.context.done.fetch_add(block.bytes.len() as u64, Relaxed);
+        file.context.reporter.add_done(block.bytes.len() as u64);
     }
     if file.agrees_with_header(block.range.start, &block.bytes) { Ok(()) } else { Err(file.reject_header()) }
 }
 
 async fn scan_blocks<S: Send + 'static, F: Future<Output = Result<Block>> + Send + 'static>(
-    file: &Arc<ModelFile>,
+    file: &Arc<SourceFile>,
     is_counted: bool,
     mut state: S,
     take: fn(&mut S, &Block),
-    read: fn(Arc<ModelFile>, usize) -> F,
+    read: fn(Arc<SourceFile>, usize) -> F,
 ) -> Result<S> {
     let context = &file.context;
     // A disk needs few reads ahead. Each is a task of its own, so that it goes on while this one waits for `take`.

@@ -26,11 +26,12 @@ use super::file::Cached;
 use super::plan::Job;
 use super::read::{self, PATIENCE, Pause, Queue};
 use super::verify::{conclude, in_order};
-use super::{Goal, ModelFile, Plan, Recheck, Report, edges, offline, room, seal};
-use crate::backends::nogds::SCRATCH;
+use super::{Goal, Plan, Recheck, Report, SourceFile, edges, offline, room, seal};
+use crate::backend::nogds::SCRATCH;
+use crate::base::os;
+use crate::base::runtime::{joined, locked};
 use crate::context::Context;
-use crate::runtime::{joined, locked};
-use crate::{ErrorKind, Result, os};
+use crate::{ErrorKind, Result};
 
 /// How often to look for blocks that another process has finished.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
@@ -41,7 +42,7 @@ const DISK_READS: usize = 16;
 
 /// One file's jobs, apart from those in the disk queue or in a request.
 struct Lane {
-    file: Arc<ModelFile>,
+    file: Arc<SourceFile>,
     missing: BTreeMap<usize, Job>,
     busy: Vec<Job>,
     /// Whether the cache has room for what is fetched.
@@ -197,7 +198,7 @@ impl Transfer {
             };
             !is_trusted || file.verifier.lacks_sum(block) || contradicted.binary_search(&block).is_ok()
         };
-        self.context.total.fetch_add(plan.jobs.values().map(|job| job.uncounted).sum(), Relaxed);
+        self.context.reporter.add_total(plan.jobs.values().map(|job| job.uncounted).sum());
         for (block, job) in plan.jobs {
             self.to_gpu |= job.uplink.is_some();
             let job = Job { lane, hasher: hasher.clone(), ..job };
@@ -358,7 +359,7 @@ impl Transfer {
     fn go_round(&mut self, cached: Arc<Cached>, mut jobs: Vec<Job>) {
         let (file, goal) = (jobs[0].file.clone(), self.goal);
         let message = format!("another process has stopped in the middle of `{}`; going on without it", file.label);
-        self.context.warn(&file.label, message);
+        self.context.reporter.warn(&file.label, message);
         self.tasks.spawn_blocking(move || {
             let replaced = goal.tolerate(&file.context, file.replace(&cached))?.is_some();
             for job in jobs.iter_mut().filter(|_| goal == Goal::Memory) {

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use mega_cache::{Seal, Unsealed, block_count};
 
-use super::{Goal, ModelFile, Plan, Recheck, Report, run};
+use super::{Goal, Plan, Recheck, Report, SourceFile, run};
 use crate::Result;
+use crate::base::runtime::{all, blocking};
 use crate::context::Context;
-use crate::runtime::{all, blocking};
 
 /// A load's caller gets this long with the disk and the cores before its files are synced.
 const GRACE: Duration = Duration::from_secs(1);
@@ -49,11 +49,11 @@ pub(crate) async fn store(context: &Arc<Context>, mut plans: Vec<Plan>, verify: 
 }
 
 /// False if the file needs another round.
-async fn seal(file: Arc<ModelFile>) -> Result<bool> {
+async fn seal(file: Arc<SourceFile>) -> Result<bool> {
     let Some(cached) = file.cached().filter(|_| !file.awaits_check()) else { return Ok(false) };
     let deadline = Instant::now() + lock_deadline(&file.context);
     while !cached.entry.is_sealed() {
-        let (entry, writes) = (cached.entry.clone(), file.context.meters.disk_writes.clone());
+        let (entry, writes) = (cached.entry.clone(), file.context.reporter.meters.disk_writes.clone());
         match blocking(move || writes.attempt(0, || entry.seal())).await? {
             Seal::Done => break,
             Seal::Incomplete => return Ok(false),
@@ -66,7 +66,7 @@ async fn seal(file: Arc<ModelFile>) -> Result<bool> {
 
 /// Seals the complete ones of `files` without waiting for the disk. If the process ends first, a later load does it.
 /// One that a folder lacks after a repair is waited for.
-pub(super) async fn behind(files: impl Iterator<Item = &Arc<ModelFile>>) {
+pub(super) async fn behind(files: impl Iterator<Item = &Arc<SourceFile>>) {
     let (mut now, mut later) = (Vec::new(), Vec::new());
     for file in files {
         let Some(cached) = file.cached().filter(|cached| !cached.seal_is_scheduled.load(Relaxed)) else { continue };

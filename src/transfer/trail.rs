@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use mega_cache::Entry;
 
-use super::ModelFile;
-use crate::runtime::locked;
+use super::SourceFile;
+use crate::base::runtime::locked;
 
 /// Enough blocks on their way to keep several NVMe drives busy.
 const LENGTH: usize = 32;
@@ -24,7 +24,7 @@ pub(crate) struct Trail(Mutex<VecDeque<(Arc<Entry>, usize)>>);
 
 impl Trail {
     /// Adds a block that is no longer needed in memory, and waits until the oldest has left it.
-    pub(super) fn add(&self, file: &ModelFile, block: usize) {
+    pub(super) fn add(&self, file: &SourceFile, block: usize) {
         let Some(entry) = file.entry() else { return };
         let oldest = {
             let mut blocks = locked(&self.0);
@@ -33,7 +33,7 @@ impl Trail {
         };
         if let Some((entry, block)) = oldest {
             let began = Instant::now();
-            file.context.meters.disk_writes.time(0, || entry.page_out(block));
+            file.context.reporter.meters.disk_writes.time(0, || entry.page_out(block));
             (began.elapsed() > PROMPT).then(|| file.context.client.link().hold_back());
         }
     }

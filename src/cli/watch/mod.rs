@@ -14,9 +14,10 @@ use super::args::Prefetch;
 use super::commands::{Session, TO_CHOOSE, describe_folder, name_left_out};
 use super::console::{Console, complain, say};
 use super::list::{self, Wanted};
-use crate::options::{expected, parse_duration};
-use crate::runtime::locked;
-use crate::{ErrorKind, HeldFolder, PrefetchOptions, Result, os};
+use crate::base::options::{expected, parse_duration};
+use crate::base::os;
+use crate::base::runtime::locked;
+use crate::{ErrorKind, HeldFolder, PrefetchOptions, Result};
 
 /// How often the list is read, and the first wait after a failure.
 const TICK: Duration = Duration::from_secs(1);
@@ -117,7 +118,7 @@ impl Session<'_> {
             outcome =
                 outcome.or_else(|no_room| self.hold_in_place_of_others(wanted.source(), &options, &list, no_room));
         }
-        self.loader.context.start_afresh();
+        self.loader.context.reporter.start_afresh();
         let folder = outcome.inspect_err(complain).ok();
 
         let mut models = locked(board);

@@ -14,11 +14,11 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
 use super::{Board, Watched};
+use crate::base::error::printable;
+use crate::base::options::expected;
+use crate::base::runtime::locked;
 use crate::cli::console::say;
-use crate::error::printable;
-use crate::options::expected;
-use crate::runtime::locked;
-use crate::upkeep::write_family;
+use crate::ops::upkeep::write_family;
 use crate::{Error, ErrorKind, Loader, Progress, Result};
 
 /// Past this, the next connection waits; so idle clients cannot take the descriptors that the work needs.

@@ -23,12 +23,13 @@ use super::destination::{self, Destination};
 use super::prefetch::check_whole;
 use super::request::Request;
 use super::{Model, Need, Source};
+use crate::base::options::{expected, one_of, parse_size};
+use crate::base::os;
+use crate::base::runtime::{Task, all, blocking};
 use crate::context::Context;
-use crate::formats::check_index;
-use crate::options::{expected, one_of, parse_size};
-use crate::runtime::{Task, all, blocking};
-use crate::transfer::{self, ModelFile, Plan};
-use crate::{Error, ReadOptions, Result, os};
+use crate::format::check_index;
+use crate::transfer::{self, Plan, SourceFile};
+use crate::{Error, ReadOptions, Result};
 
 /// Large enough to compress as well as a whole tensor does, and small enough to decode many side by side.
 const PIECE: u64 = 32 << 20;
@@ -210,7 +211,7 @@ impl Model {
     }
 
     /// Returns whether anything was fetched.
-    async fn carry(&self, companions: &[Arc<ModelFile>], destination: &Arc<Destination>) -> Result<bool> {
+    async fn carry(&self, companions: &[Arc<SourceFile>], destination: &Arc<Destination>) -> Result<bool> {
         let plans = companions.iter().map(|file| Plan::whole(file).quietly());
         let fetched = transfer::store(&self.0.context, plans.collect(), true).await?.fetched;
         all(companions.iter().map(check_whole).collect(), 16).await?;

@@ -6,7 +6,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::UNIX_EPOCH;
 
 use md5::Md5;
@@ -15,11 +14,13 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use super::plan::Part;
-use crate::manifest::{Hash, Sha};
-use crate::model::{layout, local_names};
-use crate::runtime::all;
-use crate::transfer::{ModelFile, files_at_once, scan};
-use crate::{Result, os};
+use crate::Result;
+use crate::base::os;
+use crate::base::runtime::all;
+use crate::format::layout;
+use crate::format::manifest::{Hash, Sha};
+use crate::model::local_names;
+use crate::transfer::{SourceFile, files_at_once, scan};
 
 const KEY: &str = "mega.converted_from";
 const VERSION: u32 = 1;
@@ -30,13 +31,13 @@ const AWS_PART: u64 = 8 << 20;
 pub(super) struct Origin {
     version: u32,
     /// The files that were read.
-    pub sources: Vec<SourceFile>,
+    pub sources: Vec<OriginFile>,
     /// The names of the other weight files and indexes that lay in the folder.
     pub others: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct SourceFile {
+pub(super) struct OriginFile {
     /// The path below the folder of the record.
     pub name: String,
     pub size: u64,
@@ -66,15 +67,20 @@ impl Origin {
 
 /// Adds the record to `part`, if some of `sources` lie in its folder. They, and the files `leaving` that the conversion
 /// replaces, are named from `root`.
-pub(super) async fn record(part: &mut Part, root: &Path, sources: &[Arc<ModelFile>], leaving: &[String]) -> Result<()> {
+pub(super) async fn record(
+    part: &mut Part,
+    root: &Path,
+    sources: &[Arc<SourceFile>],
+    leaving: &[String],
+) -> Result<()> {
     let prefix = layout::parent(&part.shards[0].name).to_owned();
     let own: Vec<_> = sources.iter().filter(|file| file.name.starts_with(&prefix)).collect();
     let Some(first) = own.first() else { return Ok(()) };
-    let describe = async |file: &Arc<ModelFile>| {
+    let describe = async |file: &Arc<SourceFile>| {
         let modified = modified(&root.join(&file.name));
         let hashes = hash(file).await?;
         file.check_unmoved()?;
-        Ok(SourceFile { name: file.name[prefix.len()..].into(), size: file.size, modified, hashes })
+        Ok(OriginFile { name: file.name[prefix.len()..].into(), size: file.size, modified, hashes })
     };
     let at_once = files_at_once(&first.context).min(os::cores());
     let sources = all(own.iter().copied().map(describe).collect(), at_once).await?;
@@ -97,8 +103,8 @@ pub(super) fn modified(path: &Path) -> Option<String> {
 }
 
 /// Reads all of `file` at its source. This counts towards progress.
-pub(super) async fn sha256(file: &Arc<ModelFile>) -> Result<Sha> {
-    file.context.total.fetch_add(file.size, Relaxed);
+pub(super) async fn sha256(file: &Arc<SourceFile>) -> Result<Sha> {
+    file.context.reporter.add_total(file.size);
     let whole = scan(file, true, Sha256::new(), |whole, block| whole.update(&block.bytes)).await?;
     Ok(Hash(whole.finalize().into()))
 }
@@ -112,8 +118,8 @@ struct Hasher {
 }
 
 /// Like [`sha256`], with the other hashes too.
-async fn hash(file: &Arc<ModelFile>) -> Result<Hashes> {
-    file.context.total.fetch_add(file.size, Relaxed);
+async fn hash(file: &Arc<SourceFile>) -> Result<Hashes> {
+    file.context.reporter.add_total(file.size);
     let hasher = scan(file, true, Hasher::default(), |hasher, block| {
         hasher.whole.update(&block.bytes);
         hasher.start.get_or_insert(block.sha256);

@@ -14,15 +14,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use mega_cache::{BLOCK_SIZE, Key};
 use mega_remote::{Digest, Version};
 
-use super::origin::{self, Origin, SourceFile};
-use crate::formats::Index;
-use crate::manifest::MANIFEST;
+use super::origin::{self, Origin, OriginFile};
+use crate::format::Index;
+use crate::format::layout::{self, Choice};
+use crate::format::manifest::MANIFEST;
 use crate::model::files::Files;
 use crate::model::folder::Folder;
-use crate::model::layout::{self, Choice};
 use crate::model::ledger::{converted_at, read_ledger};
 use crate::model::{Need, Place};
-use crate::transfer::{ModelFile, read_header};
+use crate::transfer::{SourceFile, read_header};
 use crate::{Error, ErrorKind, Result};
 
 /// A folder, and the weights that were chosen in it.
@@ -31,7 +31,7 @@ pub(in crate::model) struct Chosen<'a> {
     /// What the folder is known to hold.
     pub names: &'a [&'a str],
     /// The files that were found by asking for usual names, where there is no listing.
-    pub guessed: &'a [Arc<ModelFile>],
+    pub guessed: &'a [Arc<SourceFile>],
     pub variant: Option<&'a str>,
     pub files: &'a Files,
     pub index: Option<&'a Index>,
@@ -62,7 +62,7 @@ impl Chosen<'_> {
         Err(Error::argument(message, hint))
     }
 
-    fn short_name<'f>(&self, file: &'f ModelFile) -> &'f str {
+    fn short_name<'f>(&self, file: &'f SourceFile) -> &'f str {
         &file.name[self.folder.prefix.len()..]
     }
 
@@ -90,7 +90,7 @@ impl Chosen<'_> {
         hidden
     }
 
-    async fn origin(&self, result: &Arc<ModelFile>, hidden: &[String]) -> Option<Origin> {
+    async fn origin(&self, result: &Arc<SourceFile>, hidden: &[String]) -> Option<Origin> {
         if let Some(index) = self.index {
             return Origin::read(&index.metadata);
         }
@@ -110,7 +110,7 @@ impl Chosen<'_> {
     }
 
     /// The name of a source that is still there, with other bytes.
-    async fn changed_source(&self, result: &ModelFile, origin: &Origin) -> Result<Option<String>> {
+    async fn changed_source(&self, result: &SourceFile, origin: &Origin) -> Result<Option<String>> {
         let (folder, cache) = (self.folder, &result.context.cache);
         // A source that no listing shows takes a request to find. Such ones are asked for only until they have passed
         // once beside these versions of the files that a load sees anyway.
@@ -118,7 +118,7 @@ impl Chosen<'_> {
         let manifest = folder.publication.manifest.iter().map(|manifest| manifest.checksum.to_string());
         let passed = Key::of(["sources passed".into(), result.key.to_string()].into_iter().chain(seen).chain(manifest));
         let is_remote = matches!(folder.root, Place::Remote(_));
-        let takes_request = |source: &SourceFile| is_remote && (!folder.has_versions() || source.name.contains('/'));
+        let takes_request = |source: &OriginFile| is_remote && (!folder.has_versions() || source.name.contains('/'));
         let should_ask = origin.sources.iter().any(takes_request) && cache.link(&passed).is_none();
 
         let mut sources: Vec<_> = origin.sources.iter().collect();
@@ -140,7 +140,7 @@ impl Chosen<'_> {
     }
 
     /// Whether `file` has the bytes of `source`. It is read only if nothing else tells, and then once for each version.
-    async fn is_unchanged(&self, file: &Arc<ModelFile>, source: &SourceFile, result: &ModelFile) -> Result<bool> {
+    async fn is_unchanged(&self, file: &Arc<SourceFile>, source: &OriginFile, result: &SourceFile) -> Result<bool> {
         if file.size != source.size {
             return Ok(false);
         }
@@ -166,13 +166,13 @@ impl Chosen<'_> {
                 "the source of `{result}` was fetched, to see that it has not changed since its conversion; \
                  to spare each machine that, name the file, or remove the source from `{folder}`"
             );
-            context.warn(&format!("source in {folder}"), message);
+            context.reporter.warn(&format!("source in {folder}"), message);
         }
         Ok(true)
     }
 
     /// Whether `file`, which has the size of `source`, has its bytes too, if its time or its store can tell.
-    fn compare_unread(&self, file: &ModelFile, source: &SourceFile) -> Option<bool> {
+    fn compare_unread(&self, file: &SourceFile, source: &OriginFile) -> Option<bool> {
         let Some(info) = file.info() else {
             let modified = origin::modified(&self.local_root()?.join(&file.name))?;
             return (Some(modified) == source.modified).then_some(true);
@@ -190,7 +190,7 @@ impl Chosen<'_> {
     }
 
     /// One of `hidden` that was written after the ledger's conversion `result`, and not by a conversion.
-    fn written_later(&self, result: &ModelFile, hidden: &[String]) -> Option<String> {
+    fn written_later(&self, result: &SourceFile, hidden: &[String]) -> Option<String> {
         let root = self.local_root().filter(|_| !hidden.is_empty())?;
         let ledger = read_ledger(root);
         let converted = converted_at(&ledger, root, &result.name)?;

@@ -5,22 +5,23 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{ConvertOptions, Format};
+use crate::base::runtime::blocking;
 use crate::context::Context;
-use crate::manifest::MANIFEST;
+use crate::format::layout;
+use crate::format::manifest::MANIFEST;
 use crate::model::destination::{self, Destination, Sources, Update};
 use crate::model::ledger::{CONVERTED, Copied, Ledger, folders_above};
-use crate::model::{Model, Need, layout};
-use crate::runtime::blocking;
-use crate::transfer::ModelFile;
+use crate::model::{Model, Need};
+use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Output {
     /// The source's other files, which are copied as they are.
-    pub companions: Vec<Arc<ModelFile>>,
+    pub companions: Vec<Arc<SourceFile>>,
     /// Whether a manifest of the new weights is written.
     pub has_manifest: bool,
     /// The source's weights that lie in the folder itself, and stay there.
-    pub sources_in_place: Vec<Arc<ModelFile>>,
+    pub sources_in_place: Vec<Arc<SourceFile>>,
     /// The files of an earlier conversion that this one replaces.
     pub leaving: Vec<String>,
     pub left_out: Vec<String>,
@@ -33,7 +34,7 @@ impl Output {
     /// Plans for the new files `weights` in `folder`, which is locked. It fails if the folder is known to be in the way.
     pub async fn plan(model: &Model, folder: &Path, weights: &[String], options: &ConvertOptions) -> Result<Self> {
         let pins = &model.0.pins;
-        let is_in_place = |file: &Arc<ModelFile>| file.is_at(&folder.join(&file.name));
+        let is_in_place = |file: &Arc<SourceFile>| file.is_at(&folder.join(&file.name));
         let read: Vec<_> = pins.iter().flat_map(|pin| pin.files.needed(Need::Weights)).collect();
         let (mut companions, mut left_out) = companions_of(model, folder, &read, weights);
         let mut sources = Sources::default();
@@ -102,7 +103,7 @@ impl Output {
     }
 
     /// Fails if the conversion would be refused, whatever the new weights come to. `differs` compares a companion.
-    async fn check(&self, differs: impl Fn(&ModelFile, &Path) -> bool + Send + 'static) -> Result<()> {
+    async fn check(&self, differs: impl Fn(&SourceFile, &Path) -> bool + Send + 'static) -> Result<()> {
         let update = self.update.clone();
         let companions: BTreeMap<_, _> = self.companions.iter().map(|file| (file.name.clone(), file.clone())).collect();
         let plan = move || {
@@ -124,7 +125,7 @@ impl Output {
         };
         blocking(commit).await?;
         for (topic, message) in self.warnings {
-            context.warn(topic, message);
+            context.reporter.warn(topic, message);
         }
         Ok(())
     }
@@ -134,9 +135,9 @@ impl Output {
 fn companions_of(
     model: &Model,
     folder: &Path,
-    read: &[Arc<ModelFile>],
+    read: &[Arc<SourceFile>],
     weights: &[String],
-) -> (Vec<Arc<ModelFile>>, Vec<String>) {
+) -> (Vec<Arc<SourceFile>>, Vec<String>) {
     let files = &model.0.pins[0].files;
     let read: BTreeSet<_> = read.iter().map(|file| file.name.as_str()).collect();
     let mut companions = destination::without_destination(files, folder);
@@ -144,7 +145,7 @@ fn companions_of(
     companions.retain(|file| !read.contains(file.name.as_str()));
 
     let is_output = |name: &str| name == MANIFEST || weights.iter().any(|output| output == name);
-    let collides = |file: &mut Arc<ModelFile>| is_output(&file.name) || folders_above(&file.name).any(is_output);
+    let collides = |file: &mut Arc<SourceFile>| is_output(&file.name) || folders_above(&file.name).any(is_output);
     let mut left_out = files.left_out.clone();
     left_out.extend(companions.extract_if(.., collides).map(|file| file.name.clone()));
     if model.0.context.options.trusted_roots.is_some() {
@@ -161,7 +162,7 @@ fn companions_of(
 fn earlier_conversion(
     ledger: &Ledger,
     folder: &Path,
-    read: &[Arc<ModelFile>],
+    read: &[Arc<SourceFile>],
     sources: &Sources,
     weights: &[String],
 ) -> Vec<String> {

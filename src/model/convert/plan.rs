@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde_json::{Map, Value};
 
 use super::{ConvertOptions, Format, ShardMetadata};
-use crate::formats::write_mega;
+use crate::format::write_mega;
 use crate::model::Model;
 use crate::model::pin::Pinned;
 use crate::model::request::Request;

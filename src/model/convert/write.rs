@@ -7,11 +7,12 @@ use serde_json::{Map, Value, json};
 
 use super::plan::NewShard;
 use super::{Compression, ConvertOptions, Format};
-use crate::backends::host::Buffer;
-use crate::formats::{Checksum, Codec, Extent, crc32, write_mega, write_safetensors_header};
+use crate::base::os;
+use crate::base::ranges::length;
+use crate::format::{Checksum, Codec, Extent, crc32, write_mega, write_safetensors_header};
+use crate::memory::host::Buffer;
 use crate::model::destination::Destination;
-use crate::ranges::length;
-use crate::{Result, Tensor, os};
+use crate::{Result, Tensor};
 
 /// A tensor, or a piece of one, as it is to be stored.
 pub(super) struct Piece {
@@ -82,7 +83,7 @@ impl Writer {
             .compressed
             .as_ref()
             .map(|(room, len)| &room[..*len])
-            .filter(|_| self.decoded <= crate::formats::most_decoded(self.end));
+            .filter(|_| self.decoded <= crate::format::most_decoded(self.end));
         let bytes = compressed.unwrap_or(&piece.plain);
         if number < extents.len() {
             let at = number.checked_sub(1).map_or(0, |before| extents[before].decoded().end);

@@ -9,8 +9,8 @@ use mega_remote::{Digest, Version};
 use sha2::{Digest as _, Sha256};
 
 use crate::Result;
-use crate::manifest::{Hash, Sha};
-use crate::transfer::ModelFile;
+use crate::format::manifest::{Hash, Sha};
+use crate::transfer::SourceFile;
 
 const PIECE: u64 = 1 << 20;
 
@@ -19,12 +19,12 @@ pub(in crate::model) fn files_differ(ours: &Path, theirs: &Path) -> bool {
 }
 
 /// Compares `file`, which is whole and has been checked, with the one at `theirs`.
-pub(in crate::model) fn whole_file_differs(file: &ModelFile, theirs: &Path) -> Result<bool> {
+pub(in crate::model) fn whole_file_differs(file: &SourceFile, theirs: &Path) -> Result<bool> {
     file.with_whole(|ours, _| !have_same_bytes(ours, theirs).unwrap_or(false))
 }
 
 /// Whether the sizes, or a hash that the source publishes, show a difference before `file` is fetched.
-pub(in crate::model) fn is_known_to_differ(file: &ModelFile, theirs: &Path) -> bool {
+pub(in crate::model) fn is_known_to_differ(file: &SourceFile, theirs: &Path) -> bool {
     if !theirs.metadata().is_ok_and(|meta| meta.len() == file.size) {
         return true;
     }
@@ -33,7 +33,7 @@ pub(in crate::model) fn is_known_to_differ(file: &ModelFile, theirs: &Path) -> b
     !sha256_of(theirs).is_ok_and(|found| found.to_string().eq_ignore_ascii_case(&published))
 }
 
-fn published_sha256(file: &ModelFile) -> Option<String> {
+fn published_sha256(file: &SourceFile) -> Option<String> {
     match file.info().map(|info| &info.version) {
         Some(Version::Commit { digest: Digest::Sha256(published), .. }) => Some(published.clone()),
         _ => file.sums().map(|sums| sums.sha256.to_string()),

@@ -8,10 +8,10 @@ use std::io;
 
 use super::Changes;
 use super::compare::sha256_of;
+use crate::base::error::some_of;
 use crate::context::Context;
-use crate::error::some_of;
-use crate::manifest::{MANIFEST, Manifest, Sums};
-use crate::stage::Stage;
+use crate::format::manifest::{FileChecksums, MANIFEST, Manifest};
+use crate::ops::stage::Stage;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) enum Amendment {
@@ -34,7 +34,7 @@ impl Amendment {
         let Some(manifest) = fs::read(&path).ok().and_then(|bytes| Manifest::parse(&bytes, MANIFEST).ok()) else {
             return Ok(Self::Unreadable);
         };
-        let stays_true = |name: &String, sums: &Sums| {
+        let stays_true = |name: &String, sums: &FileChecksums| {
             if !changes.write.contains(name) {
                 return !changes.remove.contains_key(name);
             }
@@ -82,7 +82,7 @@ impl Amendment {
         };
         let folder = stage.folder.display();
         let message = format!("the manifest of `{folder}` {what}; run `mega manifest` to give the new files checksums");
-        context.warn("manifest", message);
+        context.reporter.warn("manifest", message);
         Ok(())
     }
 }

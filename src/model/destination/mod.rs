@@ -24,13 +24,14 @@ pub(super) use self::rivals::is_hidden_by_others;
 pub(super) use self::sources::{Sources, without_destination};
 use self::update::Changes;
 pub(super) use self::update::Update;
-use super::layout;
 use super::ledger::{Copied, LEDGER, Ledger, folders_above, link_above, stamp_of};
+use crate::base::os;
 use crate::context::Context;
-use crate::manifest::{JOURNAL, Journal, MANIFEST};
-use crate::stage::Stage;
-use crate::transfer::ModelFile;
-use crate::{Error, ErrorKind, Result, os};
+use crate::format::layout;
+use crate::format::manifest::{JOURNAL, Journal, MANIFEST};
+use crate::ops::stage::Stage;
+use crate::transfer::SourceFile;
+use crate::{Error, ErrorKind, Result};
 
 const STAGE: &str = ".mega-staging";
 
@@ -80,7 +81,7 @@ impl Destination {
     }
 
     /// Stages a copy of `file`, which is whole.
-    pub fn copy(&self, file: &ModelFile) -> Result<()> {
+    pub fn copy(&self, file: &SourceFile) -> Result<()> {
         let mut to = self.stage.create(&file.name)?;
         let copied = file.with_whole(|mut from, _| {
             from.rewind()?;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use crate::model::layout::{self, Choice};
+use crate::format::layout::{self, Choice};
 use crate::model::local_names;
 
 /// The paths in `folder` that would keep a load from `weights`, not counting those that `is_ignored`. A subfolder's path

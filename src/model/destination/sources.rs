@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::base::os;
 use crate::model::files::Files;
-use crate::os;
-use crate::transfer::ModelFile;
+use crate::transfer::SourceFile;
 
 /// The local files that a command reads, which even `--force` does not replace or remove.
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(in crate::model) struct Sources {
 
 impl Sources {
     /// Adds `files`, which are of `model`.
-    pub fn add(&mut self, model: &Files, files: &[Arc<ModelFile>], destination: &Path) {
+    pub fn add(&mut self, model: &Files, files: &[Arc<SourceFile>], destination: &Path) {
         let local = files.iter().filter_map(|file| local_path(&file.label));
         self.stamps.extend(local.filter_map(stamp_through_links));
         if let Some(source) = local_path(&model.folder.to_string()) {
@@ -34,7 +34,7 @@ impl Sources {
 }
 
 /// The companions of `model`, except what an earlier run has written to a `destination` inside its folder.
-pub(in crate::model) fn without_destination(model: &Files, destination: &Path) -> Vec<Arc<ModelFile>> {
+pub(in crate::model) fn without_destination(model: &Files, destination: &Path) -> Vec<Arc<SourceFile>> {
     let mut companions = model.companions.clone().unwrap_or_default();
     if let Some(inside) = local_path(&model.folder.to_string()).and_then(|source| path_inside(source, destination)) {
         companions.retain(|file| !file.name.starts_with(&inside));

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Sources, rivals};
-use crate::error::some_of;
+use crate::base::error::some_of;
 use crate::model::ledger::{Ledger, folders_above, link_above, stamp_of};
 use crate::{Error, ErrorKind, Result};
 

@@ -4,13 +4,13 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use super::{Resolver, lacks_shards};
-use crate::error::some_of;
+use crate::base::error::some_of;
+use crate::base::runtime::all;
+use crate::format::layout::{self, Handover};
 use crate::model::files::{Files, Look};
 use crate::model::folder::{Folder, may_be_absence};
-use crate::model::layout::{self, Handover};
 use crate::model::{Need, Place};
-use crate::runtime::all;
-use crate::transfer::ModelFile;
+use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 const MOST_FILES: usize = 100_000;
@@ -29,7 +29,7 @@ struct Walk<'a> {
     known: HashSet<String>,
     /// The paths of the folders that have yet to be listed.
     pending: VecDeque<String>,
-    taken: Vec<Arc<ModelFile>>,
+    taken: Vec<Arc<SourceFile>>,
     left_out: Vec<String>,
 }
 
@@ -86,7 +86,7 @@ impl Resolver<'_> {
     fn start_walk<'a>(
         self,
         files: &Files,
-        weights: &'a [Arc<ModelFile>],
+        weights: &'a [Arc<SourceFile>],
         folders: &[Folder],
         named: Option<&'a str>,
         others: &[&'a str],

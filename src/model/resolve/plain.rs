@@ -1,11 +1,11 @@
 //! Folders in which mega finds no one set of weights that it can load. They are handed over as plain files.
 
 use super::{Resolved, Resolver, nothing};
-use crate::error::some_of;
+use crate::base::error::some_of;
+use crate::format::layout;
 use crate::model::Need;
 use crate::model::files::Files;
 use crate::model::folder::Folder;
-use crate::model::layout;
 use crate::{Error, ErrorKind, Result};
 
 impl Resolver<'_> {

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use super::{Resolved, Resolver, file};
-use crate::formats::parse_index;
+use crate::format::layout::{self, Choice};
+use crate::format::parse_index;
 use crate::model::Need;
 use crate::model::convert::Chosen;
 use crate::model::folder::Folder;
-use crate::model::layout::{self, Choice};
-use crate::transfer::{ModelFile, read_document};
+use crate::transfer::{SourceFile, read_document};
 use crate::{Error, ErrorKind, Result};
 
 impl Resolver<'_> {
@@ -18,7 +18,7 @@ impl Resolver<'_> {
         self,
         folder: &Folder,
         choice: Choice,
-        guessed: &[Arc<ModelFile>],
+        guessed: &[Arc<SourceFile>],
         variant: Option<&str>,
     ) -> Result<Resolved> {
         let names = self.names(folder, guessed);
@@ -43,7 +43,7 @@ impl Resolver<'_> {
 }
 
 /// Whether `index` lacks shards, so that `single` is the model. Fails if it has them all, and `single` is not one.
-async fn is_leftover(folder: &Folder, guessed: &[Arc<ModelFile>], index: &str, single: &str) -> Result<bool> {
+async fn is_leftover(folder: &Folder, guessed: &[Arc<SourceFile>], index: &str, single: &str) -> Result<bool> {
     let shards = read_document(&file(folder, guessed, index).await?, parse_index).await?.shards;
     if shards.iter().any(|shard| shard == single) {
         return Ok(false);

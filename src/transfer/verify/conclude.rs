@@ -8,8 +8,8 @@ use mega_cache::{Crc, block_count, block_range};
 use mega_remote::{Assumption, Checksum, Published};
 
 use super::FileHasher;
-use crate::runtime::all;
-use crate::transfer::{HEADERS_AT_ONCE, ModelFile, Plan, edges, scan};
+use crate::base::runtime::all;
+use crate::transfer::{HEADERS_AT_ONCE, Plan, SourceFile, edges, scan};
 use crate::{Error, Result};
 
 /// Asks for the checksums that `plans` need, so that they are computed while the blocks go by.
@@ -32,7 +32,7 @@ fn needs_checksum(Plan { file, jobs }: &Plan) -> bool {
 }
 
 /// Asks for the checksum of a file that will be read whole, while its header is on the way.
-pub(in crate::transfer) async fn ask_early(file: &ModelFile) -> Result<()> {
+pub(in crate::transfer) async fn ask_early(file: &SourceFile) -> Result<()> {
     if file.verifier.is_wanted_whole.load(Relaxed) && file.is_due_for_check() {
         published_checksum(file).await?;
     }
@@ -40,7 +40,7 @@ pub(in crate::transfer) async fn ask_early(file: &ModelFile) -> Result<()> {
 }
 
 /// The checksum that the store or the hub has of `file`.
-pub(crate) async fn published_checksum(file: &ModelFile) -> Result<Option<Checksum>> {
+pub(crate) async fn published_checksum(file: &SourceFile) -> Result<Option<Checksum>> {
     let Some(remote) = file.as_remote() else { return Ok(None) };
     match remote.object.ask_for_checksum().await? {
         Published::Checksum(checksum) => Ok(Some(checksum.clone())),
@@ -49,7 +49,7 @@ pub(crate) async fn published_checksum(file: &ModelFile) -> Result<Option<Checks
 }
 
 /// `checksum` with the size of each part as the store tells it, if it had assumed others.
-pub(crate) async fn with_true_parts(file: &ModelFile, checksum: &Checksum) -> Result<Option<Checksum>> {
+pub(crate) async fn with_true_parts(file: &SourceFile, checksum: &Checksum) -> Result<Option<Checksum>> {
     let (Some(remote), Some(assumed)) = (file.as_remote(), &checksum.part_ends) else { return Ok(None) };
     if checksum.assumption != Some(Assumption::EqualParts) {
         return Ok(None);
@@ -59,8 +59,8 @@ pub(crate) async fn with_true_parts(file: &ModelFile, checksum: &Checksum) -> Re
 }
 
 /// Those of `files` that can now be compared with their checksums: each block has been seen, or is in the cache.
-pub(in crate::transfer) async fn completed(files: &[Arc<ModelFile>]) -> Result<Vec<Arc<ModelFile>>> {
-    let is_complete = |file: &&Arc<ModelFile>| {
+pub(in crate::transfer) async fn completed(files: &[Arc<SourceFile>]) -> Result<Vec<Arc<SourceFile>>> {
+    let is_complete = |file: &&Arc<SourceFile>| {
         let is_cached = file.cached_blocks();
         (0..block_count(file.size)).all(|block| is_cached(block) || file.verifier.has_seen(block))
     };
@@ -71,7 +71,7 @@ pub(in crate::transfer) async fn completed(files: &[Arc<ModelFile>]) -> Result<V
 }
 
 /// What has still to be read of a completed file: blocks that were cached earlier, or went by before the checksum came.
-pub(in crate::transfer) fn plan_rest(file: &Arc<ModelFile>) -> Option<Plan> {
+pub(in crate::transfer) fn plan_rest(file: &Arc<SourceFile>) -> Option<Plan> {
     let mut plan = Plan::new(file);
     if file.verifier.needs_order() {
         if file.verifier.compare().is_none() && file.is_on_disk() {
@@ -86,7 +86,7 @@ pub(in crate::transfer) fn plan_rest(file: &Arc<ModelFile>) -> Option<Plan> {
 }
 
 /// Compares completed files with their checksums. All that fail leave the cache, so that starting over once is enough.
-pub(in crate::transfer) async fn compare_all(files: &[Arc<ModelFile>]) -> Result<()> {
+pub(in crate::transfer) async fn compare_all(files: &[Arc<SourceFile>]) -> Result<()> {
     let mut outcome = Ok(());
     // Any of them may have to be read again at its source.
     for group in files.chunks(files.first().map_or(1, |file| scan::files_at_once(&file.context))) {
@@ -97,14 +97,14 @@ pub(in crate::transfer) async fn compare_all(files: &[Arc<ModelFile>]) -> Result
 }
 
 /// Compares a file with its checksum with no part for the cache, which has failed. Its reads must then agree.
-pub(crate) async fn compare_at_source(file: &Arc<ModelFile>) -> Result<()> {
+pub(crate) async fn compare_at_source(file: &Arc<SourceFile>) -> Result<()> {
     if file.is_due_for_check() {
         published_checksum(file).await?;
     }
     compare(file).await
 }
 
-async fn compare(file: &Arc<ModelFile>) -> Result<()> {
+async fn compare(file: &Arc<SourceFile>) -> Result<()> {
     let verifier = &file.verifier;
     let _alone = verifier.concluding.lock().await;
     file.check_not_rejected()?;
@@ -133,12 +133,12 @@ async fn compare(file: &Arc<ModelFile>) -> Result<()> {
     hash_at_source(file, checksum).await?;
     verifier.give_up();
     let message = format!("two reads of `{}` agree, but its ETag is not their MD5; so it is not verified", file.label);
-    file.context.warn("etag", message);
+    file.context.reporter.warn("etag", message);
     Ok(())
 }
 
 /// Reads the file from its store. Fails unless that agrees with what was read before, and returns whether it matches.
-async fn hash_at_source(file: &Arc<ModelFile>, checksum: &Checksum) -> Result<bool> {
+async fn hash_at_source(file: &Arc<SourceFile>, checksum: &Checksum) -> Result<bool> {
     let state = (FileHasher::new(checksum, file.size), Vec::new());
     let (hasher, crcs) = scan::scan(file, false, state, |(hasher, crcs), block| {
         hasher.update(&block.bytes);
@@ -152,7 +152,7 @@ async fn hash_at_source(file: &Arc<ModelFile>, checksum: &Checksum) -> Result<bo
 }
 
 /// Tensors that were read before may be wrong, so every later read of the file fails too.
-pub(in crate::transfer) fn mismatch(file: &ModelFile) -> Error {
+pub(in crate::transfer) fn mismatch(file: &SourceFile) -> Error {
     let whose = if file.has_digest() { "the hash that the hub publishes" } else { "the checksum that its store has" };
     let error = file.reject(&format!("it does not match {whose}"));
     file.rejected.get_or_init(|| error).clone()

@@ -11,10 +11,10 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::FileHasher;
 use super::conclude::mismatch;
 use crate::Result;
-use crate::backends::host::Buffer;
-use crate::ranges::length;
-use crate::runtime::{blocking, locked};
-use crate::transfer::ModelFile;
+use crate::base::ranges::length;
+use crate::base::runtime::{blocking, locked};
+use crate::memory::host::Buffer;
+use crate::transfer::SourceFile;
 use crate::transfer::plan::Job;
 
 /// What the files of one transfer share for hashing: some cores, and a buffer for each. They are mapped, since the
@@ -32,7 +32,7 @@ impl Hashing {
 
 /// Hashes `file` from its finished `jobs`, and tells its verifier. If some block is not to be had, it tells nothing.
 pub(in crate::transfer) async fn hash(
-    file: Arc<ModelFile>,
+    file: Arc<SourceFile>,
     mut jobs: UnboundedReceiver<Job>,
     hashing: Arc<Hashing>,
 ) -> Result<()> {
@@ -68,7 +68,7 @@ fn feed(mut hasher: FileHasher, mut job: Job, buffer: &mut [u8]) -> Result<Optio
     if !job.file.verifier.admit(job.block, Crc::of(bytes), None) {
         return Err(mismatch(&job.file));
     }
-    job.file.context.meters.hashing.time(bytes.len(), || hasher.update(bytes));
+    job.file.context.reporter.meters.hashing.time(bytes.len(), || hasher.update(bytes));
     job.release();
     Ok(Some(hasher))
 }

@@ -27,7 +27,7 @@ use serde::Serialize;
 pub(super) use self::hasher::BlockHasher;
 pub(crate) use self::hasher::FileHasher;
 use self::hasher::{BlockSum, blocks_match, works_by_block};
-use crate::runtime::locked;
+use crate::base::runtime::locked;
 
 /// The note with the CRC-32C of each block of a file that has matched its checksum.
 const PASSED: &str = "verified";

@@ -1,0 +1,9 @@
+//! Whole jobs, each built from the layers below: prefetch, export, convert, push, audit, save, and upkeep of the cache.
+//!
+//! A job tries once. Starting over is left to the [`Loader`](crate::Loader).
+
+pub(crate) mod describe;
+pub(crate) mod push;
+pub(crate) mod save;
+pub(crate) mod stage;
+pub(crate) mod upkeep;

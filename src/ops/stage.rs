@@ -1,0 +1,73 @@
+//! Files on their way into a folder of the user's. They are written in a hidden folder inside it, and then renamed.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::base::os;
+use crate::{Error, Result};
+
+/// The hidden folder, which starts empty and is removed on drop.
+pub(crate) struct Stage {
+    /// Where the files are going.
+    pub folder: PathBuf,
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl Stage {
+    /// Makes `folder`, and opens it for the caller to lock.
+    pub fn open_folder(folder: &Path) -> Result<File> {
+        let opened = fs::create_dir_all(folder).and_then(|()| File::open(folder));
+        opened.map_err(|error| Error::io("create", folder.display(), &error))
+    }
+
+    /// `lock` keeps other writers out, so whatever is in `name` was left by a killed one.
+    pub fn new(folder: &Path, name: &str, lock: File) -> Self {
+        let stage = Self { folder: folder.into(), path: folder.join(name), _lock: lock };
+        stage.clear();
+        stage
+    }
+
+    fn clear(&self) {
+        // What stays is in the way of nothing.
+        let _ = fs::remove_dir_all(&self.path);
+    }
+
+    /// Creates the file that will become `name`.
+    pub fn create(&self, name: &str) -> Result<File> {
+        let path = self.path.join(name);
+        os::create_parent(&path).and_then(|()| File::create(&path)).map_err(|error| self.failure(name, &error))
+    }
+
+    /// Stages a small file, and waits for the disk.
+    pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let mut file = self.create(name)?;
+        file.write_all(bytes).and_then(|()| file.sync_all()).map_err(|error| self.failure(name, &error))
+    }
+
+    /// Renames the staged file `name` to its place in the folder.
+    pub fn move_in(&self, name: &str) -> io::Result<()> {
+        let path = self.folder.join(name);
+        os::create_parent(&path)?;
+        fs::rename(self.path.join(name), path)
+    }
+
+    /// Removes the file or the link `name` from the folder, if it is there.
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        match fs::remove_file(self.folder.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
+    pub fn failure(&self, name: &str, error: &io::Error) -> Error {
+        Error::io("write", self.folder.join(name).display(), error)
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
