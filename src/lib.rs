@@ -25,6 +25,7 @@ pub mod bench;
 #[doc(hidden)]
 pub mod cli;
 mod context;
+mod file;
 mod format;
 mod loader;
 mod memory;
@@ -47,6 +48,8 @@ pub use crate::model::{
     Format, HeldFolder, Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, ShardMetadata,
     Signature, Source, TensorStream,
 };
+#[doc(hidden)]
+pub use crate::ops::artifact;
 pub use crate::ops::push::{PushAction, PushChange, PushOptions, Pushed, PushedFile};
 pub use crate::ops::upkeep::{
     Cache, CacheAudit, CacheDamage, CacheListing, CacheMetrics, CachedModel, PruneOptions, Removal,

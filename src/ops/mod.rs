@@ -2,6 +2,7 @@
 //!
 //! A job tries once. Starting over is left to the [`Loader`](crate::Loader).
 
+pub mod artifact;
 pub(crate) mod describe;
 pub(crate) mod push;
 pub(crate) mod save;

@@ -1,0 +1,1 @@
+//! One immutable file of a source, and the checks of its bytes.

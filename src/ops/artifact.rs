@@ -1,0 +1,1 @@
+//! Reading and writing single MEGA files, for the Python package.
