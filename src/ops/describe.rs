@@ -1,4 +1,8 @@
-//! Working out a file's checksums.
+//! Computes the checksums that a manifest lists for a file, in one pass over it.
+//!
+//! Every reader will check the file against these checksums, so they must never be of damaged bytes. A remote file is
+//! therefore compared with its store's checksum, or else read twice. A file with embedded checksums, such as a MEGA or
+//! ZIP file, must pass those too.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,42 +19,53 @@ use crate::format::{Header, HeaderBytes, parse_header};
 use crate::model::pass::{Pass, has_checks};
 use crate::transfer::{Block, FileHasher, SourceFile, published_checksum, scan, scan_twice, with_true_parts};
 
-pub(crate) struct Described {
-    pub sums: FileChecksums,
-    /// Of each block. They show cheaply whether another read of the file gave the same bytes.
-    pub crcs: Vec<u32>,
+pub(crate) use self::ChunkHasher as Chunker; // SHIM
+
+/// Everything that hashing a file yields.
+pub(crate) struct FileHashes {
+    /// The file's entry for a manifest, without an ETag.
+    pub checksums: FileChecksums,
+    /// The CRC of each block. They show cheaply whether a later read of the file gave the same bytes.
+    pub block_crcs: Vec<u32>,
 }
 
-/// Hashes chunks of given sizes as a file goes by.
-pub(crate) struct Chunker {
+/// Hashes a stream of bytes in chunks of given sizes.
+pub(crate) struct ChunkHasher {
+    /// The sizes of the chunks that are not finished yet.
     sizes: VecDeque<u64>,
-    /// Of the first of `sizes`.
+    /// The hash of the current chunk so far.
     state: Box<XxHash3_128>,
-    taken: u64,
+    /// How many bytes of the current chunk have been hashed.
+    hashed: u64,
+    /// The size and hash of each finished chunk.
     pub chunks: Vec<(u64, ChunkHash)>,
 }
 
-impl Chunker {
+impl ChunkHasher {
     pub fn new(sizes: impl Iterator<Item = u64>) -> Self {
-        Self { sizes: sizes.collect(), state: Box::default(), taken: 0, chunks: Vec::new() }
+        Self { sizes: sizes.collect(), state: Box::default(), hashed: 0, chunks: Vec::new() }
     }
 
+    /// Hashes the next `bytes` of the stream.
     pub fn take(&mut self, mut bytes: &[u8]) {
-        while let Some(&size) = self.sizes.front().filter(|_| !bytes.is_empty()) {
-            let now;
-            (now, bytes) = bytes.split_at(bytes.len().min((size - self.taken) as usize));
-            self.state.write(now);
-            self.taken += now.len() as u64;
-            if self.taken == size {
+        while !bytes.is_empty()
+            && let Some(&size) = self.sizes.front()
+        {
+            let (piece, rest) = bytes.split_at(bytes.len().min((size - self.hashed) as usize));
+            bytes = rest;
+            self.state.write(piece);
+            self.hashed += piece.len() as u64;
+            if self.hashed == size {
                 self.chunks.push((size, Hash(std::mem::take(&mut *self.state).finish_128().to_be_bytes())));
-                self.taken = 0;
+                self.hashed = 0;
                 self.sizes.pop_front();
             }
         }
     }
 }
 
-/// A chunk starts with each extent, after the last, and a block's length after any other start.
+/// The sizes of a file's chunks. The file is cut where each extent starts and where the tensor data ends, so that a
+/// tensor keeps its chunks when it moves. A longer piece is then cut into chunks of one block.
 fn chunk_sizes(size: u64, header: Option<&Header>) -> impl Iterator<Item = u64> + use<> {
     let starts = header
         .iter()
@@ -61,44 +76,45 @@ fn chunk_sizes(size: u64, header: Option<&Header>) -> impl Iterator<Item = u64> 
     lengths.into_iter().flat_map(|len| (0..len).step_by(BLOCK_SIZE as usize).map(move |at| BLOCK_SIZE.min(len - at)))
 }
 
-/// The ranges that a reader needs for the directory. The search for the header's end reads far past it.
-fn header_ranges(mut edges: HeaderBytes, header: &Header) -> Vec<(u64, u64, Sha)> {
-    let surplus = edges.head.split_off(edges.head.len().min(header.data.start.max(1024) as usize));
-    if parse_header(&edges).is_err() {
-        edges.head.extend(surplus);
+/// The offset, size and hash of each range that a reader needs to parse the header. Finding the header's end reads far
+/// past it, so the surplus is dropped if the header parses without it.
+fn header_ranges(mut header_bytes: HeaderBytes, header: &Header) -> Vec<(u64, u64, Sha)> {
+    let surplus = header_bytes.head.split_off(header_bytes.head.len().min(header.data.start.max(1024) as usize));
+    if parse_header(&header_bytes).is_err() {
+        header_bytes.head.extend(surplus);
     }
-    edges.parts().map(|(offset, bytes)| (offset, bytes.len() as u64, Sha::of(bytes))).collect()
+    header_bytes.parts().map(|(offset, bytes)| (offset, bytes.len() as u64, Sha::of(bytes))).collect()
 }
 
-/// All that is computed of a file as it goes by.
-struct Hashes {
+/// The hashers that each block of a file is fed to.
+struct Hashers {
     whole: Sha256,
-    chunker: Chunker,
+    chunk_hasher: ChunkHasher,
     blocks: Vec<Sha>,
     crcs: Vec<u32>,
-    /// For the store's checksum.
+    /// Checks the checksum that the store publishes.
     published: Option<FileHasher>,
-    /// For the checksums that the file has of itself.
-    own_checks: Option<Pass>,
+    /// Checks the checksums that are embedded in the file.
+    embedded: Option<Pass>,
 }
 
-impl Hashes {
+impl Hashers {
     fn new(file: &SourceFile, header: Option<&Arc<Header>>, checksum: Option<&Checksum>) -> Self {
-        let chunker = Chunker::new(chunk_sizes(file.size, header.map(Arc::as_ref)));
-        let own_checks = header.filter(|header| has_checks(header)).cloned().map(Pass::new);
+        let chunk_hasher = ChunkHasher::new(chunk_sizes(file.size, header.map(Arc::as_ref)));
+        let embedded = header.filter(|header| has_checks(header)).cloned().map(Pass::new);
         let published = checksum.map(|checksum| FileHasher::new(checksum, file.size));
-        Self { whole: Sha256::new(), chunker, blocks: Vec::new(), crcs: Vec::new(), published, own_checks }
+        Self { whole: Sha256::new(), chunk_hasher, blocks: Vec::new(), crcs: Vec::new(), published, embedded }
     }
 
     fn take(&mut self, block: &Block) {
         self.whole.update(&*block.bytes);
-        self.chunker.take(&block.bytes);
+        self.chunk_hasher.take(&block.bytes);
         self.blocks.push(block.sha256);
         self.crcs.push(Crc::of(&block.bytes));
         if let Some(hasher) = &mut self.published {
             hasher.update(&block.bytes);
         }
-        if let Some(pass) = &mut self.own_checks {
+        if let Some(pass) = &mut self.embedded {
             pass.take(block.range.clone(), &block.bytes);
         }
     }
@@ -108,28 +124,30 @@ impl Hashes {
     }
 }
 
-/// Every node will hold the file to these hashes, so they must not be of bytes that were damaged on the way.
-async fn hash(file: &Arc<SourceFile>, header: Option<&Arc<Header>>, is_counted: bool) -> Result<Hashes> {
-    let start = |checksum| Hashes::new(file, header, checksum);
+/// Feeds the whole file to new hashers, making sure that a remote file's bytes were not damaged in transit.
+async fn run_hashers(file: &Arc<SourceFile>, header: Option<&Arc<Header>>, report_progress: bool) -> Result<Hashers> {
+    let start = |checksum| Hashers::new(file, header, checksum);
     if file.info().is_none() {
-        return scan(file, is_counted, start(None), Hashes::take).await;
+        return scan(file, report_progress, start(None), Hashers::take).await;
     }
     let Some(checksum) = published_checksum(file).await? else {
-        return scan_twice(file, is_counted, start(None), Hashes::take).await;
+        return scan_twice(file, report_progress, start(None), Hashers::take).await;
     };
-    let mut hashes = scan(file, is_counted, start(Some(&checksum)), Hashes::take).await?;
-    if hashes.matches_store() {
-        return Ok(hashes);
+    let mut hashers = scan(file, report_progress, start(Some(&checksum)), Hashers::take).await?;
+    if hashers.matches_store() {
+        return Ok(hashers);
     }
+    // The mismatch may come from damage in transit, from wrongly guessed part sizes, or from an ETag that only looks
+    // like an MD5 hash. So ask for the real part sizes, and read the file twice more.
     let corrected = with_true_parts(file, &checksum).await?;
-    let mut hashes = scan_twice(file, false, start(corrected.as_ref().or(Some(&checksum))), Hashes::take).await?;
-    if hashes.matches_store() || checksum.assumption == Some(Assumption::EtagIsMd5) {
-        return Ok(hashes);
+    let mut hashers = scan_twice(file, false, start(corrected.as_ref().or(Some(&checksum))), Hashers::take).await?;
+    if hashers.matches_store() || checksum.assumption == Some(Assumption::EtagIsMd5) {
+        return Ok(hashers);
     }
     Err(file.reject("it does not match the checksum that its store has"))
 }
 
-async fn check_own_checksums(file: &Arc<SourceFile>, header: &Header, pass: Pass) -> Result<()> {
+async fn check_embedded_checksums(file: &Arc<SourceFile>, header: &Header, pass: Pass) -> Result<()> {
     let (failed, _) = pass.finish(file).await?;
     match failed.iter().flatten().min() {
         Some(extent) => Err(file.reject(&format!("{} fails its checksum", header.describe(*extent)))),
@@ -138,26 +156,29 @@ async fn check_own_checksums(file: &Arc<SourceFile>, header: &Header, pass: Pass
     }
 }
 
-/// Reads `file` at its source. `header` is its own, if it is a weight file. Fails if the file fails the checksums that it
-/// has of itself, as MEGA and ZIP files do.
-pub(crate) async fn describe(
+/// Reads `file` at its source and hashes it. `header` is its parsed header, if it is a weight file. Fails if the file
+/// does not match its embedded checksums or its store's.
+pub(crate) async fn hash_file(
     file: &Arc<SourceFile>,
     header: Option<Arc<Header>>,
-    is_counted: bool,
-) -> Result<Described> {
-    let Hashes { whole, chunker, blocks, crcs, own_checks, .. } = hash(file, header.as_ref(), is_counted).await?;
-    if let Some((header, pass)) = header.as_ref().zip(own_checks) {
-        check_own_checksums(file, header, pass).await?;
+    report_progress: bool,
+) -> Result<FileHashes> {
+    let Hashers { whole, chunk_hasher, blocks, crcs, embedded, .. } =
+        run_hashers(file, header.as_ref(), report_progress).await?;
+    if let Some((header, pass)) = header.as_ref().zip(embedded) {
+        check_embedded_checksums(file, header, pass).await?;
     }
     let parsed = file.edges().cloned().zip(header);
-    let header = blocking(|| parsed.map(|(edges, header)| header_ranges(edges, &header)).unwrap_or_default()).await;
-    let sums = FileChecksums {
+    let header =
+        blocking(|| parsed.map(|(header_bytes, header)| header_ranges(header_bytes, &header)).unwrap_or_default())
+            .await;
+    let checksums = FileChecksums {
         size: file.size,
         sha256: Hash(whole.finalize().into()),
         etag: None,
         header,
         blocks,
-        chunks: chunker.chunks,
+        chunks: chunk_hasher.chunks,
     };
-    Ok(Described { sums, crcs })
+    Ok(FileHashes { checksums, block_crcs: crcs })
 }

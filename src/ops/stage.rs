@@ -1,4 +1,7 @@
-//! Files on their way into a folder of the user's. They are written in a hidden folder inside it, and then renamed.
+//! Stages files for a user's folder: they are written in a hidden folder inside it, and then renamed into place.
+//!
+//! So a file in the user's folder is never half written. The hidden folder is emptied before use and removed
+//! afterwards, so whatever a killed process left there disappears with the next run.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,22 +10,26 @@ use std::path::{Path, PathBuf};
 use crate::base::os;
 use crate::{Error, Result};
 
-/// The hidden folder, which starts empty and is removed on drop.
-pub(crate) struct Stage {
-    /// Where the files are going.
+pub(crate) use self::StagingFolder as Stage; // SHIM
+
+/// A hidden folder for staged files, which starts empty and is removed on drop.
+pub(crate) struct StagingFolder {
+    /// The user's folder, where the files are going.
     pub folder: PathBuf,
+    /// The hidden folder inside it.
     pub path: PathBuf,
     _lock: File,
 }
 
-impl Stage {
-    /// Makes `folder`, and opens it for the caller to lock.
+impl StagingFolder {
+    /// Creates `folder` if need be, and opens it so that the caller can lock it.
     pub fn open_folder(folder: &Path) -> Result<File> {
         let opened = fs::create_dir_all(folder).and_then(|()| File::open(folder));
         opened.map_err(|error| Error::io("create", folder.display(), &error))
     }
 
-    /// `lock` keeps other writers out, so whatever is in `name` was left by a killed one.
+    /// Stages in the subfolder `name` of `folder`, and clears it. `lock` must keep other writers out, so that anything
+    /// found there was left by a killed one.
     pub fn new(folder: &Path, name: &str, lock: File) -> Self {
         let stage = Self { folder: folder.into(), path: folder.join(name), _lock: lock };
         stage.clear();
@@ -30,7 +37,7 @@ impl Stage {
     }
 
     fn clear(&self) {
-        // What stays is in the way of nothing.
+        // A failure is ignored, since leftovers in the hidden folder do no harm.
         let _ = fs::remove_dir_all(&self.path);
     }
 
@@ -40,7 +47,7 @@ impl Stage {
         os::create_parent(&path).and_then(|()| File::create(&path)).map_err(|error| self.failure(name, &error))
     }
 
-    /// Stages a small file, and waits for the disk.
+    /// Stages a small file, and syncs it to disk.
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let mut file = self.create(name)?;
         file.write_all(bytes).and_then(|()| file.sync_all()).map_err(|error| self.failure(name, &error))
@@ -61,12 +68,13 @@ impl Stage {
         }
     }
 
+    /// The error for a failure to write `name`. It names the file's final path, which is the one that the user knows.
     pub fn failure(&self, name: &str, error: &io::Error) -> Error {
         Error::io("write", self.folder.join(name).display(), error)
     }
 }
 
-impl Drop for Stage {
+impl Drop for StagingFolder {
     fn drop(&mut self) {
         self.clear();
     }

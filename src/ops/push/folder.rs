@@ -1,38 +1,123 @@
-//! A push to a local folder. Files are staged in a hidden folder and renamed; the lock is the kernel's.
+//! Carries out a push to a local folder.
+//!
+//! Files are staged in a hidden folder inside the destination, synced, and renamed into place. An advisory lock on the
+//! folder keeps other pushes out, and the kernel releases it if this process dies. A push never writes through a
+//! symbolic link, and never writes or deletes a file of its own source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind::NotFound, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mega_cache::{Cache, Crc};
 
-use super::changes::{Changes, Versions};
-use super::contents::{Comparisons, Contents, Existing, Trace, folders_of, names_that_matter};
-use super::outgoing::Outgoing;
+use super::destination::another_push_is_writing;
+use super::file_to_publish::FileToPublish;
+use super::identify::{ComparisonCache, OpenFiles, folders_of, identify, relevant_names};
+use super::options::PushOptions;
+use super::plan::{DestinationState, ExistingFile, JournalStatus, PushPlan, Versions, is_index};
+use super::report::PushedFile;
 use super::source::SourceFolder;
-use super::{PushOptions, PushedFile, conflict, weights};
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, Staged};
 use crate::model::local_names;
-use crate::ops::stage::Stage;
+use crate::ops::stage::StagingFolder;
 use crate::transfer::{SourceFile, files_at_once, scan};
 use crate::{Error, ErrorKind, Phase, Result};
 
-const STAGE: &str = ".mega-push";
+const STAGING_FOLDER: &str = ".mega-push";
 
-/// A folder, locked against other writers.
-pub(super) struct Locked(Stage);
+/// Pushes `source` to the local folder `to`.
+pub(super) async fn push(
+    context: &Arc<Context>,
+    source: &SourceFolder,
+    to: &Path,
+    options: &PushOptions,
+) -> Result<Vec<PushedFile>> {
+    let nearest_existing = to.ancestors().find(|path| path.exists());
+    if let Some(file) = nearest_existing
+        && !file.is_dir()
+    {
+        let message = format!("the destination `{}` cannot be a folder: `{}` is a file", to.display(), file.display());
+        return Err(Error::new(ErrorKind::Conflict, message, "push to another folder"));
+    }
+    FileToPublish::hash_in_phase(context, &source.files).await?;
+    // Locking creates a missing folder. A refused push still leaves nothing behind: an empty folder causes no refusal.
+    let locked = if options.dry_run { None } else { Some(LockedFolder::new(context, to)?) };
+    let destination = LocalDestination::new(to, source);
+    let (mut state, open_files) = destination.read_state(context)?;
+    identify(context, source, &mut state, &open_files, &mut ComparisonCache::new()).await?;
+    let written: Vec<_> = source.files.iter().filter(|file| !state.has_content(file.name(), file.sha256())).collect();
+    written.iter().try_for_each(|file| destination.check_writable(file.name()))?;
+    let plan = PushPlan::new(source.summary(), state, options)?;
+    for warning in &plan.warnings {
+        context.reporter.warn(warning, warning);
+    }
+    let report = plan.report(&written.iter().map(|file| (file.name(), file.size())).collect());
+    let Some(locked) = locked else { return Ok(report) };
 
-impl Locked {
+    context.reporter.begin_phase(Phase::Sending);
+    context.reporter.add_total(written.iter().map(|file| file.size()).sum());
+    let staging = written.iter().map(|file| stage(&locked, file, &source.real_paths[file.name()]));
+    all(staging.collect(), files_at_once(context)).await?;
+
+    // Staging takes a while, so check that neither folder has changed meanwhile.
+    source.files.iter().try_for_each(|file| file.handle.check_unmoved())?;
+    written.iter().try_for_each(|file| destination.check_writable(file.name()))?;
+    plan.check_still_holds(&destination.list(plan.destination.manifest.as_ref()))?;
+
+    let journal = destination.next_journal(&locked, &plan, &written);
+    let entries = FileToPublish::manifest_entries(&source.files);
+    let manifest = plan.manifest(&entries, None, &written.iter().map(|file| (file.name(), None)).collect());
+    // Whenever a file is written, write the manifest too, even if it is the same. A file that is newer than its
+    // manifest counts as edited, so later damage to it would go unnoticed.
+    let is_current = written.is_empty() && plan.destination.manifest.as_ref() == Some(&manifest);
+    let manifest = if is_current { None } else { Some(manifest.to_checked_bytes()?) };
+    let staged: Vec<_> = written.iter().map(|file| file.name().to_owned()).collect();
+    blocking(move || locked.commit(&journal, &staged, manifest)).await?;
+    Ok(report)
+}
+
+/// Copies `file` into the staging folder and syncs it. Fails unless the bytes are those that were hashed.
+async fn stage(locked: &LockedFolder, file: &FileToPublish, original: &Path) -> Result<()> {
+    struct StagedCopy {
+        output: File,
+        result: io::Result<()>,
+        block_crcs: Vec<u32>,
+    }
+    let failed = |error| locked.staging.failure(file.name(), &error);
+    let output = locked.create_copy(file.name(), original).map_err(failed)?;
+    let copy = StagedCopy { output, result: Ok(()), block_crcs: Vec::new() };
+    let StagedCopy { output, result, block_crcs } = scan(&file.handle, true, copy, |copy: &mut StagedCopy, block| {
+        if copy.result.is_ok() {
+            copy.result = copy.output.write_all(&block.bytes);
+            os::start_writeback(&copy.output, block.range.start, block.bytes.len() as u64);
+            copy.block_crcs.push(Crc::of(&block.bytes));
+        }
+    })
+    .await?;
+    blocking(move || result.and_then(|()| output.sync_all())).await.map_err(failed)?;
+    if block_crcs != file.hashes().block_crcs {
+        return Err(Error::changed(&file.handle.label));
+    }
+    Ok(())
+}
+
+/// A folder that is locked against other writers until this is dropped.
+pub(super) struct LockedFolder {
+    staging: StagingFolder,
+}
+
+impl LockedFolder {
+    /// Creates `folder` if need be, and locks it. Where the filesystem has no locks, this only warns.
     pub fn new(context: &Context, folder: &Path) -> Result<Self> {
-        let lock = Stage::open_folder(folder)?;
+        let lock = StagingFolder::open_folder(folder)?;
         match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => return Err(conflict(folder.display())),
+            Err(TryLockError::WouldBlock) => return Err(another_push_is_writing(folder.display())),
             Err(TryLockError::Error(error)) => {
                 let message = format!(
                     "`{}` cannot be locked ({error}), so two pushes at once may not notice each other",
@@ -42,51 +127,47 @@ impl Locked {
             }
             Ok(()) => {}
         }
-        Ok(Self(Stage::new(folder, STAGE, lock)))
+        Ok(Self { staging: StagingFolder::new(folder, STAGING_FOLDER, lock) })
     }
 
-    fn place(&self, name: &str) -> Result<()> {
-        let path = self.0.folder.join(name);
-        let moved = os::create_parent(&path).and_then(|()| fs::rename(self.0.path.join(name), &path));
-        moved
-            .and_then(|()| File::open(path.parent().unwrap_or(&path))?.sync_all())
-            .map_err(|error| self.0.failure(name, &error))
+    /// Renames the staged file `name` into place, and syncs the folder that it is now in.
+    fn move_in(&self, name: &str) -> Result<()> {
+        let path = self.staging.folder.join(name);
+        let sync_parent = |()| File::open(path.parent().unwrap_or(&path))?.sync_all();
+        self.staging.move_in(name).and_then(sync_parent).map_err(|error| self.staging.failure(name, &error))
     }
 
-    /// Replaces a small file, and waits for the disk.
+    /// Replaces the small file `name` atomically and durably.
     pub fn put(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.0.write(name, bytes)?;
-        self.place(name)
+        self.staging.write(name, bytes)?;
+        self.move_in(name)
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        match fs::remove_file(self.0.folder.join(name)) {
-            Err(error) if error.kind() != NotFound => Err(self.0.failure(name, &error)),
-            _ => Ok(()),
-        }
+        self.staging.remove(name).map_err(|error| self.staging.failure(name, &error))
     }
 
-    /// Creates the staged copy of the file `original`, which no more users may read than may read that. The modes in
-    /// mega's cache are the cache's own, so a copy from there follows the umask alone.
+    /// Creates the staged copy of `original`, with its permissions, so that a private file stays private. The
+    /// permissions in mega's cache say nothing about the file, so a copy from there follows the umask alone.
     fn create_copy(&self, name: &str, original: &Path) -> io::Result<File> {
         let is_cached = Cache::root_above(original).is_some();
         let mode = if is_cached { 0o666 } else { fs::metadata(original)?.permissions().mode() & 0o777 | 0o600 };
-        let path = self.0.path.join(name);
+        let path = self.staging.path.join(name);
         os::create_parent(&path)?;
         File::options().write(true).create_new(true).mode(mode).open(path)
     }
 
-    /// Moves the `staged` files in, writes the manifest if there is a new one, and deletes what `journal` says.
+    /// Moves the `staged` files in, writes the manifest if there is a new one, and deletes the journal's stale files.
     fn commit(&self, journal: &Journal, staged: &[String], manifest: Option<Vec<u8>>) -> Result<()> {
         if !staged.is_empty() || !journal.stale.is_empty() {
             self.put(JOURNAL, &journal.to_bytes())?;
         }
-        staged.iter().try_for_each(|name| self.place(name))?;
+        staged.iter().try_for_each(|name| self.move_in(name))?;
         if let Some(bytes) = manifest {
             self.put(MANIFEST, &bytes)?;
         }
         for (name, version) in &journal.stale_versions {
-            if version_of(&self.0.folder.join(name)).as_ref() == Some(version) {
+            if version_of(&self.staging.folder.join(name)).as_ref() == Some(version) {
                 self.remove(name)?;
             }
         }
@@ -94,22 +175,25 @@ impl Locked {
     }
 }
 
-/// A manifest that cannot be read lists nothing, but one from a later version is not written over.
+/// Reads the manifest of `folder`. One that is unreadable or damaged counts as absent. One from a later version of mega
+/// is an error, so that it is not overwritten.
 pub(super) fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
     let path = folder.join(MANIFEST);
-    match fs::read(&path).map(|bytes| Manifest::parse(&bytes, &path.display().to_string())) {
-        Ok(Err(error)) if error.kind() == ErrorKind::Unsupported => Err(error.with_hint("upgrade mega")),
-        other => Ok(other.ok().and_then(Result::ok)),
+    let Ok(bytes) = fs::read(&path) else { return Ok(None) };
+    match Manifest::parse(&bytes, &path.display().to_string()) {
+        Ok(manifest) => Ok(Some(manifest)),
+        Err(error) if error.kind() == ErrorKind::Unsupported => Err(error.with_hint("upgrade mega")),
+        Err(_) => Ok(None),
     }
 }
 
-/// `None` if there is nothing at `path`, or a folder. A link that leads nowhere is a file too.
+/// The inode, size and time of the file at `path`, or `None` if there is no file. A broken link counts as a file.
 fn version_of(path: &Path) -> Option<String> {
     let meta = fs::metadata(path).or_else(|_| path.symlink_metadata()).ok()?;
     (!meta.is_dir()).then(|| os::stamp(&meta))
 }
 
-/// The files of `to` that are among `names`, or lie beside one of them.
+/// The versions of the files in `to` that are among `names`, or are in the same folder as one of them.
 fn list(to: &Path, names: &BTreeSet<&str>) -> Versions {
     let in_folder = |folder: &str| {
         local_names(&to.join(folder)).into_iter().map(|name| [folder, &name].concat()).collect::<Vec<_>>()
@@ -124,62 +208,71 @@ fn folders_above<'a>(to: &'a Path, name: &'a str) -> impl Iterator<Item = PathBu
     name.match_indices('/').map(move |(slash, _)| to.join(&name[..slash]))
 }
 
-/// A local destination.
-struct Destination<'a> {
+/// A local folder that is pushed to.
+struct LocalDestination<'a> {
     path: &'a Path,
     source: &'a SourceFolder,
-    /// Its path with no links in it.
+    /// `path` with all links resolved.
     real_path: PathBuf,
-    /// The files that the source's links lead to.
-    link_targets: BTreeSet<&'a Path>,
-    /// What a killed push has left.
+    /// The source's files, with all links resolved.
+    source_paths: BTreeSet<&'a Path>,
+    /// The journal that a killed push left.
     journal: Option<Journal>,
 }
 
-impl<'a> Destination<'a> {
+impl<'a> LocalDestination<'a> {
     fn new(path: &'a Path, source: &'a SourceFolder) -> Self {
         Self {
             path,
             source,
             real_path: path.canonicalize().unwrap_or_else(|_| path.into()),
-            link_targets: source.targets.values().map(PathBuf::as_path).collect(),
+            source_paths: source.real_paths.values().map(PathBuf::as_path).collect(),
             journal: fs::read(path.join(JOURNAL)).ok().and_then(|bytes| Journal::parse(&bytes)),
         }
     }
 
-    /// Whether its file `name` lies in the source, as in `mega push dest/checkpoint-500 dest`, or is linked from there.
+    /// Whether the file `name` is inside the source, as in `mega push dest/checkpoint-500 dest`, or is the target of
+    /// one of the source's links.
     fn is_in_source(&self, name: &str) -> bool {
-        let (path, root) = (self.real_path.join(name), &self.source.root);
-        root.starts_with(&self.real_path) && path.starts_with(root) || self.link_targets.contains(&*path)
+        let path = self.real_path.join(name);
+        let root = &self.source.root;
+        let is_inside_source = root.starts_with(&self.real_path) && path.starts_with(root);
+        is_inside_source || self.source_paths.contains(&*path)
     }
 
+    /// The current versions of the files in the folders that the push concerns.
     fn list(&self, manifest: Option<&Manifest>) -> Versions {
-        list(self.path, &names_that_matter(self.source, manifest, self.journal.as_ref()))
+        list(self.path, &relevant_names(self.source, manifest, self.journal.as_ref()))
     }
 
-    fn trace(&self, name: &str, version: &str) -> Trace {
-        let Some(journal) = &self.journal else { return Trace::None };
+    fn journal_status(&self, name: &str, version: &str) -> JournalStatus {
+        let Some(journal) = &self.journal else { return JournalStatus::Unmentioned };
         let modified = |name: &str| self.path.join(name).metadata().and_then(|meta| meta.modified()).ok();
         let is_older = modified(name) <= modified(JOURNAL);
-        // A journal without versions names only the files that its push added.
+        // A journal that records no versions names only the files that its push added.
         if journal.files.contains_key(name) && !journal.placed.contains_key(name) && is_older {
-            return Trace::Placed;
+            return JournalStatus::Placed;
         }
-        Trace::of(journal, name, version, is_older)
+        JournalStatus::of(journal, name, version, is_older)
     }
 
-    fn contents(&self, context: &Arc<Context>) -> Result<Contents> {
+    /// Lists the destination, and opens the files that may have to be read. No file's hash is known yet.
+    fn read_state(&self, context: &Arc<Context>) -> Result<(DestinationState, OpenFiles)> {
         let manifest = read_manifest(self.path)?;
         let is_listed = |name: &str| manifest.as_ref().is_some_and(|manifest| manifest.files.contains_key(name));
         let mut files = BTreeMap::new();
+        let mut open_files = OpenFiles::new();
         for (name, version) in self.list(manifest.as_ref()) {
-            let is_needed = self.source.has(&name) || is_listed(&name) || weights::is_index(&name);
-            let file = if is_needed { SourceFile::local(context, self.path, &name, None).ok() } else { None };
-            let is_off_limits = self.is_in_source(&name) || folders_above(self.path, &name).any(|it| it.is_symlink());
-            let trace = self.trace(&name, &version);
-            files.insert(name, Existing { version, file, sha256: None, trace, is_off_limits });
+            let may_be_read = self.source.has(&name) || is_listed(&name) || is_index(&name);
+            if may_be_read && let Ok(file) = SourceFile::local(context, self.path, &name, None) {
+                open_files.insert(name.clone(), file);
+            }
+            let is_protected = self.is_in_source(&name) || folders_above(self.path, &name).any(|it| it.is_symlink());
+            let journal_status = self.journal_status(&name, &version);
+            files.insert(name, ExistingFile { version, sha256: None, journal_status, is_protected });
         }
-        Ok(Contents { label: self.path.display().to_string(), manifest, files, indexes: BTreeMap::new() })
+        let label = self.path.display().to_string();
+        Ok((DestinationState { label, manifest, files, indexes: BTreeMap::new() }, open_files))
     }
 
     /// Fails if writing the file `name` would reach outside the destination or into the source, or cannot work.
@@ -187,7 +280,8 @@ impl<'a> Destination<'a> {
         let refuse = |path: &Path, what: &str, hint: &str| {
             Err(Error::new(ErrorKind::Conflict, format!("`{}` {what}", path.display()), hint))
         };
-        let (path, remove_it) = (self.path.join(name), "remove it, or push to another folder");
+        let path = self.path.join(name);
+        let remove_it = "remove it, or push to another folder";
         if let Some(link) = folders_above(self.path, name).find(|folder| folder.is_symlink()) {
             return refuse(&link, "is a link, and a push does not write through links", remove_it);
         }
@@ -207,76 +301,20 @@ impl<'a> Destination<'a> {
         }
     }
 
-    /// The journal for committing `changes`, whose `written` files are staged.
-    fn next_journal(&self, locked: &Locked, changes: &Changes<'_>, written: &[&Outgoing]) -> Journal {
+    /// The journal that commits `plan`. The `written` files must be staged already.
+    fn next_journal(&self, locked: &LockedFolder, plan: &PushPlan, written: &[&FileToPublish]) -> Journal {
         let mut journal = Journal::new(0);
-        for (name, version) in changes.placed() {
+        for (name, version) in plan.placed() {
             journal.placed.entry(name.clone()).or_default().insert(version.clone());
         }
-        for name in written.iter().map(|own| own.name()) {
-            // A rename keeps the version.
-            journal.placed.entry(name.into()).or_default().extend(version_of(&locked.0.path.join(name)));
-            if !changes.there.files.contains_key(name) {
+        for name in written.iter().map(|file| file.name()) {
+            // The staged file's version is also the final one, since a rename keeps the inode, size and time.
+            journal.placed.entry(name.into()).or_default().extend(version_of(&locked.staging.path.join(name)));
+            if !plan.destination.files.contains_key(name) {
                 journal.files.insert(name.into(), Staged::default());
             }
         }
-        journal.begin_commit(changes.deleted.clone());
+        journal.begin_commit(plan.deleted.clone());
         journal
     }
-}
-
-async fn stage(locked: &Locked, own: &Outgoing, original: &Path) -> Result<()> {
-    let failed = |error| locked.0.failure(own.name(), &error);
-    let state = (locked.create_copy(own.name(), original).map_err(failed)?, Ok(()), Vec::new());
-    let (file, written, crcs) =
-        scan(&own.file, true, state, |(file, written, crcs): &mut (File, io::Result<()>, _), block| {
-            if written.is_ok() {
-                *written = file.write_all(&block.bytes);
-                os::start_writeback(file, block.range.start, block.bytes.len() as u64);
-                crcs.push(Crc::of(&block.bytes));
-            }
-        })
-        .await?;
-    blocking(move || written.and_then(|()| file.sync_all())).await.map_err(failed)?;
-    if crcs == own.described().crcs { Ok(()) } else { Err(Error::changed(&own.file.label)) }
-}
-
-pub(super) async fn push(
-    context: &Arc<Context>,
-    source: &SourceFolder,
-    to: &Path,
-    options: &PushOptions,
-) -> Result<Vec<PushedFile>> {
-    if let Some(file) = to.ancestors().find(|path| path.exists()).filter(|path| !path.is_dir()) {
-        let message = format!("the destination `{}` cannot be a folder: `{}` is a file", to.display(), file.display());
-        return Err(Error::new(ErrorKind::Conflict, message, "push to another folder"));
-    }
-    Outgoing::hash_in_phase(context, &source.files).await?;
-    // This makes the folder if there is none, and then there is nothing in it to refuse the push for.
-    let locked = if options.dry_run { None } else { Some(Locked::new(context, to)?) };
-    let destination = Destination::new(to, source);
-    let mut there = destination.contents(context)?;
-    there.identify(context, source, &mut Comparisons::new()).await?;
-    let written: Vec<_> = source.files.iter().filter(|own| !there.has_identical(own)).collect();
-    written.iter().try_for_each(|own| destination.check_writable(own.name()))?;
-    let changes = Changes::decide(context, source, there, options)?;
-    let report = changes.report(&written.iter().map(|own| (own.name(), own.file.size)).collect());
-    let Some(locked) = locked else { return Ok(report) };
-
-    context.reporter.begin_phase(Phase::Sending);
-    context.reporter.add_total(written.iter().map(|own| own.file.size).sum());
-    let staging = written.iter().map(|own| stage(&locked, own, &source.targets[own.name()]));
-    all(staging.collect(), files_at_once(context)).await?;
-    source.files.iter().try_for_each(|own| own.file.check_unmoved())?;
-    written.iter().try_for_each(|own| destination.check_writable(own.name()))?;
-    changes.check_still_holds(&destination.list(changes.there.manifest.as_ref()))?;
-
-    let journal = destination.next_journal(&locked, &changes, &written);
-    let manifest = changes.manifest(None, &written.iter().map(|own| (own.name(), None)).collect());
-    // A manifest that is older than a file would take damage to that file for an edit.
-    let is_current = written.is_empty() && changes.there.manifest.as_ref() == Some(&manifest);
-    let manifest = if is_current { None } else { Some(manifest.to_checked_bytes()?) };
-    let staged: Vec<_> = written.iter().map(|own| own.name().to_owned()).collect();
-    blocking(move || locked.commit(&journal, &staged, manifest)).await?;
-    Ok(report)
 }

@@ -1,117 +1,45 @@
-//! Publishing a local folder, with its manifest, moving only what has changed.
+//! Publishes a local folder, with a manifest, to a bucket or to another folder. Only what has changed is moved.
 //!
-//! First, nothing is written: the folder's files are chosen (`walk`) and checked (`recorded`), the destination's are
-//! identified (`contents`), and `changes` decides what to replace, delete and keep, or refuses.
+//! A push first decides, and writes nothing:
 //!
-//! Then everything is staged out of sight. The journal is marked as committing, the files are put in place, the manifest
-//! is swapped, the weights that were replaced are deleted, and the journal goes. Readers that meet files of both versions
-//! find the journal, or the manifest's hashes, against them. The next push carries on from a journal that was left.
+//! 1. `source` chooses the folder's files, and checks that they are complete and undamaged.
+//! 2. `identify` finds out which of the destination's files mega knows.
+//! 3. `plan`, a pure function, decides what to replace, delete and keep, or refuses the push.
+//!
+//! Then `bucket` or `folder` carries the plan out, always in this order:
+//!
+//! 1. The new files are staged where no reader sees them.
+//! 2. The journal is marked as committing, and the files are put in place.
+//! 3. The manifest is replaced.
+//! 4. The superseded weights are deleted, and the journal is removed.
+//!
+//! So a reader that meets files of two versions can always tell, from the journal or from the manifest's hashes. If a
+//! push is killed, the next one carries on from its journal.
 
 mod bucket;
-mod changes;
-mod contents;
+mod destination;
+mod file_to_publish;
 mod folder;
-mod from_cache;
-mod lease;
-mod outgoing;
+mod identify;
+mod manifest_only;
+mod options;
 mod plan;
-mod recorded;
-mod remanifest;
 mod report;
 mod source;
-mod survey;
-mod swap;
-mod upload;
-mod walk;
-mod weights;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use mega_remote::Uploader;
-
-pub(crate) use self::outgoing::Outgoing;
-pub(crate) use self::remanifest::write_manifest;
+use self::destination::{Destination, locate};
+pub(crate) use self::file_to_publish::FileToPublish as Outgoing; // SHIM
+pub(crate) use self::manifest_only::write_manifest;
+pub use self::options::PushOptions;
 pub use self::report::{PushAction, PushChange, Pushed, PushedFile};
 use self::source::SourceFolder;
 use crate::context::Context;
-use crate::model::Place;
-use crate::{Error, ErrorKind, FileChoice, Result, Source};
+use crate::model::{Place, publisher_above};
+use crate::{Error, ErrorKind, Result, Source};
 
-const WRITABLE_PLACES: &str = "use an s3://, gs:// or az:// URL, or a path";
-
-/// How to push. Start from the default, and set fields.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct PushOptions {
-    /// Another folder in the store, with a manifest, to copy unchanged data from.
-    pub base: Option<Source>,
-    /// Write nothing, and report what would move.
-    pub dry_run: bool,
-    /// Also delete the files that an earlier push wrote, and that the folder lacks.
-    pub delete: bool,
-    /// Replace files that the destination's manifest does not know as they are now.
-    pub force: bool,
-    /// Follow links that lead out of the folder, wherever to.
-    pub follow_links: bool,
-    /// Which files of the folder, if not the default ones.
-    pub choice: FileChoice,
-}
-
-/// Where files can be written.
-enum Target {
-    Folder(PathBuf),
-    Bucket(Uploader),
-}
-
-impl Target {
-    fn of(place: &Place) -> Result<Self> {
-        match place {
-            Place::Local(path) => Ok(Self::Folder(path.clone())),
-            Place::Remote(remote) => Uploader::new(remote).map(Self::Bucket).ok_or_else(|| {
-                Error::new(ErrorKind::Unsupported, format!("`{place}` cannot be written to"), WRITABLE_PLACES)
-            }),
-        }
-    }
-}
-
-fn conflict(folder: impl std::fmt::Display) -> Error {
-    Error::new(
-        ErrorKind::Conflict,
-        format!("another push is writing to `{folder}`"),
-        "wait until it has ended, then run again",
-    )
-}
-
-fn check_online(context: &Context, target: &Target) -> Result<()> {
-    if context.options.offline && matches!(target, Target::Bucket(_)) {
-        return Err(Error::new(
-            ErrorKind::Offline,
-            "mega is offline, and this writes to a store",
-            "unset MEGA_OFFLINE",
-        ));
-    }
-    Ok(())
-}
-
-/// Understands the address of the `role`, such as "destination". Errors about addresses otherwise speak of a source.
-async fn locate(context: &Context, address: Source, role: &str) -> Result<Place> {
-    address.single()?.0.locate(context).await.map_err(|error| {
-        if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) {
-            return error;
-        }
-        let text = error.to_string();
-        match text.strip_prefix("the source ") {
-            Some(fault) => Error::new(error.kind(), format!("the {role} {fault}"), error.hint()),
-            None if error.kind() == ErrorKind::Unsupported => {
-                let message = format!("the {role} cannot be used: {}", text.replace(" sources ", " URLs "));
-                Error::new(error.kind(), message, WRITABLE_PLACES)
-            }
-            None => Error::new(error.kind(), format!("the {role} cannot be used: {text}"), error.hint()),
-        }
-    })
-}
-
+/// Publishes the local folder `from` at `to`.
 pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, options: PushOptions) -> Result<Pushed> {
     let _phases = context.reporter.phased_work();
     let Place::Local(folder) = from.single()?.0.locate(&context).await? else {
@@ -121,9 +49,9 @@ pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, option
         ));
     };
     let to = locate(&context, to, "destination").await?;
-    let target = Target::of(&to)?;
-    check_online(&context, &target)?;
-    if let Some((above, prefix)) = crate::model::publisher_above(&context, &to).await {
+    let destination = Destination::at(&to)?;
+    destination.check_online(&context)?;
+    if let Some((above, prefix)) = publisher_above(&context, &to).await {
         let message =
             format!("the manifest of `{above}` lists the files of `{to}`, and a push there would contradict it");
         let hint = format!("push the folder above to `{above}`, with --files '{prefix}*' if need be");
@@ -133,8 +61,8 @@ pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, option
         Some(base) => Some(locate(&context, base, "base").await?),
         None => None,
     };
-    let (source, mut files) = match target {
-        Target::Folder(to) => {
+    let (source, mut files) = match destination {
+        Destination::Folder(to) => {
             if let Some(base) = base {
                 context.reporter.warn("base", format!("`{base}` is not used: a local folder gets whole copies"));
             }
@@ -142,7 +70,7 @@ pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, option
             let files = folder::push(&context, &source, &to, &options).await?;
             (source, files)
         }
-        Target::Bucket(to) => {
+        Destination::Bucket(to) => {
             let source = SourceFolder::open(&context, &folder, None, &options).await?;
             let files = bucket::push(&context, &source, to, base, &options).await?;
             (source, files)

@@ -1,4 +1,4 @@
-//! What a push says that it did.
+//! The result of a push: what happened to each file, and how many bytes were sent.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use crate::Stats;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum PushAction {
-    /// It was written, from bytes that were sent or that the store had.
+    /// It was written, from bytes that were sent or that the store already had.
     Uploaded,
     /// It was there already.
     Unchanged,
@@ -25,9 +25,9 @@ pub enum PushAction {
 pub enum PushChange {
     /// The destination had no file of that name.
     New,
-    /// It had one, which was written over.
+    /// A file of that name was overwritten.
     Replaced,
-    /// It had one with the same bytes.
+    /// The destination already had a file of that name with the same bytes.
     Unchanged,
     /// It was part of the weights that the push replaced, or [`delete`](crate::PushOptions::delete) removed it.
     Deleted,
@@ -41,11 +41,11 @@ pub struct PushedFile {
     pub name: String,
     /// What was done.
     pub action: PushAction,
-    /// What that did to the destination.
+    /// How that changed the destination.
     pub change: PushChange,
-    /// Its bytes that were sent, not counting repeats.
+    /// How many of its bytes were sent, not counting retries.
     pub bytes_uploaded: u64,
-    /// Its bytes that the store had.
+    /// How many of its bytes the store already had.
     pub bytes_reused: u64,
 }
 
@@ -55,34 +55,35 @@ pub struct PushedFile {
 pub struct Pushed {
     /// Whether nothing was written.
     pub dry_run: bool,
-    /// Sorted by name.
+    /// The files that were pushed or deleted, sorted by name.
     pub files: Vec<PushedFile>,
-    /// The folder's files that were not taken, sorted. A folder that was not entered is named once, with a final slash.
+    /// The folder's files that were left out, sorted. A subfolder that was skipped is named once, with a final slash.
     pub left_out: Vec<String>,
 }
 
 impl Pushed {
-    /// The bytes of files that were sent.
+    /// The total of the files' bytes that were sent.
     pub fn bytes_uploaded(&self) -> u64 {
         self.files.iter().map(|file| file.bytes_uploaded).sum()
     }
 
-    /// The bytes of files that the destination had.
+    /// The total of the files' bytes that the destination already had.
     pub fn bytes_reused(&self) -> u64 {
         self.files.iter().map(|file| file.bytes_reused).sum()
     }
 
-    /// What the command prints and the Python package returns.
+    /// The JSON that the command prints and the Python package returns.
     #[doc(hidden)]
     pub fn to_json(&self, stats: Stats) -> Value {
         let mut stats = json!(stats);
-        (stats["bytes_uploaded"], stats["bytes_reused"]) = (self.bytes_uploaded().into(), self.bytes_reused().into());
+        stats["bytes_uploaded"] = self.bytes_uploaded().into();
+        stats["bytes_reused"] = self.bytes_reused().into();
         json!({"dry_run": self.dry_run, "files": self.files, "left_out": self.left_out, "stats": stats})
     }
 }
 
 impl PushedFile {
-    /// `sent` is how many of its `size` bytes were sent.
+    /// The result for a file of `size` bytes, of which `sent` were sent.
     pub(super) fn new(name: &str, change: PushChange, size: u64, sent: u64) -> Self {
         let action = match change {
             PushChange::New | PushChange::Replaced => PushAction::Uploaded,

@@ -1,12 +1,20 @@
-//! The local folder that is pushed: its chosen files, opened and checked.
+//! The local folder that is pushed: chooses its files, opens them, and checks that they are fit to publish.
+//!
+//! A [`SourceFolder`] exists only if its weights are complete, its links lead nowhere unexpected, and its files match
+//! every checksum that is on record for them. All of that is known before anything is written.
+
+mod cache_crcs;
+mod known_checksums;
+mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::outgoing::Outgoing;
-use super::walk::{Walked, walk};
-use super::{PushOptions, recorded};
+use self::walk::{FolderScan, RealPaths, walk};
+use super::file_to_publish::FileToPublish;
+use super::options::PushOptions;
+use super::plan::{NewFile, SourceSummary};
 use crate::base::error::some_of;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
@@ -16,22 +24,20 @@ use crate::model::{Need, check_local_is_idle, links};
 use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, FileChoice, Model, Pattern, Result, Source};
 
-/// The names of files, each with the path that it leads to, which has no links in it.
-pub(super) type Targets = BTreeMap<String, PathBuf>;
-
+/// The chosen files of the folder that is pushed.
 pub(super) struct SourceFolder {
-    /// Its path, with no links in it.
+    /// The folder's path, with all links resolved.
     pub root: PathBuf,
-    /// The indexes come last, as they must be written.
-    pub files: Vec<Outgoing>,
-    pub targets: Targets,
-    /// The name of a folder that was not entered ends in a slash.
+    /// The files in the order in which they must be written: indexes come last.
+    pub files: Vec<FileToPublish>,
+    pub real_paths: RealPaths,
+    /// The names that are not pushed. A subfolder that was skipped as a whole ends in a slash.
     pub left_out: BTreeSet<String>,
     choice: FileChoice,
 }
 
 impl SourceFolder {
-    /// Fails if the folder is not fit to be published. `destination` is given if it is local.
+    /// Opens and checks `folder`. `destination` is given if it is a local folder too.
     pub async fn open(
         context: &Arc<Context>,
         folder: &Path,
@@ -47,47 +53,55 @@ impl SourceFolder {
             let hint = "to give it checksums, run `mega manifest`";
             return Err(Error::argument("the folder would be pushed onto itself", hint));
         }
-        let (start, wishes) = (root.clone(), options.clone());
-        let Walked { taken, left_out } = blocking(move || walk(&start, destination, &wishes)).await?;
-        if taken.is_empty() {
+        let (walk_root, walk_options) = (root.clone(), options.clone());
+        let FolderScan { chosen, left_out } = blocking(move || walk(&walk_root, destination, &walk_options)).await?;
+        if chosen.is_empty() {
             return Err(nothing_to_push(folder, &left_out, &options.choice));
         }
-        check_names(folder, &taken, &left_out, &options.choice)?;
+        check_names(folder, &chosen, &left_out, &options.choice)?;
         check_weights_are_whole(context, folder, &options.choice).await?;
-        let files = open_files(context, folder, taken.keys().cloned().collect()).await?;
-        let source = Self { root, files, targets: taken, left_out, choice: options.choice.clone() };
+        let files = open_files(context, folder, chosen.keys().cloned().collect()).await?;
+        let source = Self { root, files, real_paths: chosen, left_out, choice: options.choice.clone() };
         if !options.follow_links {
             source.check_links()?;
         }
-        recorded::check(context, &source).await?;
+        known_checksums::check(context, &source.root, &source.real_paths, &source.files).await?;
         Ok(source)
     }
 
-    /// The walk has checked the links to folders. A link to a file may also lead to weights, wherever they are.
+    /// Fails if a link to a file leads out of the folder, unless it leads to weights or into a cache. Links to folders
+    /// are checked by the walk.
     fn check_links(&self) -> Result<()> {
-        for own in &self.files {
-            let target = &self.targets[own.name()];
-            let is_weights = own.header.is_some() || links::is_named_like_weights(target);
+        for file in &self.files {
+            let target = &self.real_paths[file.name()];
+            let is_weights = file.header.is_some() || links::is_named_like_weights(target);
             if !target.starts_with(&self.root) && !is_weights && !links::is_in_a_cache(target) {
-                return Err(links::leads_outside(Path::new(&own.file.label), target));
+                return Err(links::leads_outside(Path::new(&file.handle.label), target));
             }
         }
         Ok(())
     }
 
+    /// Whether the file `name` is pushed.
     pub fn has(&self, name: &str) -> bool {
-        self.targets.contains_key(name)
+        self.real_paths.contains_key(name)
     }
 
-    /// Whether the file `name` is left out, or would be left out by a pattern if the folder had it.
-    pub fn leaves_out(&self, name: &str) -> bool {
-        let mut folders = name.match_indices('/').map(|(slash, _)| &name[..=slash]);
-        self.left_out.contains(name)
-            || folders.any(|folder| self.left_out.contains(folder))
-            || !self.choice.takes(name, true)
+    /// The facts that planning needs, with the hashes that are known so far.
+    pub fn summary(&self) -> SourceSummary {
+        let summarize = |file: &FileToPublish| {
+            let sha256 = file.is_hashed().then(|| file.sha256());
+            (file.name().to_owned(), NewFile { size: file.size(), sha256, has_header: file.header.is_some() })
+        };
+        SourceSummary {
+            files: self.files.iter().map(summarize).collect(),
+            left_out: self.left_out.clone(),
+            choice: self.choice.clone(),
+        }
     }
 }
 
+/// The error for a folder from which no file was chosen.
 fn nothing_to_push(folder: &Path, left_out: &BTreeSet<String>, choice: &FileChoice) -> Error {
     let folder = folder.display();
     let is_unmatched = !choice.files.is_empty() && !left_out.iter().any(|name| Pattern::choose(&choice.files, name));
@@ -103,10 +117,11 @@ fn nothing_to_push(folder: &Path, left_out: &BTreeSet<String>, choice: &FileChoi
     Error::new(ErrorKind::NotFound, message, hint)
 }
 
-/// Fails if a folder's only numbered set lacks a part, or if all the weights lie in checkpoints that are left out.
-fn check_names(folder: &Path, taken: &Targets, left_out: &BTreeSet<String>, choice: &FileChoice) -> Result<()> {
+/// Fails if a folder's only numbered set of shards lacks one, or if the only weights are in checkpoint folders that are
+/// left out.
+fn check_names(folder: &Path, chosen: &RealPaths, left_out: &BTreeSet<String>, choice: &FileChoice) -> Result<()> {
     let mut by_parent = BTreeMap::<_, Vec<_>>::new();
-    for name in taken.keys() {
+    for name in chosen.keys() {
         by_parent.entry(layout::parent(name)).or_default().push(name.as_str());
     }
     let mut missing: Vec<_> = by_parent.values().flat_map(|names| layout::missing_parts(names)).collect();
@@ -117,7 +132,7 @@ fn check_names(folder: &Path, taken: &Targets, left_out: &BTreeSet<String>, choi
     }
     let is_checkpoint = |name: &&String| name.starts_with("checkpoint-") && layout::holds_weights(name);
     let checkpoints: Vec<_> = left_out.iter().filter(is_checkpoint).collect();
-    if !checkpoints.is_empty() && !choice.may_remove() && !taken.keys().any(|name| layout::is_payload(name)) {
+    if !checkpoints.is_empty() && !choice.may_remove() && !chosen.keys().any(|name| layout::is_payload(name)) {
         let message =
             format!("`{}` holds no weights but those of checkpoints: {}", folder.display(), some_of(checkpoints));
         return Err(Error::new(ErrorKind::NotFound, message, "push one checkpoint's folder, or pass --all"));
@@ -125,7 +140,8 @@ fn check_names(folder: &Path, taken: &Targets, left_out: &BTreeSet<String>, choi
     Ok(())
 }
 
-/// A folder may hold several sets of weights, or one that this build cannot read, but not half of one.
+/// Fails if the folder's weights are incomplete or damaged. Several sets of weights are fine, and so is a format that
+/// this build cannot read.
 async fn check_weights_are_whole(context: &Arc<Context>, folder: &Path, choice: &FileChoice) -> Result<()> {
     let source = Source::from(folder).without_manifest().for_files(choice.clone());
     match Model::open(context.clone(), source, Need::Weights).await {
@@ -134,7 +150,8 @@ async fn check_weights_are_whole(context: &Arc<Context>, folder: &Path, choice: 
     }
 }
 
-async fn open_files(context: &Arc<Context>, folder: &Path, mut names: Vec<String>) -> Result<Vec<Outgoing>> {
+/// Opens the files `names` and reads their headers. The result has the indexes last.
+async fn open_files(context: &Arc<Context>, folder: &Path, mut names: Vec<String>) -> Result<Vec<FileToPublish>> {
     names.sort_by_key(|name| layout::is_any_index(name));
     os::allow_open_files(2 * names.len() + 100);
     let (shared, root) = (context.clone(), folder.to_owned());
@@ -142,5 +159,5 @@ async fn open_files(context: &Arc<Context>, folder: &Path, mut names: Vec<String
         move || names.iter().map(|name| SourceFile::local(&shared, &root, name, None)).collect::<Result<Vec<_>>>();
     let files = blocking(open).await?;
     check_local_is_idle(context, folder).await?;
-    all(files.into_iter().map(Outgoing::new).collect(), 16).await
+    all(files.into_iter().map(FileToPublish::new).collect(), 16).await
 }

@@ -1,0 +1,483 @@
+//! Carries out a push to a bucket.
+//!
+//! Each file is a multipart upload, which no reader sees until it is completed. No upload is completed until all have
+//! all their parts. The journal is both the lock (see `lease`) and the record of the uploads: each file is named there
+//! before its upload begins, so the next push can resume or abort whatever a killed push left.
+//!
+//! A request of a killed push may still take effect after this push has taken over. Several steps here guard against
+//! that.
+
+mod conditional;
+mod lease;
+mod listing;
+mod parts;
+mod upload;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryFutureExt};
+use mega_remote::{ObjectInfo, Part, Uploader};
+
+pub(super) use self::conditional::ConditionalWriter;
+use self::lease::{ExpectedManifest, Lease};
+pub(super) use self::listing::StoredManifest;
+use self::listing::{BucketListing, REQUESTS_AT_ONCE, list_objects};
+use self::parts::{ChunkIndex, part_ranges};
+use self::upload::{CopySource, FileUpload, StoredObject, StoredPart, resend_lost_parts, store_parts};
+use super::destination::another_push_is_writing;
+use super::file_to_publish::{FileToPublish, etag_of};
+use super::identify::{ComparisonCache, OpenFiles, identify, relevant_names};
+use super::options::PushOptions;
+use super::plan::{DestinationState, ExistingFile, JournalStatus, PushPlan, Versions};
+use super::report::PushedFile;
+use super::source::SourceFolder;
+use crate::base::runtime::all;
+use crate::context::Context;
+use crate::format::layout;
+use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, Sha, Staged, State};
+use crate::model::Place;
+use crate::transfer::SourceFile;
+use crate::{Error, ErrorKind, Result};
+
+/// Pushes `source` to the folder `to` in a bucket. Unchanged data is copied from that folder and from `base`.
+pub(super) async fn push(
+    context: &Arc<Context>,
+    source: &SourceFolder,
+    to: Uploader,
+    base: Option<Place>,
+    options: &PushOptions,
+) -> Result<Vec<PushedFile>> {
+    let base = match base {
+        Some(base) => Some(BucketListing::of_base(context, base).await?),
+        None => None,
+    };
+    let push = BucketPush { context, source, options, to: &to, base };
+    // A push that is refused must write nothing, not even its journal. So it plans before it takes the lease, and again
+    // once it holds it. The second plan reuses the comparisons, and reads only files that have changed.
+    let mut comparisons = ComparisonCache::new();
+    let journal = ConditionalWriter::new(context, &to).read(JOURNAL).await?;
+    let inherited = journal.and_then(|found| Journal::parse(&found.bytes));
+    let upload_plan = push.plan(inherited.as_ref(), &mut comparisons).await?;
+    if options.dry_run {
+        return Ok(upload_plan.report(upload_plan.uploads.iter().map(FileUpload::bytes_to_send)));
+    }
+    drop(upload_plan);
+    let lease = Lease::take(context, &to).await?;
+    let failure = tokio::select! {
+        pushed = push.run(&lease, &mut comparisons) => match pushed {
+            Ok(pushed) => return Ok(pushed),
+            Err(failure) => failure,
+        },
+        error = lease.keep_renewing() => Failure::from(error),
+    };
+    // The clean-up is best effort: the next push does whatever is left.
+    match tokio::time::timeout(context.options.stall_timeout, push.clean_up(&lease, &failure)).await {
+        // If the lease turns out to be lost, the other push is the real cause of the failure.
+        Ok(Err(lost)) if lost.kind() == ErrorKind::Conflict => Err(lost),
+        _ => Err(failure.error),
+    }
+}
+
+/// The state that stays the same throughout a push.
+struct BucketPush<'a> {
+    context: &'a Arc<Context>,
+    source: &'a SourceFolder,
+    options: &'a PushOptions,
+    to: &'a Uploader,
+    /// The folder of `--base`, and what it holds.
+    base: Option<(Uploader, BucketListing)>,
+}
+
+/// A [`PushPlan`], and the uploads that carry it out.
+struct UploadPlan<'a> {
+    plan: PushPlan,
+    /// The ETag of the destination's manifest, if it has one.
+    manifest_etag: Option<String>,
+    uploads: Vec<FileUpload<'a>>,
+}
+
+/// Why a push failed.
+struct Failure {
+    error: Error,
+    /// Whether it failed while completing its uploads.
+    is_in_completion: bool,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, is_in_completion: false }
+    }
+}
+
+/// An upload of a killed push that the store has completed.
+struct CompletedUpload {
+    sha256: Sha,
+    etag: String,
+}
+
+fn version_of(info: &ObjectInfo) -> String {
+    etag_of(info).unwrap_or_default()
+}
+
+impl UploadPlan<'_> {
+    /// What happens to each file. `sent` has the number of bytes sent for each of the uploads.
+    fn report(&self, sent: impl Iterator<Item = u64>) -> Vec<PushedFile> {
+        self.plan.report(&self.uploads.iter().map(|upload| upload.file.name()).zip(sent).collect())
+    }
+}
+
+impl<'a> BucketPush<'a> {
+    /// Plans the push again under the lease, and carries it out.
+    async fn run(&self, lease: &Lease<'_>, comparisons: &mut ComparisonCache) -> Result<Vec<PushedFile>, Failure> {
+        self.abort_outdated(lease).await?;
+        let mut upload_plan = self.plan(lease.inherited.as_ref(), comparisons).await?;
+        let expected = upload_plan.manifest_etag.clone().map_or(ExpectedManifest::Absent, ExpectedManifest::Etag);
+        lease.expect_manifest(expected).await;
+        let parts = self.stage(lease, &mut upload_plan).await?;
+        let completed = self.complete_all(lease, &upload_plan.uploads, &parts).await;
+        let etags = completed.map_err(|error| Failure { error, is_in_completion: true })?;
+        self.publish(lease, &upload_plan, etags).await?;
+        Ok(upload_plan.report(parts.iter().map(|parts| parts.iter().map(|part| part.bytes_sent).sum())))
+    }
+
+    /// Asks the store which of the uploads in the `inherited` journal were completed. The result is by file name.
+    async fn completed_uploads(&self, inherited: Option<&Journal>) -> Result<BTreeMap<String, CompletedUpload>> {
+        let results = inherited.into_iter().flat_map(Journal::filled).map(async |(upload, sha256)| {
+            Ok(self.to.result_of(upload).await?.map(|etag| (upload.name.clone(), CompletedUpload { sha256, etag })))
+        });
+        Ok(all(results.collect(), REQUESTS_AT_ONCE).await?.into_iter().flatten().collect())
+    }
+
+    /// The destination's state as far as ETags tell it, and its files, ready to be read.
+    async fn read_state(
+        &self,
+        listing: &BucketListing,
+        inherited: Option<&Journal>,
+    ) -> Result<(DestinationState, OpenFiles)> {
+        let completed = self.completed_uploads(inherited).await?;
+        let manifest_time = listing.objects.iter().find(|info| info.name == MANIFEST).and_then(|info| info.modified);
+        let mut files = BTreeMap::new();
+        let mut open_files = OpenFiles::new();
+        for info in &listing.objects {
+            let name = &info.name;
+            let version = version_of(info);
+            let upload = completed.get(name).filter(|upload| upload.etag == version);
+            let journal_status = match inherited {
+                Some(_) if upload.is_some() => JournalStatus::Placed,
+                Some(journal) => JournalStatus::of(journal, name, &version, info.modified <= manifest_time),
+                None => JournalStatus::Unmentioned,
+            };
+            let in_manifest = listing.known.get(name).map(|(_, sums)| sums.sha256);
+            let sha256 = upload.map(|upload| upload.sha256).or(in_manifest);
+            if let Ok(file) = SourceFile::at_source(self.context, self.to.place(), info.clone()) {
+                open_files.insert(name.clone(), file);
+            }
+            files.insert(name.clone(), ExistingFile { version, sha256, journal_status, is_protected: false });
+        }
+        let label = self.to.place().to_string();
+        let state = DestinationState { label, manifest: listing.manifest.clone(), files, indexes: BTreeMap::new() };
+        Ok((state, open_files))
+    }
+
+    /// Looks at the destination and decides what to do, without writing. `inherited` is the journal of a killed push.
+    async fn plan(&self, inherited: Option<&Journal>, comparisons: &mut ComparisonCache) -> Result<UploadPlan<'a>> {
+        let listing = BucketListing::read(self.context, self.to, &relevant_names(self.source, None, inherited)).await?;
+        let (mut state, open_files) = self.read_state(&listing, inherited).await?;
+        identify(self.context, self.source, &mut state, &open_files, comparisons).await?;
+        let plan = PushPlan::new(self.source.summary(), state, self.options)?;
+        for warning in &plan.warnings {
+            self.context.reporter.warn(warning, warning);
+        }
+
+        let (chunk_index, objects) = self.index_chunks(&listing);
+        // With nothing to copy from, the files can be hashed while they are sent.
+        if !objects.is_empty() {
+            FileToPublish::hash_in_phase(self.context, &self.source.files).await?;
+        }
+        let mut uploads = Vec::new();
+        for file in &self.source.files {
+            // If the store cannot abort a killed push's upload of other content, that upload may still be completed.
+            // The only way to prevent it is to write the file, even though it is unchanged.
+            let pending_hash = match inherited {
+                Some(journal) if !self.to.can_abort() => {
+                    journal.files.get(file.name()).and_then(|staged| staged.sha256)
+                }
+                _ => None,
+            };
+            if plan.is_unchanged(file.name()) && pending_hash.is_none_or(|hash| hash == file.sha256()) {
+                continue;
+            }
+            let matches = if objects.is_empty() {
+                vec![None; part_ranges(file.size()).len()]
+            } else {
+                chunk_index.find_parts(&file.hashes().checksums)
+            };
+            let to_source = |(object, range): (usize, _)| CopySource { object: objects[object].clone(), range };
+            uploads.push(FileUpload::new(file, matches.into_iter().map(|found| found.map(to_source)).collect()));
+        }
+        Ok(UploadPlan { plan, manifest_etag: listing.manifest_etag, uploads })
+    }
+
+    /// Indexes the objects of the destination and the base that parts can be copied from. The index refers to each
+    /// object by its position in the returned list.
+    fn index_chunks(&self, listing: &BucketListing) -> (ChunkIndex, Vec<Arc<StoredObject>>) {
+        let mut folders = vec![(self.to, listing)];
+        if let Some((base, base_listing)) = &self.base {
+            folders.push((base, base_listing));
+        }
+        let mut index = ChunkIndex::default();
+        let mut objects = Vec::new();
+        for (folder, listing) in folders {
+            for (info, sums) in listing.known.values() {
+                index.add(sums);
+                objects.push(Arc::new(StoredObject { folder: folder.clone(), info: info.clone() }));
+            }
+        }
+        (index, objects)
+    }
+
+    /// Fails if someone else has written to the folder since `plan` was made.
+    async fn check_undisturbed(&self, inherited: Option<&Journal>, plan: &PushPlan) -> Result<()> {
+        let names = relevant_names(self.source, plan.destination.manifest.as_ref(), inherited);
+        let objects = list_objects(self.to, &names).await?;
+        let mut now: Versions = objects.iter().map(|info| (info.name.clone(), version_of(info))).collect();
+        // One of the killed push's uploads may have been completed since. That does no harm if this push writes the
+        // file.
+        for (name, upload) in self.completed_uploads(inherited).await? {
+            if self.source.has(&name) && !plan.is_unchanged(&name) && now.get(&name) == Some(&upload.etag) {
+                now.remove(&name);
+            }
+        }
+        plan.check_still_holds(&now)
+    }
+
+    /// Aborts the killed push's finished uploads whose content differs from the source's. It may have asked the store
+    /// to complete them, and that must not happen after this push has written its own files.
+    async fn abort_outdated(&self, lease: &Lease<'_>) -> Result<()> {
+        let finished: Vec<_> = lease.inherited.iter().flat_map(Journal::filled).collect();
+        if finished.is_empty() {
+            return Ok(());
+        }
+        FileToPublish::hash_in_phase(self.context, &self.source.files).await?;
+        let in_source: BTreeSet<_> = self.source.files.iter().map(|file| (file.name(), file.sha256())).collect();
+        let outdated = finished.into_iter().filter(|(upload, sha256)| !in_source.contains(&(&upload.name, *sha256)));
+        let aborts = outdated.map(|(upload, _)| self.to.abort(&upload.name, &upload.id).err_into()).collect();
+        all(aborts, REQUESTS_AT_ONCE).await.map(drop)
+    }
+
+    /// Fails if an object that parts were copied from has changed. Some stores ignore the condition of a copy.
+    async fn check_copy_sources(uploads: &[FileUpload<'_>]) -> Result<()> {
+        let mut objects = BTreeMap::new();
+        for upload in uploads {
+            for CopySource { object, .. } in upload.copy_sources.iter().flatten() {
+                objects.insert(object.folder.place().join(&object.info.name).to_string(), &**object);
+            }
+        }
+        let check = async |(label, object): (String, &StoredObject)| {
+            let now = object.folder.place().stat(&object.info.name).await?;
+            if etag_of(&now) == etag_of(&object.info) { Ok(()) } else { Err(Error::changed(&label)) }
+        };
+        all(objects.into_iter().map(check).collect(), REQUESTS_AT_ONCE).await.map(drop)
+    }
+
+    /// Begins the uploads, stores all their parts, and marks the journal as committing. Returns each upload's parts.
+    /// Does nothing if there is nothing to write or delete.
+    async fn stage(&self, lease: &Lease<'_>, upload_plan: &mut UploadPlan<'a>) -> Result<Vec<Vec<StoredPart>>> {
+        let UploadPlan { plan, uploads, .. } = upload_plan;
+        if uploads.is_empty() && plan.deleted.is_empty() {
+            return Ok(Vec::new());
+        }
+        lease.test_conditions().await?;
+        // Name the files in the journal before their uploads begin, so that no upload is ever left without a trace.
+        let announce = |journal: &mut Journal| {
+            for upload in &*uploads {
+                journal.files.entry(upload.file.name().into()).or_default();
+            }
+            journal.placed = plan.placed().map(|(name, etag)| (name.clone(), [etag.clone()].into())).collect();
+        };
+        lease.update(announce).await?;
+        all(uploads.iter_mut().map(|upload| self.begin(lease, upload)).collect(), REQUESTS_AT_ONCE).await?;
+        let record = |journal: &mut Journal, has_all_parts: bool| {
+            for upload in &*uploads {
+                let sha256 = has_all_parts.then(|| upload.file.sha256());
+                journal.files.insert(upload.file.name().into(), Staged { upload: upload.multipart.clone(), sha256 });
+            }
+        };
+        lease.update(|journal| record(journal, false)).await?;
+
+        let files = &self.source.files;
+        let parts =
+            store_parts(self.context, self.to, uploads, FileToPublish::hash_all(self.context, files, false)).await?;
+
+        // Sending takes a while, so check that nothing has changed meanwhile at the source or in the store.
+        uploads.iter().zip(&parts).try_for_each(|(upload, parts)| upload.check(parts))?;
+        files.iter().try_for_each(|file| file.handle.check_unmoved())?;
+        if parts.iter().flatten().any(StoredPart::is_copy) {
+            Self::check_copy_sources(uploads).await?;
+        }
+        self.check_undisturbed(lease.inherited.as_ref(), plan).await?;
+        let commit = |journal: &mut Journal| {
+            record(journal, true);
+            journal.begin_commit(plan.deleted.clone());
+        };
+        lease.update(commit).await?;
+        Ok(parts)
+    }
+
+    /// Begins the multipart upload of a file, or resumes a killed push's if the store still has it.
+    async fn begin(&self, lease: &Lease<'_>, upload: &mut FileUpload<'_>) -> Result<()> {
+        let name = upload.file.name();
+        let earlier = lease.inherited.as_ref().and_then(|journal| journal.files.get(name)?.upload.clone());
+        if let Some(earlier) = earlier
+            && let Some(parts) = self.to.parts(&earlier).await?
+        {
+            upload.multipart = Some(earlier);
+            upload.inherited_parts = parts;
+        } else {
+            upload.multipart = Some(self.to.begin(name).await?);
+        }
+        Ok(())
+    }
+
+    /// Completes the uploads, and returns their ETags. The indexes are completed only after all other files.
+    async fn complete_all(
+        &self,
+        lease: &Lease<'_>,
+        uploads: &[FileUpload<'_>],
+        parts: &[Vec<StoredPart>],
+    ) -> Result<Vec<String>> {
+        let index_count = uploads.iter().rev().take_while(|upload| layout::is_any_index(upload.file.name())).count();
+        let first_index = uploads.len() - index_count;
+        let mut etags = Vec::new();
+        for group in [0..first_index, first_index..uploads.len()] {
+            let requests: Vec<_> = group.map(|at| self.complete(lease, &uploads[at], &parts[at])).collect();
+            // Wait for every request even if one fails, so that the clean-up can ask the store what was completed.
+            let results: Vec<_> = futures_util::stream::iter(requests).buffered(REQUESTS_AT_ONCE).collect().await;
+            for etag in results {
+                etags.push(etag?);
+            }
+        }
+        Ok(etags)
+    }
+
+    /// Completes one upload, which makes its file visible. Returns the file's ETag.
+    async fn complete(&self, lease: &Lease<'_>, upload: &FileUpload<'_>, parts: &[StoredPart]) -> Result<String> {
+        lease.renew_if_due().await?;
+        let parts: Vec<Part> = parts.iter().map(|stored| stored.part.clone()).collect();
+        let refusal = match self.to.complete(upload.multipart(), &parts).await.map_err(Error::from) {
+            Err(error) if lease.inherited.is_some() && error.kind() == ErrorKind::Unsupported => error,
+            other => return other,
+        };
+        // A part that the killed push was still sending may have overwritten one of this push's.
+        let parts = resend_lost_parts(self.context, self.to, upload, parts).await?.ok_or(refusal)?;
+        Ok(self.to.complete(upload.multipart(), &parts).await?)
+    }
+
+    /// Writes the manifest, deletes the superseded files, and ends the lease. `etags` are those of the completed
+    /// uploads.
+    async fn publish(&self, lease: &Lease<'_>, upload_plan: &UploadPlan<'_>, etags: Vec<String>) -> Result<()> {
+        let UploadPlan { plan, manifest_etag, uploads } = upload_plan;
+        let written = uploads.iter().map(|upload| upload.file.name()).zip(etags.into_iter().map(Some)).collect();
+        let entries = FileToPublish::manifest_entries(&self.source.files);
+        let manifest = plan.manifest(&entries, Some(self.to.place().to_string()), &written);
+        if plan.destination.manifest.as_ref() != Some(&manifest) {
+            self.replace_manifest(lease, &manifest, manifest_etag.clone()).await?;
+        }
+        all(plan.deleted.iter().map(|(name, etag)| self.delete(lease, name, etag)).collect(), REQUESTS_AT_ONCE).await?;
+        // A request that was retried may have begun a second upload, which would otherwise be left in the bucket.
+        if lease.inherited.is_some() || self.context.stats().retries > 0 {
+            self.abort_all(lease).await?;
+        }
+        lease.end().await
+    }
+
+    /// Writes `manifest` over the one with `old_etag`. Fails if another live push has written one meanwhile.
+    async fn replace_manifest(&self, lease: &Lease<'_>, manifest: &Manifest, old_etag: Option<String>) -> Result<()> {
+        let bytes = manifest.to_checked_bytes()?;
+        lease.renew_if_due().await?;
+        lease.expect_manifest(ExpectedManifest::Unknown).await;
+        if lease.writer.replace(MANIFEST, &bytes, old_etag, |_| false).await?.is_some() {
+            return Ok(());
+        }
+        // The manifest has changed. If it is the killed push's, whose request arrived late, it may be overwritten.
+        let now = BucketListing::read(self.context, self.to, &BTreeSet::new()).await?;
+        lease.renew().await?;
+        if let (Some(journal), Some(found)) = (&lease.inherited, &now.manifest)
+            && is_manifest_of(journal, found)
+            && lease.writer.replace(MANIFEST, &bytes, now.manifest_etag, |_| false).await?.is_some()
+        {
+            return Ok(());
+        }
+        Err(another_push_is_writing(self.to.place()))
+    }
+
+    /// Deletes the file `name`, unless someone has replaced the version `etag`. Some stores ignore the condition of a
+    /// delete, so this checks the version first.
+    async fn delete(&self, lease: &Lease<'_>, name: &str, etag: &str) -> Result<()> {
+        let (folder, file) = name.split_at(layout::parent(name).len());
+        let is_replaced = async || {
+            let found = self.to.place().join(folder).look_up(file).await?;
+            Ok::<_, Error>(found.unwrap_or_default().files.iter().any(|info| version_of(info) != etag))
+        };
+        if !is_replaced().await? {
+            lease.renew_if_due().await?;
+            if self.to.delete_if(name, etag).await? {
+                return Ok(());
+            }
+            // Either the condition did not hold, or the store does not support one.
+            if !is_replaced().await? {
+                return Ok(self.to.delete(name).await?);
+            }
+        }
+        let label = self.to.place().join(name).to_string();
+        self.context.reporter.warn(&label, format!("`{label}` was not deleted, since someone has just replaced it"));
+        Ok(())
+    }
+
+    /// Aborts every upload to a file that the journal names.
+    async fn abort_all(&self, lease: &Lease<'_>) -> Result<()> {
+        let abort = async |(name, staged): (&String, &Staged)| {
+            let mut ids: BTreeSet<_> = self.to.unfinished(name).await?.into_iter().collect();
+            ids.extend(staged.upload.iter().map(|upload| upload.id.clone()));
+            for id in ids {
+                lease.renew_if_due().await?;
+                match self.to.abort(name, &id).await.map_err(Error::from) {
+                    Err(error) if error.kind() == ErrorKind::AccessDenied => {
+                        let message = format!("unfinished uploads may be left in the bucket: {error}");
+                        self.context.reporter.warn("abort", message);
+                    }
+                    other => other?,
+                }
+            }
+            Ok(())
+        };
+        all(lease.journal().await.files.iter().map(abort).collect(), REQUESTS_AT_ONCE).await.map(drop)
+    }
+
+    /// Cleans up after a failure. After an outage, it leaves the uploads for the next push to resume. Otherwise it
+    /// aborts them, and removes the journal unless the folder may hold files of two versions.
+    async fn clean_up(&self, lease: &Lease<'_>, failure: &Failure) -> Result<()> {
+        lease.renew().await?;
+        let is_outage = matches!(failure.error.kind(), ErrorKind::Unreachable | ErrorKind::Throttled);
+        if is_outage && !failure.is_in_completion {
+            return lease.hand_over().await;
+        }
+        self.abort_all(lease).await?;
+        let journal = lease.journal().await;
+        let results = journal.filled().map(async |(upload, _)| Ok(self.to.result_of(upload).await?));
+        let etags = all(results.collect(), REQUESTS_AT_ONCE).await?;
+        let was_mixed = lease.inherited.as_ref().is_some_and(|inherited| inherited.state == State::Committing);
+        // Once the journal is committing, the folder is known to be untouched only if the store refused every
+        // completion.
+        let were_all_refused = failure.is_in_completion && !is_outage && etags.iter().all(Option::is_none);
+        let is_mixed = journal.state == State::Committing && !were_all_refused;
+        if was_mixed || is_mixed { lease.hand_over().await } else { lease.end().await }
+    }
+}
+
+/// Whether `manifest` is the one that the push with `journal` was about to write.
+fn is_manifest_of(journal: &Journal, manifest: &Manifest) -> bool {
+    let listed_hash = |name| manifest.files.get(name).map(|sums| sums.sha256);
+    journal.state == State::Committing && journal.files.iter().all(|(name, staged)| staged.sha256 == listed_hash(name))
+}

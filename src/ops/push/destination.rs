@@ -1,0 +1,72 @@
+//! Turns an address into a destination that can be written to: a local folder, or a folder in a bucket.
+
+use std::path::PathBuf;
+
+use mega_remote::Uploader;
+
+use crate::context::Context;
+use crate::model::Place;
+use crate::{Error, ErrorKind, Result, Source};
+
+const WRITABLE_PLACES: &str = "use an s3://, gs:// or az:// URL, or a path";
+
+/// Where a push or a manifest is written.
+pub(super) enum Destination {
+    Folder(PathBuf),
+    Bucket(Uploader),
+}
+
+impl Destination {
+    /// Fails if `place` is in a store that mega cannot write to.
+    pub fn at(place: &Place) -> Result<Self> {
+        match place {
+            Place::Local(path) => Ok(Self::Folder(path.clone())),
+            Place::Remote(remote) => Uploader::new(remote).map(Self::Bucket).ok_or_else(|| {
+                Error::new(ErrorKind::Unsupported, format!("`{place}` cannot be written to"), WRITABLE_PLACES)
+            }),
+        }
+    }
+
+    /// Fails if this is a bucket and mega is offline.
+    pub fn check_online(&self, context: &Context) -> Result<()> {
+        if context.options.offline && matches!(self, Self::Bucket(_)) {
+            return Err(Error::new(
+                ErrorKind::Offline,
+                "mega is offline, and this writes to a store",
+                "unset MEGA_OFFLINE",
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// The error for a destination that another push holds.
+pub(super) fn another_push_is_writing(folder: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::Conflict,
+        format!("another push is writing to `{folder}`"),
+        "wait until it has ended, then run again",
+    )
+}
+
+/// Resolves an address that is not a source. Errors name it by its `role`, such as "destination".
+pub(super) async fn locate(context: &Context, address: Source, role: &str) -> Result<Place> {
+    let (address, _) = address.single()?;
+    address.locate(context).await.map_err(|error| reword_for_role(error, role))
+}
+
+/// Errors about an address call it "the source". This rewords them to name `role` instead.
+fn reword_for_role(error: Error, role: &str) -> Error {
+    if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) {
+        return error;
+    }
+    let text = error.to_string();
+    match text.strip_prefix("the source ") {
+        Some(fault) => Error::new(error.kind(), format!("the {role} {fault}"), error.hint()),
+        None if error.kind() == ErrorKind::Unsupported => {
+            let message = format!("the {role} cannot be used: {}", text.replace(" sources ", " URLs "));
+            Error::new(error.kind(), message, WRITABLE_PLACES)
+        }
+        None => Error::new(error.kind(), format!("the {role} cannot be used: {text}"), error.hint()),
+    }
+}

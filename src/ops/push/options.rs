@@ -1,0 +1,21 @@
+//! The options of a push.
+
+use crate::{FileChoice, Source};
+
+/// Options for a push. Start from the default, and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PushOptions {
+    /// Another folder in the same store, which has a manifest. Unchanged data is copied from it instead of being sent.
+    pub base: Option<Source>,
+    /// Write nothing, and report what would move.
+    pub dry_run: bool,
+    /// Also delete the files that an earlier push wrote and that are not in the folder.
+    pub delete: bool,
+    /// Replace files even if they are not in the destination's manifest, or differ from it.
+    pub force: bool,
+    /// Follow symbolic links that lead out of the folder, wherever they point.
+    pub follow_links: bool,
+    /// Which of the folder's files to push, if not the default ones.
+    pub choice: FileChoice,
+}
