@@ -1,10 +1,13 @@
-//! The command line.
+//! The command line: its subcommands and flags, and the library options that they become.
+//!
+//! The doc comments on the subcommands and flags are the text of `--help`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::base::os;
 use crate::{Backend, DirectIo, Error, FileChoice, Format, Options, Pattern, PrefetchOptions, Result, Source};
 
 const SOURCES: &str = "\
@@ -27,19 +30,19 @@ pub(super) struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
 pub(super) struct Common {
-    /// Print one JSON object, for failures too
+    /// Print the result, or the failure, as one JSON object
     #[arg(long, global = true)]
     pub json: bool,
-    /// Which of a folder's sets of weights: a precision such as fp16, or a quantisation such as Q4_K_M
+    /// Which set of weights to use, if a folder has several: a precision such as fp16, or a quantisation such as Q4_K_M
     #[arg(long, global = true, value_name = "NAME")]
     pub variant: Option<String>,
-    /// Refuse weight files that lack a MEGA signature leading to a certificate in this PEM file
+    /// Refuse weight files unless they have a MEGA signature that chains to a certificate in this PEM file
     #[arg(long, global = true, value_name = "FILE")]
     trusted_roots: Option<PathBuf>,
-    /// Write a timeline of requests, disk, hashing and copies, for ui.perfetto.dev
+    /// Write a timeline of requests, disk I/O, hashing and copies, to open at ui.perfetto.dev
     #[arg(long, global = true, value_name = "FILE")]
     pub trace: Option<PathBuf>,
-    /// Agree to pay for requests, in a bucket whose owner asks for that
+    /// Agree to pay for requests, as a Requester Pays bucket demands
     #[arg(long, global = true)]
     requester_pays: bool,
     /// Send no credentials
@@ -51,16 +54,16 @@ pub(super) struct Common {
     /// Read a local source through the cache, for a slow mount such as NFS or FUSE
     #[arg(long, global = true)]
     cache_local: bool,
-    /// The S3 endpoint, ahead of AWS_ENDPOINT_URL and the AWS profile
+    /// The S3 endpoint; overrides AWS_ENDPOINT_URL and the AWS profile
     #[arg(long, global = true, value_name = "URL")]
     endpoint_url: Option<String>,
-    /// Whether reads from disk bypass the page cache: auto, on or off. With off, a prefetch leaves its files there
+    /// Whether reads from disk bypass the page cache: auto, on or off. With off, a prefetch leaves its files in it
     #[arg(long, global = true, value_name = "MODE")]
     direct_io: Option<DirectIo>,
     /// Show no progress
     #[arg(short, long, global = true)]
     quiet: bool,
-    /// Show each retry and its cause, and the pace of the link
+    /// Show each retry and its cause, and the speed of the network
     #[arg(short, long, global = true)]
     verbose: bool,
 }
@@ -73,7 +76,7 @@ pub(super) enum Command {
     /// Bring models onto local disk, and print their folders
     #[command(after_help = SOURCES)]
     Prefetch(Prefetch),
-    /// Run a command on a model's local folder, which is kept for as long as it runs
+    /// Run a command on a model's local folder, which is not evicted while the command runs
     #[command(after_help = SOURCES)]
     Run(Run),
     /// List a model's tensors and metadata, from its headers alone
@@ -101,9 +104,9 @@ pub(super) enum Command {
     /// List, remove, pin and check what is cached
     #[command(subcommand)]
     Cache(CacheCommand),
-    /// Say which backends work here, why the others do not, and what to do
+    /// Show which backends work on this machine, why the others do not, and how to fix them
     Doctor,
-    /// Print the script that completes this command in a shell
+    /// Print a shell's tab completion script for mega
     Completions { shell: clap_complete::Shell },
 }
 
@@ -131,11 +134,11 @@ pub(super) enum CacheCommand {
         /// Also remove what has not been used for this long, such as 30d
         #[arg(long, value_name = "TIME")]
         older_than: Option<String>,
-        /// Remove nothing, and show what would go
+        /// Remove nothing, and show what would be removed
         #[arg(long)]
         dry_run: bool,
     },
-    /// Keep models from eviction
+    /// Protect models from eviction
     Pin {
         #[arg(required = true, value_name = "MODEL", help = MODEL)]
         models: Vec<PathBuf>,
@@ -145,7 +148,7 @@ pub(super) enum CacheCommand {
         #[arg(required = true, value_name = "MODEL", help = MODEL)]
         models: Vec<PathBuf>,
     },
-    /// Read the cached blocks of these models, or of all, against their CRCs
+    /// Check the cached blocks of these models, or of all models, against their CRCs
     Verify {
         #[arg(value_name = "MODEL", help = MODEL)]
         models: Vec<PathBuf>,
@@ -176,7 +179,7 @@ pub(super) struct Load {
     /// Print the SHA-256 of each loaded tensor
     #[arg(long)]
     pub digest: bool,
-    /// First check the files whole, which covers the backends and partial reads that would be unverified
+    /// Check the whole files first, so that the load is verified with any backend, and with --include
     #[arg(long)]
     pub verify: bool,
 }
@@ -185,16 +188,16 @@ pub(super) struct Load {
 pub(super) struct Convert {
     /// The model
     pub source: PathBuf,
-    /// Where it goes, with its config and tokenizer
+    /// The folder to write the weights, config and tokenizer to
     #[arg(value_name = "DIR")]
     pub folder: PathBuf,
     /// What to write: mega or safetensors
     #[arg(long, default_value = "mega")]
     pub format: Format,
-    /// The most bytes of tensors in one file
+    /// The maximum size of the tensors in one file
     #[arg(long, value_name = "SIZE", default_value = "5GB")]
     pub shard_size: String,
-    /// Compress with zstd the MEGA tensors that gain from it; they then load more slowly
+    /// Compress MEGA tensors with zstd where that saves space; they then load more slowly
     #[arg(long)]
     pub compress: bool,
     /// Replace files in DIR that mega did not write, or that have been edited since
@@ -207,7 +210,7 @@ pub(super) struct Push {
     /// The model's local folder
     #[arg(value_name = "DIR")]
     pub folder: PathBuf,
-    /// Where it goes: a folder at s3://, gs:// or az://, or a path
+    /// The destination: a folder at s3://, gs:// or az://, or a path
     #[arg(value_name = "DEST")]
     pub destination: PathBuf,
     /// An earlier version in the same store, to copy unchanged data from
@@ -216,21 +219,21 @@ pub(super) struct Push {
     /// Write nothing, and show what would be new, replaced and deleted
     #[arg(long)]
     pub dry_run: bool,
-    /// Also delete the files that an earlier push wrote, and that DIR lacks
+    /// Also delete the files that an earlier push wrote and that are not in DIR
     #[arg(long)]
     pub delete: bool,
-    /// Replace files that DEST's manifest does not know as they are now
+    /// Replace files even if they are not in DEST's manifest, or differ from it
     #[arg(long)]
     pub force: bool,
-    /// Follow links that lead out of DIR, wherever to
+    /// Follow symbolic links that lead out of DIR, wherever they point
     #[arg(long)]
     pub follow_links: bool,
     #[command(flatten)]
-    pub files: Files,
+    pub files: FileFlags,
 }
 
 #[derive(Args)]
-pub(super) struct Files {
+pub(super) struct FileFlags {
     /// Take every file of the folder, and leave none out
     #[arg(long)]
     all: bool,
@@ -242,13 +245,14 @@ pub(super) struct Files {
     exclude_files: Vec<Pattern>,
 }
 
-impl Files {
+impl FileFlags {
     pub fn choice(&self) -> FileChoice {
         FileChoice { all: self.all, files: self.files.clone(), exclude_files: self.exclude_files.clone() }
     }
 }
 
 impl Common {
+    /// The source at `path`, with the variant of `--variant`.
     pub fn source(&self, path: &Path) -> Source {
         Source::from(path).variant(self.variant.as_deref().unwrap_or_default())
     }
@@ -259,7 +263,7 @@ pub(super) struct Prefetch {
     /// The models
     #[arg(required_unless_present = "list", value_name = "SOURCE")]
     pub sources: Vec<PathBuf>,
-    /// A file with more of them, one a line
+    /// A file that lists more sources, one per line
     #[arg(long, value_name = "FILE")]
     pub list: Option<PathBuf>,
     /// Copy the model's files to this folder too
@@ -272,8 +276,8 @@ pub(super) struct Prefetch {
     #[arg(long, value_name = "GLOB")]
     include: Vec<Pattern>,
     #[command(flatten)]
-    fetching: Fetching,
-    /// Then take the pins off all other models in the cache
+    fetching: FetchFlags,
+    /// Unpin all other models in the cache, once these are cached
     #[arg(long, requires = "pin")]
     pub unpin_others: bool,
     /// Keep running: fetch new versions as they appear, and follow changes to the list
@@ -304,23 +308,23 @@ pub(super) struct Run {
     /// The model
     pub source: PathBuf,
     #[command(flatten)]
-    pub fetching: Fetching,
-    /// What to run. In any argument, {} becomes the model's folder, {file} its first weight file, and {{}} two braces
+    pub fetching: FetchFlags,
+    /// The command. In its arguments, {} becomes the model's folder, {file} its first weight file, and {{}} two braces
     #[arg(last = true, required = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 }
 
 #[derive(Args)]
-pub(super) struct Fetching {
+pub(super) struct FetchFlags {
     #[command(flatten)]
-    files: Files,
-    /// Read what is cached already, and fetch again what is damaged (the default)
+    files: FileFlags,
+    /// Check what is already cached, and fetch damaged blocks again (the default)
     #[arg(long, overrides_with = "no_verify")]
     verify: bool,
-    /// Hand cached files over on their size and time, without reading them
+    /// Trust cached files whose size and modification time are unchanged, without reading them
     #[arg(long, overrides_with = "verify")]
     no_verify: bool,
-    /// Keep it from eviction afterwards
+    /// Protect the model from eviction afterwards
     #[arg(long)]
     pin: bool,
     /// Fetch no faster than this, such as 200MB/s or 2Gbit/s
@@ -328,9 +332,10 @@ pub(super) struct Fetching {
     max_bandwidth: Option<String>,
 }
 
-impl Fetching {
+impl FetchFlags {
     pub fn options(&self) -> PrefetchOptions {
-        let (verify, choice) = (self.verify || !self.no_verify, self.files.choice());
+        let verify = self.verify || !self.no_verify;
+        let choice = self.files.choice();
         PrefetchOptions { verify, choice, pin: self.pin, ..PrefetchOptions::default() }
     }
 }
@@ -342,8 +347,7 @@ impl Cli {
         options.anonymous = self.common.anonymous;
         options.endpoint_url = self.common.endpoint_url.clone();
         if let Some(path) = &self.common.trusted_roots {
-            let read = std::fs::read(crate::base::os::absolute(path)?)
-                .map_err(|error| Error::io("read", path.display(), &error));
+            let read = std::fs::read(os::absolute(path)?).map_err(|error| Error::io("read", path.display(), &error));
             options.trusted_roots = Some(read?);
         }
         options.direct_io = self.common.direct_io.unwrap_or(options.direct_io);
@@ -357,7 +361,9 @@ impl Cli {
             Command::Load(Load { nogds: true, .. }) => options.backend = Backend::NoGds,
             Command::Load(Load { backend: Some(name), .. }) => options.backend = name.parse()?,
             Command::Prefetch(Prefetch { fetching, .. }) | Command::Run(Run { fetching, .. }) => {
-                fetching.max_bandwidth.iter().try_for_each(|rate| options.set_max_bandwidth(rate))?;
+                if let Some(rate) = &fetching.max_bandwidth {
+                    options.set_max_bandwidth(rate)?;
+                }
             }
             _ => {}
         }

@@ -1,4 +1,6 @@
-//! Progress and warnings, on standard error.
+//! Shows progress, warnings and errors on standard error.
+//!
+//! A terminal gets a progress bar. Anything else, such as a log, gets a line every few seconds.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -13,35 +15,38 @@ use tracing_subscriber::prelude::*;
 use crate::base::error::size;
 use crate::{Error, Loader, Phase, Progress, block_on_with};
 
-/// A run shorter than this shows no progress.
-const BAR_AFTER: Duration = Duration::from_millis(300);
-/// Where there is no terminal.
-const LINE_EVERY: Duration = Duration::from_secs(5);
-const BAR: &str = "{prefix}{wide_bar} {decimal_bytes} of {decimal_total_bytes}{msg}";
-/// The speed is the average over this long. Parts of an upload end in bursts, which a shorter time would follow.
+/// A run that is shorter than this shows no progress bar.
+const BAR_DELAY: Duration = Duration::from_millis(300);
+/// The time between lines of progress, where there is no terminal.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+const BAR_TEMPLATE: &str = "{prefix}{wide_bar} {decimal_bytes} of {decimal_total_bytes}{msg}";
+/// The speed is averaged over this long. The parts of an upload finish in bursts, so a shorter average would jump
+/// about.
 const SPEED_WINDOW: Duration = Duration::from_secs(60);
 
+/// Shows the progress and the warnings of a loader while the command waits for it.
 pub(super) struct Console {
     loader: Loader,
-    /// When progress is next shown, unless it is never.
-    due: Option<Instant>,
-    draws: bool,
+    /// When progress is next shown. `None` if it is switched off.
+    next_update: Option<Instant>,
+    /// Whether progress is drawn as a bar, and not printed as lines.
+    has_bar: bool,
     bar: Option<ProgressBar>,
-    pace: Pace,
+    speedometer: Speedometer,
 }
 
-/// How fast the current phase goes.
+/// Measures the speed of the current phase.
 #[derive(Default)]
-struct Pace {
+struct Speedometer {
     phase: Option<Phase>,
-    /// The bytes that were done at each time, oldest first.
+    /// How many bytes were done at each time, oldest first.
     samples: VecDeque<(Instant, u64)>,
 }
 
-impl Pace {
+impl Speedometer {
     fn record(&mut self, now: Instant, progress: Progress) {
         let has_restarted = self.samples.back().is_some_and(|(_, done)| progress.done < *done);
-        // Until there is a total, the time goes to other things, such as headers.
+        // Until the total is known, the time is spent on other things, such as reading headers, and must not count.
         if progress.phase != self.phase || has_restarted || progress.total == 0 {
             self.samples.clear();
         }
@@ -52,7 +57,7 @@ impl Pace {
         }
     }
 
-    /// The bytes a second, and the time until `total` is reached. `None` while nothing moves, and at the end.
+    /// The speed in bytes a second, and the time until `total` is reached. `None` while nothing moves, and at the end.
     fn estimate(&self, total: u64) -> Option<(u64, Duration)> {
         let (&(start, done_then), &(now, done)) = self.samples.front().zip(self.samples.back())?;
         if done == done_then || done >= total {
@@ -64,31 +69,36 @@ impl Pace {
     }
 }
 
-pub(super) fn say(line: &str) {
+/// Prints a line to standard error.
+pub(super) fn print_line(line: &str) {
     // Unlike `eprintln!`, this does not panic if the stream is closed.
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
-pub(super) fn complain(error: &Error) {
-    say(&format!("error: {error}\nhint: {}", error.hint()));
+/// Prints an error and its hint to standard error.
+pub(super) fn print_error(error: &Error) {
+    print_line(&format!("error: {error}\nhint: {}", error.hint()));
 }
 
 impl Console {
+    /// Creates the console of `loader`. With `--verbose`, this also sends the library's log to standard error.
     pub fn new(loader: &Loader) -> Self {
         let tuning = &loader.context.options.tuning;
         if tuning.debug_log {
-            // Other crates log URLs and headers whole. Warnings are shown in their own way.
+            // Leave out other crates, which log URLs and headers with their secrets, and warnings, which are shown
+            // below.
             let ours = filter_fn(|event| event.target().starts_with("mega") && *event.level() > Level::WARN);
             let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
             let _ = tracing_subscriber::registry().with(lines.with_filter(ours)).try_init();
         }
-        let draws = std::io::stderr().is_terminal() && !tuning.debug_log;
-        let due = tuning.show_progress.then(|| Instant::now() + if draws { BAR_AFTER } else { LINE_EVERY });
-        Self { loader: loader.clone(), due, draws, bar: None, pace: Pace::default() }
+        let has_bar = std::io::stderr().is_terminal() && !tuning.debug_log;
+        let next_update =
+            tuning.show_progress.then(|| Instant::now() + if has_bar { BAR_DELAY } else { LINE_INTERVAL });
+        Self { loader: loader.clone(), next_update, has_bar, bar: None, speedometer: Speedometer::default() }
     }
 
-    /// Waits for `work`, showing how it goes.
-    pub fn watch<T>(&mut self, work: impl Future<Output = T>) -> T {
+    /// Blocks until `work` is done, and shows its progress and warnings meanwhile.
+    pub fn wait_for<T>(&mut self, work: impl Future<Output = T>) -> T {
         let Ok(output) = block_on_with(work, || {
             self.show_warnings();
             self.show_progress();
@@ -101,32 +111,35 @@ impl Console {
         output
     }
 
+    /// Prints the loader's announcements and warnings that have not been shown yet.
     pub fn show_warnings(&self) {
         let announcements = self.loader.take_announcements().into_iter().map(|text| format!("mega: {text}"));
-        for line in announcements.chain(self.loader.take_warnings().into_iter().map(|text| format!("warning: {text}")))
-        {
-            let show = || say(&line);
-            self.bar.as_ref().map_or_else(show, |bar| bar.suspend(show));
+        let warnings = self.loader.take_warnings().into_iter().map(|text| format!("warning: {text}"));
+        for line in announcements.chain(warnings) {
+            match &self.bar {
+                Some(bar) => bar.suspend(|| print_line(&line)),
+                None => print_line(&line),
+            }
         }
     }
 
     fn show_progress(&mut self) {
         let progress = self.loader.progress();
-        self.pace.record(Instant::now(), progress);
-        if self.due.is_none_or(|due| Instant::now() < due) {
+        self.speedometer.record(Instant::now(), progress);
+        if self.next_update.is_none_or(|next_update| Instant::now() < next_update) {
             return;
         }
-        if !self.draws {
-            self.print_line(progress);
+        if !self.has_bar {
+            self.print_progress_line(progress);
         } else if progress.total > 0 {
             self.draw_bar(progress);
         }
     }
 
     fn draw_bar(&mut self, Progress { done, total, phase }: Progress) {
-        let style = || ProgressStyle::with_template(BAR).expect("the template is valid");
+        let style = || ProgressStyle::with_template(BAR_TEMPLATE).expect("the template is valid");
         let prefix = phase.map(|phase| format!("{phase} ")).unwrap_or_default();
-        let estimate = self.pace.estimate(total);
+        let estimate = self.speedometer.estimate(total);
         let message = estimate.map(|(speed, left)| format!("  {}/s  {:#} left", size(speed), HumanDuration(left)));
         let bar =
             self.bar.get_or_insert_with(|| ProgressBar::new(total).with_style(style()).with_prefix(prefix.clone()));
@@ -138,21 +151,23 @@ impl Console {
         bar.set_message(message.unwrap_or_default());
     }
 
-    fn print_line(&mut self, Progress { done, total, phase }: Progress) {
+    fn print_progress_line(&mut self, Progress { done, total, phase }: Progress) {
         let mut line = match phase {
             Some(phase) => format!("mega: {phase} {} of {}", size(done), size(total)),
             None if total > 0 => format!("mega: {} of {}", size(done), size(total)),
             None => "mega: reading headers".into(),
         };
-        if let Some((_, left)) = self.pace.estimate(total).filter(|_| phase.is_some()) {
+        if phase.is_some()
+            && let Some((_, left)) = self.speedometer.estimate(total)
+        {
             line += &format!(", {:#} left", HumanDuration(left));
         }
         let retries = self.loader.stats().retries;
         if retries > 0 {
             line += &format!(", {retries} retries");
         }
-        say(&line);
-        self.due = Some(Instant::now() + LINE_EVERY);
+        print_line(&line);
+        self.next_update = Some(Instant::now() + LINE_INTERVAL);
     }
 }
 
@@ -162,10 +177,11 @@ mod tests {
 
     #[test]
     fn the_time_left_goes_by_the_speed_of_the_current_phase() {
-        let (mut pace, start) = (Pace::default(), Instant::now());
+        let (mut speedometer, start) = (Speedometer::default(), Instant::now());
         let mut estimate = |seconds, done, phase| {
-            pace.record(start + Duration::from_secs(seconds), Progress { done, total: 1000, phase: Some(phase) });
-            pace.estimate(1000)
+            speedometer
+                .record(start + Duration::from_secs(seconds), Progress { done, total: 1000, phase: Some(phase) });
+            speedometer.estimate(1000)
         };
         assert_eq!(estimate(0, 0, Phase::Hashing), None);
         assert_eq!(estimate(1, 500, Phase::Hashing), Some((500, Duration::from_secs(1))));

@@ -1,4 +1,6 @@
-//! `mega doctor`: tries what a load would need, with no network.
+//! `mega doctor`: tries what a load would need, and says what to do about whatever fails.
+//!
+//! It reads no model. It changes nothing but one small file on the cache's filesystem, which it removes again.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,7 +10,7 @@ use mega_drivers::{cuda, cufile, usrbio};
 use serde::Serialize;
 use serde_json::json;
 
-use super::commands::Report;
+use super::output::{FAILURE, Output};
 use crate::backend::destination::{Choice, Destination};
 use crate::backend::nogds::{SECTOR, read_exact};
 use crate::backend::staged::Order;
@@ -20,19 +22,21 @@ use crate::memory::region::Filling;
 use crate::memory::target::{Target, scatter};
 use crate::{Backend, Device, Error, ErrorKind, GdsMode, Options, Result, block_on};
 
-/// With less, few models fit.
-const LITTLE_SPACE: u64 = 10_000_000_000;
-const SAMPLE: [u8; SECTOR as usize] = [0x5a; _];
+/// With less free space than this, few models fit in the cache.
+const LOW_FREE_SPACE: u64 = 10_000_000_000;
+const SAMPLE_BYTES: [u8; SECTOR as usize] = [0x5a; _];
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Status {
     Ok,
-    /// Loads work without it.
+    /// It does not work, but loads work without it.
     Unavailable,
+    /// It does not work, and every load needs it.
     Failed,
 }
 
+/// One line of the report.
 #[derive(Serialize)]
 struct Check {
     name: &'static str,
@@ -45,6 +49,7 @@ struct Check {
 struct Checks(Vec<Check>);
 
 impl Checks {
+    /// Adds a check with the given `result`, and returns whether it passed.
     fn add(&mut self, name: &'static str, on_error: Status, result: Result<String, impl Into<Error>>) -> bool {
         let (status, detail, hint) = match result.map_err(Into::into) {
             Ok(detail) => (Status::Ok, printable(&detail), None),
@@ -63,29 +68,37 @@ impl Checks {
     }
 }
 
-/// Returns the report, and whether nothing that every load needs has failed.
-pub(super) fn examine(options: Result<Options>) -> Result<(Report, bool)> {
+/// Runs all checks. The exit status is a failure if something that every load needs does not work.
+pub(super) fn doctor(options: Result<Options>) -> Result<Output> {
     let mut checks = Checks::default();
     let context = options.and_then(Context::new);
     checks.required(
         "settings",
         context.as_ref().map(|context| describe_settings(&context.options)).map_err(Clone::clone),
     );
+    // If the settings are broken, the other checks go on with the defaults.
     let fallback = || Options { cache_dir: std::env::var_os("MEGA_CACHE_DIR").map(Into::into), ..Options::default() };
     let context = Arc::new(context.or_else(|_| Context::new(fallback()))?);
 
-    let sample = examine_cache(&mut checks, &context.options.resolved_cache_dir()?);
-    examine_credentials(&mut checks, &context)?;
-    examine_backends(&mut checks, &context, sample.as_ref());
+    let sample = check_cache(&mut checks, &context.options.resolved_cache_dir()?);
+    check_credentials(&mut checks, &context)?;
+    check_backends(&mut checks, &context, sample.as_ref());
 
     let mut text = String::new();
     for Check { name, status, detail, hint } in &checks.0 {
-        let mark = ["ok", "--", "FAILED"][*status as usize];
+        let mark = match status {
+            Status::Ok => "ok",
+            Status::Unavailable => "--",
+            Status::Failed => "FAILED",
+        };
         text += &format!("{mark:7}{name:18}{detail}\n");
-        hint.iter().for_each(|hint| text += &format!("{:25}hint: {hint}\n", ""));
+        if let Some(hint) = hint {
+            text += &format!("{:25}hint: {hint}\n", "");
+        }
     }
     let healthy = checks.0.iter().all(|check| check.status != Status::Failed);
-    Ok((Report { json: json!({"healthy": healthy, "checks": checks.0}), text }, healthy))
+    let json = json!({"healthy": healthy, "checks": checks.0});
+    Ok(Output { json, text, status: if healthy { 0 } else { FAILURE } })
 }
 
 fn describe_settings(options: &Options) -> String {
@@ -94,38 +107,47 @@ fn describe_settings(options: &Options) -> String {
 }
 
 /// A small file on the cache's filesystem, removed on drop.
-struct Sample {
+struct SampleFile {
     path: PathBuf,
     file: File,
 }
 
-impl Drop for Sample {
+impl SampleFile {
+    fn create(folder: &Path) -> std::io::Result<Self> {
+        let path = folder.join(format!(".mega-doctor-{:016x}", fastrand::u64(..)));
+        let file = File::options().read(true).write(true).create_new(true).open(&path)?;
+        let sample = Self { path, file };
+        os::write_at(&sample.file, &SAMPLE_BYTES, 0)?;
+        Ok(sample)
+    }
+}
+
+impl Drop for SampleFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
 }
 
-fn examine_cache(checks: &mut Checks, cache: &Path) -> Option<Sample> {
+/// Checks the cache's folder, or its nearest ancestor that exists. Returns a file there for the backends to read.
+fn check_cache(checks: &mut Checks, cache: &Path) -> Option<SampleFile> {
     const MOVE: &str = "set MEGA_CACHE_DIR to a folder on a local disk that this user can read and write";
     let folder = cache.ancestors().find(|folder| folder.exists())?;
     let failed = |action| move |error| Error::io(action, folder.display(), &error).with_hint(MOVE);
     let filesystem =
         mega_cache::disk(folder).map(|disk| (os::filesystem_type(folder), disk.free)).map_err(failed("read"));
-    let path = folder.join(format!(".mega-doctor-{:016x}", fastrand::u64(..)));
-    let sample = File::options().read(true).write(true).create_new(true).open(&path).map(|file| Sample { path, file });
-    let sample =
-        sample.and_then(|sample| os::write_at(&sample.file, &SAMPLE, 0).map(|()| sample)).map_err(failed("write to"));
+    let sample = SampleFile::create(folder).map_err(failed("write to"));
     let described = sample.as_ref().and(filesystem.as_ref()).map(|(kind, _)| format!("{}, on {kind}", cache.display()));
     checks.required("cache", described.map_err(Clone::clone));
     checks.required("read permission", check_readable(cache));
     if let Ok((_, free)) = filesystem {
         let hint = "free some space, or set MEGA_CACHE_DIR to a larger disk";
         let little = Error::new(ErrorKind::NoSpace, format!("only {} is free", size(free)), hint);
-        checks.optional("free space", if free < LITTLE_SPACE { Err(little) } else { Ok(size(free).to_string()) });
+        checks.optional("free space", if free < LOW_FREE_SPACE { Err(little) } else { Ok(size(free).to_string()) });
     }
-    let (sample, mut sector) = (sample.ok()?, Buffer::allocate(&[1 << 20]).ok()?.remove(0));
+    let sample = sample.ok()?;
+    let mut sector = Buffer::allocate(&[1 << 20]).ok()?.remove(0);
     let direct =
-        os::reopen_direct(&sample.file, false).and_then(|file| read_exact(&file, &mut sector[..SAMPLE.len()], 0));
+        os::reopen_direct(&sample.file, false).and_then(|file| read_exact(&file, &mut sector[..SAMPLE_BYTES.len()], 0));
     let hint = "loads go through the page cache, and GDS is off; ext4 and XFS on NVMe have direct I/O";
     checks.optional(
         "direct I/O",
@@ -134,10 +156,13 @@ fn examine_cache(checks: &mut Checks, cache: &Path) -> Option<Sample> {
     Some(sample)
 }
 
-/// Tries the cache's own files, which another user may have made.
+/// Tries to open up to 10,000 of the cache's files, which another user may have created.
 fn check_readable(cache: &Path) -> Result<String> {
-    let (mut pending, mut files) = (Vec::from_iter(cache.is_dir().then(|| cache.to_owned())), 0);
-    while let Some(path) = pending.pop().filter(|_| files < 10_000) {
+    let mut pending = if cache.is_dir() { vec![cache.to_owned()] } else { Vec::new() };
+    let mut files = 0;
+    while files < 10_000
+        && let Some(path) = pending.pop()
+    {
         let tried = if path.is_dir() && !path.is_symlink() {
             fs::read_dir(&path).map(|items| pending.extend(items.flatten().map(|item| item.path())))
         } else if path.is_file() {
@@ -145,7 +170,9 @@ fn check_readable(cache: &Path) -> Result<String> {
         } else {
             Ok(())
         };
-        if let Some(error) = tried.err().filter(|error| error.kind() != std::io::ErrorKind::NotFound) {
+        if let Err(error) = tried
+            && error.kind() != std::io::ErrorKind::NotFound
+        {
             let hint = "give this user the cache, with chown or chmod, or join its group; \
                         users outside that can read only what is stored with MEGA_CACHE_PUBLIC=1";
             return Err(Error::io("read", path.display(), &error).with_hint(hint));
@@ -154,7 +181,7 @@ fn check_readable(cache: &Path) -> Result<String> {
     Ok(format!("{files} cached files tried"))
 }
 
-fn examine_credentials(checks: &mut Checks, context: &Arc<Context>) -> Result<()> {
+fn check_credentials(checks: &mut Checks, context: &Arc<Context>) -> Result<()> {
     let client = context.client.clone();
     let access = block_on(context.spawn(async move { client.s3_access().await })?).map_err(Error::from);
     let described = access.and_then(|(source, endpoint)| {
@@ -167,7 +194,7 @@ fn examine_credentials(checks: &mut Checks, context: &Arc<Context>) -> Result<()
     Ok(())
 }
 
-fn examine_backends(checks: &mut Checks, context: &Context, sample: Option<&Sample>) {
+fn check_backends(checks: &mut Checks, context: &Context, sample: Option<&SampleFile>) {
     let driver = cuda::describe().map(|(version, gpus)| format!("CUDA {version}; {}", gpus.join(", ")));
     let device = if checks.optional("NVIDIA driver", driver) { Device::Cuda(0) } else { Device::Cpu };
     if Path::new("/proc/driver/nvidia").exists() {
@@ -193,8 +220,9 @@ fn examine_backends(checks: &mut Checks, context: &Context, sample: Option<&Samp
     checks.optional("backend 3fs", usrbio::describe().map(|library| format!("{library}, for files on a 3FS mount")));
 }
 
-/// Takes the sample to the device and back, and says what else there is to know.
-fn try_backend(destination: &Destination, backend: Backend, sample: Option<&Sample>) -> Result<&'static str> {
+/// Loads the sample to the device and reads it back. Returns a remark to append to the check's line, which may be
+/// empty.
+fn try_backend(destination: &Destination, backend: Backend, sample: Option<&SampleFile>) -> Result<&'static str> {
     let mut filling = Filling::new(destination.allocate(&[SECTOR])?.remove(0));
     let mut targets = vec![Target { offset: 0, window: filling.window() }];
     let choice = sample.map(|sample| (destination.choose(&sample.file, &sample.path), sample.path.clone()));
@@ -204,26 +232,24 @@ fn try_backend(destination: &Destination, backend: Backend, sample: Option<&Samp
             let order = Order { file, path, targets: std::mem::take(&mut targets) };
             engine.read(vec![order], &false.into(), &|_| {}).remove(0)?;
         }
-        (_, Some(uplink)) => uplink.send_piece(&mut None, &mut targets, 0, &SAMPLE, true)?,
-        (_, None) => scatter(&mut targets, 0, &SAMPLE)?,
+        (_, Some(uplink)) => uplink.send_piece(&mut None, &mut targets, 0, &SAMPLE_BYTES, true)?,
+        (_, None) => scatter(&mut targets, 0, &SAMPLE_BYTES)?,
     }
     drop(targets);
     let mut is_right = true;
-    filling.finish().visit(|bytes| is_right &= bytes == SAMPLE)?;
+    filling.finish().visit(|bytes| is_right &= bytes == SAMPLE_BYTES)?;
     if !is_right {
         return Err(Error::new(ErrorKind::Device, "it gave wrong bytes", "use another backend"));
     }
-    Ok(match (backend == Backend::Gds).then(|| destination.gds()).transpose()?.map(|gds| gds.driver.mode()) {
-        Some(GdsMode::Compat) => {
+    if backend != Backend::Gds {
+        return Ok("");
+    }
+    match destination.gds()?.driver.mode() {
+        GdsMode::Compat => {
             let message = "cuFile works only in compat mode, which is not GPUDirect, so `auto` takes nogds";
-            return Err(Error::new(
-                ErrorKind::Device,
-                message,
-                "see the GPU and kernel checks above, and `gdscheck -p`",
-            ));
+            Err(Error::new(ErrorKind::Device, message, "see the GPU and kernel checks above, and `gdscheck -p`"))
         }
-        Some(GdsMode::Unknown) => "; cuFile may use compat mode for some files, unless MEGA_GDS_COMPAT is off",
-        Some(GdsMode::Direct) => ", direct",
-        None => "",
-    })
+        GdsMode::Unknown => Ok("; cuFile may use compat mode for some files, unless MEGA_GDS_COMPAT is off"),
+        GdsMode::Direct => Ok(", direct"),
+    }
 }

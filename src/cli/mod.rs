@@ -1,125 +1,137 @@
 //! The `mega` command. It is in the library so that the Python package can run it too.
+//!
+//! `args` defines the command line, and this module calls the function of the chosen subcommand. Results go to standard
+//! output, as text or as one JSON object (`output`). Progress, warnings and errors go to standard error (`console`).
+//! Nothing that is printed contains a secret from a URL.
 
 mod args;
 mod cache;
-mod commands;
 mod console;
+mod convert;
 mod doctor;
-mod list;
+mod inspect;
+mod invocation;
+mod load;
+mod manifest;
+mod model_list;
+mod output;
 mod pins;
-mod publishing;
+mod prefetch;
+mod push;
 mod run;
 mod sharing;
+mod text;
 mod watch;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
 use serde_json::json;
 
 use self::args::{Cli, Command};
-use self::commands::{Report, Session};
-use self::console::Console;
+use self::invocation::Invocation;
+use self::output::{FAILURE, Output, WRONG_USAGE, print};
+use crate::base::error::printable;
+use crate::base::os;
 use crate::{Error, ErrorKind, HeldFolder, Loader, Result};
 
-const FAILED: u8 = 1;
-const WRONG_USAGE: u8 = 2;
 const CUFILE_LOG: &str = "CUFILE_LOGFILE_PATH";
 
-/// Runs the command and returns its exit status. Signals are left to end the process: the cache survives any kill.
+/// Runs the command and returns its exit status. Signals end the process without clean-up: the cache survives any kill.
 ///
 /// # Safety
 /// It changes the environment, so no other thread may be running.
 #[allow(unsafe_code)]
 pub unsafe fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    // Otherwise cuFile leaves cufile.log in the working folder, whatever it is told through its API.
-    let is_unset = [CUFILE_LOG, "CUFILE_ENV_PATH_JSON"].iter().all(|name| std::env::var_os(name).is_none());
-    if is_unset {
-        // SAFETY: the caller's promise.
+    // Without this, cuFile creates cufile.log in the working folder, whatever it is told through its API.
+    let sets_cufile_log = [CUFILE_LOG, "CUFILE_ENV_PATH_JSON"].iter().all(|name| std::env::var_os(name).is_none());
+    if sets_cufile_log {
+        // SAFETY: the caller guarantees that no other thread is running, so none can be reading the environment.
         unsafe { std::env::set_var(CUFILE_LOG, "/dev/null") };
     }
-    crate::base::os::let_signals_end_init();
+    os::let_signals_end_init();
     let arguments: Vec<_> = arguments.into_iter().collect();
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
         Err(error) => {
-            return usage(error, arguments.iter().take_while(|word| *word != "--").any(|word| word == "--json"));
+            let as_json = arguments.iter().take_while(|word| *word != "--").any(|word| word == "--json");
+            return report_usage(error, as_json);
         }
     };
-    let ended = run(&cli).and_then(|outcome| match outcome {
-        Outcome::Report(report, status) => {
-            print(&if cli.common.json { format!("{}\n", report.json) } else { report.text }).map(|()| status)
+    let as_json = cli.common.json;
+    match run(&cli) {
+        Ok(Outcome::Print(output)) => {
+            let text = if as_json { format!("{}\n", output.json) } else { output.text };
+            match print(&text) {
+                Ok(()) => output.status,
+                Err(error) => report_failure(&error, as_json),
+            }
         }
-        Outcome::Command(folder, command) => {
-            let (error, status) = run::exec(&folder, command, if is_unset { &[CUFILE_LOG] } else { &[] });
-            fail(&error, cli.common.json);
-            Ok(status)
+        Ok(Outcome::Exec(folder, command)) => {
+            let (error, status) = run::exec(&folder, command, if sets_cufile_log { &[CUFILE_LOG] } else { &[] });
+            report_failure(&error, as_json);
+            status
         }
-    });
-    ended.unwrap_or_else(|error| fail(&error, cli.common.json))
+        Err(error) => report_failure(&error, as_json),
+    }
 }
 
-/// What is left to do once the work is done.
+/// What is left to do once a subcommand has done its work.
 enum Outcome<'a> {
-    /// With the exit status.
-    Report(Report, u8),
-    Command(HeldFolder, &'a [OsString]),
+    Print(Output),
+    /// Replace this process with the command of `mega run`.
+    Exec(HeldFolder, &'a [OsString]),
 }
 
 fn run(cli: &Cli) -> Result<Outcome<'_>> {
+    // These two must work even if the settings are broken, so they run without a loader.
     match cli.command {
-        Command::Doctor => {
-            let (report, healthy) = doctor::examine(cli.options())?;
-            return Ok(Outcome::Report(report, if healthy { 0 } else { FAILED }));
-        }
+        Command::Doctor => return Ok(Outcome::Print(doctor::doctor(cli.options())?)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "mega", &mut script);
             let text = String::from_utf8_lossy(&script).into_owned();
-            return Ok(Outcome::Report(Report { json: json!({"script": text}), text }, 0));
+            return Ok(Outcome::Print(Output::new(json!({"script": text}), text)));
         }
         _ => {}
     }
     let loader = Loader::new(cli.options()?)?;
-    // A path that cannot be written is found before the work. A failure gets its trace too.
-    if let Some(path) = cli.common.trace.as_deref().map(crate::base::os::absolute).transpose()? {
+    // Create the trace file first, so that a path that cannot be written fails before the work and not after it.
+    if let Some(path) = cli.common.trace.as_deref().map(os::absolute).transpose()? {
         std::fs::File::create(&path).map_err(|error| Error::io("write the trace", path.display(), &error))?;
     }
-    let outcome = work(cli, Session { console: Console::new(&loader), loader: &loader, common: &cli.common });
-    let traced = cli.common.trace.iter().try_for_each(|path| loader.write_trace(path));
-    outcome.and_then(|outcome| traced.map(|()| outcome))
+    let outcome = dispatch(&cli.command, &mut Invocation::new(&loader, &cli.common));
+    // The trace is written after a failure too.
+    let traced = match &cli.common.trace {
+        Some(path) => loader.write_trace(path),
+        None => Ok(()),
+    };
+    let outcome = outcome?;
+    traced?;
+    Ok(outcome)
 }
 
-fn work<'a>(cli: &'a Cli, session: Session<'_>) -> Result<Outcome<'a>> {
-    let with_status = |(report, status)| Outcome::Report(report, status);
-    let report = match &cli.command {
-        Command::Load(arguments) => session.load(arguments),
-        Command::Prefetch(arguments) if arguments.watch => session.watch(arguments).map(|never| match never {}),
-        Command::Prefetch(arguments) => session.prefetch(arguments),
-        Command::Inspect { source } => session.inspect(source),
-        Command::Convert(arguments) => session.convert(arguments),
-        Command::Push(arguments) => session.push(arguments),
-        Command::Manifest { source } => session.manifest(source),
-        Command::Run(arguments) => return Ok(Outcome::Command(session.hold(arguments)?, &arguments.command)),
-        Command::Verify { source } => return session.verify(source).map(with_status),
-        Command::Cache(command) => return session.cache(command).map(with_status),
+/// Runs a subcommand that needs a loader.
+fn dispatch<'a>(command: &'a Command, invocation: &mut Invocation<'_>) -> Result<Outcome<'a>> {
+    let output = match command {
+        Command::Load(arguments) => load::load(invocation, arguments)?,
+        Command::Prefetch(arguments) if arguments.watch => match watch::watch(invocation, arguments)? {},
+        Command::Prefetch(arguments) => prefetch::prefetch(invocation, arguments)?,
+        Command::Inspect { source } => inspect::inspect(invocation, source)?,
+        Command::Convert(arguments) => convert::convert(invocation, arguments)?,
+        Command::Push(arguments) => push::push(invocation, arguments)?,
+        Command::Manifest { source } => manifest::write(invocation, source)?,
+        Command::Verify { source } => manifest::verify(invocation, source)?,
+        Command::Cache(command) => cache::cache(invocation, command)?,
+        Command::Run(arguments) => return Ok(Outcome::Exec(run::prepare(invocation, arguments)?, &arguments.command)),
         Command::Doctor | Command::Completions { .. } => unreachable!("it has run without a loader"),
     };
-    Ok(Outcome::Report(report?, 0))
+    Ok(Outcome::Print(output))
 }
 
-fn print(output: &str) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush()) {
-        // The reader, such as `head`, has all that it wants.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.map_err(|error| Error::io("write", "standard output", &error)),
-    }
-}
-
-fn usage(mut error: clap::Error, as_json: bool) -> u8 {
+/// Prints a mistake in the command line, or the help or version that was asked for. Returns the exit status.
+fn report_usage(mut error: clap::Error, as_json: bool) -> u8 {
     // A misplaced argument may be a URL with a secret in it.
     for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
         let Some(ContextValue::String(text)) = error.get(kind) else { continue };
@@ -127,23 +139,24 @@ fn usage(mut error: clap::Error, as_json: bool) -> u8 {
             Some((scheme, _)) => format!("{scheme}://..."),
             None => mega_remote::without_secrets(text),
         };
-        error.insert(kind, ContextValue::String(crate::base::error::printable(&shown)));
+        error.insert(kind, ContextValue::String(printable(&shown)));
     }
     if as_json && error.use_stderr() {
         let text = error.render().to_string();
         let message: Vec<_> = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty()).collect();
         let message = message.iter().map(|line| line.trim()).collect::<Vec<_>>().join(" ");
-        return fail(&Error::argument(message, "see `mega --help`"), true);
+        return report_failure(&Error::argument(message, "see `mega --help`"), true);
     }
     // There is nowhere left to report a failure to print.
     let _ = error.print();
     if error.use_stderr() { WRONG_USAGE } else { 0 }
 }
 
-fn fail(error: &Error, as_json: bool) -> u8 {
+/// Prints `error`, and returns the exit status for it.
+fn report_failure(error: &Error, as_json: bool) -> u8 {
     if as_json {
         let _ = print(&format!("{}\n", json!({ "error": error })));
     }
-    console::complain(error);
-    if error.kind() == ErrorKind::InvalidArgument { WRONG_USAGE } else { FAILED }
+    console::print_error(error);
+    if error.kind() == ErrorKind::InvalidArgument { WRONG_USAGE } else { FAILURE }
 }

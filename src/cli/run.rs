@@ -1,5 +1,7 @@
-//! `mega run`. The command takes this process's place, so its signals, terminal and exit status need no passing on, and
-//! nothing that kills mega can leave it running on a model that is no longer held.
+//! `mega run`: prefetches a model, and runs a command on its folder.
+//!
+//! The command replaces this process and inherits its hold on the model. So signals, the terminal and the exit status
+//! need no forwarding, and there is no mega process whose death could leave the command with an unprotected model.
 
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind::NotFound;
@@ -8,44 +10,61 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use super::args::Run;
-use super::commands::{Session, TO_CHOOSE, name_left_out};
+use super::invocation::Invocation;
+use super::sharing::warn_if_private;
+use super::text::{HOW_TO_CHOOSE_FILES, print_left_out};
 use crate::{Error, HeldFolder, Result};
 
-/// As a shell has them.
+// The exit statuses that a shell gives to a command that it cannot start.
 const NOT_FOUND: u8 = 127;
 const NOT_EXECUTABLE: u8 = 126;
 
-impl Session<'_> {
-    pub fn hold(mut self, arguments: &Run) -> Result<HeldFolder> {
-        let source = self.common.source(&arguments.source);
-        let folder = self.console.watch(self.loader.hold(source, arguments.fetching.options()))?;
-        name_left_out(folder.left_out(), TO_CHOOSE);
-        self.warn_if_closed([folder.path()]);
-        Ok(folder)
-    }
+/// Prefetches the model, and returns its folder, which is safe from eviction for as long as it is held.
+pub(super) fn prepare(invocation: &mut Invocation<'_>, arguments: &Run) -> Result<HeldFolder> {
+    let source = invocation.common.source(&arguments.source);
+    let folder = invocation.console.wait_for(invocation.loader.hold(source, arguments.fetching.options()))?;
+    print_left_out(folder.left_out(), HOW_TO_CHOOSE_FILES);
+    warn_if_private(invocation.loader, [folder.path()]);
+    Ok(folder)
 }
 
-/// Returns only if the command cannot be started. `ours` are variables that mega has set for itself.
-pub(super) fn exec(folder: &HeldFolder, command: &[OsString], ours: &[&str]) -> (Error, u8) {
-    let words: Vec<_> = command.iter().map(|word| fill_in(word, folder)).collect();
+/// Replaces this process with `command`. Returns only if that cannot be started, with the error and the exit status.
+///
+/// `private_variables` are the environment variables that mega set for itself, which the command must not inherit.
+pub(super) fn exec(folder: &HeldFolder, command: &[OsString], private_variables: &[&str]) -> (Error, u8) {
+    let words: Vec<_> = command.iter().map(|word| expand_placeholders(word, folder)).collect();
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env("MEGA_MODEL_DIR", folder.path());
-    ours.iter().for_each(|name| _ = command.env_remove(name));
-    let error = folder.bequeath().err().unwrap_or_else(|| command.exec());
+    for name in private_variables {
+        command.env_remove(name);
+    }
+    let error = match folder.bequeath() {
+        Ok(()) => command.exec(),
+        Err(error) => error,
+    };
     let status = if error.kind() == NotFound { NOT_FOUND } else { NOT_EXECUTABLE };
     (Error::io("run", words[0].display(), &error).with_hint("check the command after `--`, and PATH"), status)
 }
 
-fn fill_in(word: &OsStr, folder: &HeldFolder) -> OsString {
+/// Replaces `{}`, `{file}` and `{{}}` in one argument of the command.
+fn expand_placeholders(word: &OsStr, folder: &HeldFolder) -> OsString {
     let file = folder.first_weights();
-    let marks = [("{{}}", OsStr::new("{}")), ("{}", folder.path().as_os_str()), ("{file}", file.as_os_str())];
-    let (mut rest, mut filled) = (word.as_bytes(), Vec::<u8>::new());
-    while let Some(first) = rest.first() {
-        // After a key in JSON, it is an empty object.
-        let is_json = filled.trim_ascii_end().ends_with(b"\":") && rest.starts_with(b"{}");
-        let found = marks.iter().find(|(mark, _)| rest.starts_with(mark.as_bytes()) && !is_json);
-        filled.extend(found.map_or(std::slice::from_ref(first), |(_, value)| value.as_bytes()));
-        rest = &rest[found.map_or(1, |(mark, _)| mark.len())..];
+    let placeholders = [("{{}}", OsStr::new("{}")), ("{}", folder.path().as_os_str()), ("{file}", file.as_os_str())];
+    let mut rest = word.as_bytes();
+    let mut expanded = Vec::<u8>::new();
+    while let Some(&first) = rest.first() {
+        // After a key in JSON, `{}` is an empty object and not a placeholder.
+        let is_json = expanded.trim_ascii_end().ends_with(b"\":") && rest.starts_with(b"{}");
+        match placeholders.iter().find(|(placeholder, _)| rest.starts_with(placeholder.as_bytes())) {
+            Some((placeholder, value)) if !is_json => {
+                expanded.extend(value.as_bytes());
+                rest = &rest[placeholder.len()..];
+            }
+            _ => {
+                expanded.push(first);
+                rest = &rest[1..];
+            }
+        }
     }
-    OsString::from_vec(filled)
+    OsString::from_vec(expanded)
 }

@@ -1,203 +1,152 @@
 //! `mega prefetch --watch`: keeps a list of models cached, at their latest versions.
+//!
+//! One thread prefetches one model at a time, whichever is due first. A failure never ends the watch: the model keeps
+//! the version that it has, and is tried again after a growing delay. `state` has what is known about each model, and
+//! `server` reports that over HTTP.
 
 mod server;
+mod state;
 
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use mega_cache::Key;
 use serde_json::json;
 
+use self::state::{SharedModels, needs_only_room, next_due, sync_with_list};
 use super::args::Prefetch;
-use super::commands::{Session, TO_CHOOSE, describe_folder, name_left_out};
-use super::console::{Console, complain, say};
-use super::list::{self, Wanted};
+use super::console::{Console, print_error, print_line};
+use super::invocation::Invocation;
+use super::model_list::{ListedModel, listed_models};
+use super::output::print;
+use super::pins::{retry_evicting_others, unpin_others};
+use super::prefetch::folder_json;
+use super::sharing::warn_if_private;
+use super::text::{HOW_TO_CHOOSE_FILES, print_left_out};
 use crate::base::options::{expected, parse_duration};
 use crate::base::os;
 use crate::base::runtime::locked;
-use crate::{ErrorKind, HeldFolder, PrefetchOptions, Result};
+use crate::{ErrorKind, PrefetchOptions, Result};
 
-/// How often the list is read, and the first wait after a failure.
-const TICK: Duration = Duration::from_secs(1);
-const LONGEST_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
-/// How often a version that stays is read against its CRCs again.
-const VERIFY_EVERY: Duration = Duration::from_secs(86_400);
+/// How often the list file is read.
+const LIST_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
 
-struct Watched {
-    wanted: Wanted,
-    /// Its latest whole version.
-    held: Option<HeldFolder>,
-    /// When the store last said that it is.
-    confirmed: Option<SystemTime>,
-    /// When `held` was last read against its CRCs.
-    verified: Option<Instant>,
-    /// Whether its last prefetch found it in the store, and no room for it in the cache.
-    lacks_room: bool,
-    failures: u64,
-    /// The wait after the next failure.
-    backoff: Duration,
-    due: Instant,
-}
+/// Watches the listed models. Returns only if it cannot start, or cannot print.
+pub(super) fn watch(invocation: &mut Invocation<'_>, arguments: &Prefetch) -> Result<Infallible> {
+    let interval = parse_duration(arguments.interval.trim())
+        .filter(|time| !time.is_zero() && *time <= MAX_INTERVAL)
+        .ok_or_else(|| expected("--interval", &arguments.interval, "a time such as 60s or 5m"))?;
+    let mut list = listed_models(arguments, invocation.common)?;
+    let models = SharedModels::default();
+    sync_with_list(&models, &list);
+    let _server = match &arguments.listen {
+        Some(address) => Some(server::start(address, invocation.loader, &models)?),
+        None => None,
+    };
+    // Only a regular file is read again, since a pipe can be read just once.
+    let is_list_a_file =
+        arguments.list.as_deref().is_some_and(|path| os::absolute(path).is_ok_and(|path| path.is_file()));
+    let is_offline = invocation.loader.context.options.offline;
 
-/// Shared with the server, and never locked while work is done.
-type Board = Arc<Mutex<Vec<Watched>>>;
-
-impl Session<'_> {
-    /// Returns only if it cannot start, or cannot print.
-    pub fn watch(mut self, arguments: &Prefetch) -> Result<Infallible> {
-        let interval = parse_duration(arguments.interval.trim());
-        let interval = interval.filter(|time| !time.is_zero() && *time <= LONGEST_INTERVAL);
-        let interval =
-            interval.ok_or_else(|| expected("--interval", &arguments.interval, "a time such as 60s or 5m"))?;
-        let (board, mut wanted) = (Board::default(), list::wanted(arguments, self.common)?);
-        follow(&board, &wanted);
-        let _server =
-            arguments.listen.as_ref().map(|address| server::start(address, self.loader, &board)).transpose()?;
-        let (mut unpinned_for, mut complaint) = (None, String::new());
-        let mut has_warned = false;
-        // A pipe can be read only once.
-        let is_reread =
-            arguments.list.as_deref().is_some_and(|path| os::absolute(path).is_ok_and(|path| path.is_file()));
-        loop {
-            let mut trouble = is_reread.then(|| self.reread(arguments, &mut wanted).err()).flatten();
-            follow(&board, &wanted);
-            let is_offline = self.loader.context.options.offline;
-            let are_all_pinned = locked(&board).iter().all(|model| model.is_pinned(is_offline));
-            if arguments.unpin_others && are_all_pinned && unpinned_for.as_ref() != Some(&wanted) {
-                trouble = self.unpin_others(&wanted).map(|()| unpinned_for = Some(wanted.clone())).err().or(trouble);
+    // The list for which the other pins were last removed.
+    let mut unpinned_for = None;
+    let mut last_problem = None;
+    let mut has_warned_of_privacy = false;
+    loop {
+        let mut problem = None;
+        if is_list_a_file {
+            problem = reread_list(invocation, arguments, &mut list).err();
+        }
+        sync_with_list(&models, &list);
+        let are_all_pinned = locked(&models).iter().all(|model| model.is_pinned(is_offline));
+        if arguments.unpin_others && are_all_pinned && unpinned_for.as_ref() != Some(&list) {
+            match unpin_others(invocation, &list) {
+                Ok(()) => unpinned_for = Some(list.clone()),
+                Err(error) => problem = Some(error),
             }
-            if let Some(error) = trouble.as_ref().filter(|error| error.to_string() != complaint) {
-                say(&format!("warning: {error}; going on"));
-            }
-            complaint = trouble.map(|error| error.to_string()).unwrap_or_default();
+        }
+        // A problem that persists is printed once, and not in every round.
+        let problem = problem.map(|error| error.to_string());
+        if problem != last_problem
+            && let Some(message) = &problem
+        {
+            print_line(&format!("warning: {message}; going on"));
+        }
+        last_problem = problem;
 
-            let next = locked(&board).iter().enumerate().map(|(place, model)| (model.due, place)).min();
-            match next.map(|(due, place)| (due.saturating_duration_since(Instant::now()), place)) {
-                Some((Duration::ZERO, place)) => {
-                    let new_folder = self.refresh(arguments, &board, place, interval)?;
-                    has_warned = has_warned || self.warn_if_closed(new_folder.as_deref());
+        match next_due(&models) {
+            Some((index, Duration::ZERO)) => {
+                let new_folder = refresh(invocation, arguments, &models, index, interval)?;
+                if !has_warned_of_privacy {
+                    has_warned_of_privacy = warn_if_private(invocation.loader, new_folder.as_deref());
                 }
-                later => std::thread::sleep(later.map_or(TICK, |(wait, _)| wait.min(TICK))),
             }
+            Some((_, wait)) => std::thread::sleep(wait.min(LIST_POLL_INTERVAL)),
+            None => std::thread::sleep(LIST_POLL_INTERVAL),
         }
-    }
-
-    /// A changed list counts only once it has stood still, since it may be in the middle of being written.
-    fn reread(&self, arguments: &Prefetch, wanted: &mut Vec<Wanted>) -> Result<()> {
-        let first = list::wanted(arguments, self.common)?;
-        if first != *wanted {
-            std::thread::sleep(TICK / 2);
-            if list::wanted(arguments, self.common)? == first {
-                *wanted = first;
-            }
-        }
-        Ok(())
-    }
-
-    /// Prefetches one model. If its folder has changed, prints and returns that.
-    fn refresh(
-        &mut self,
-        arguments: &Prefetch,
-        board: &Board,
-        place: usize,
-        interval: Duration,
-    ) -> Result<Option<PathBuf>> {
-        let (wanted, verified) = {
-            let model = &locked(board)[place];
-            (model.wanted.clone(), model.lately_verified(Instant::now()))
-        };
-        let options = PrefetchOptions { accepts_stale: true, verified: verified.clone(), ..arguments.options() };
-        // Progress shows only once this round has taken a while.
-        self.console = Console::new(self.loader);
-        let mut outcome = self.console.watch(self.loader.hold(wanted.source(), options.clone()));
-        locked(board)[place].lacks_room = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSpace);
-        if arguments.unpin_others && needs_only_room(board, place) {
-            let list: Vec<_> = locked(board).iter().map(|model| model.wanted.clone()).collect();
-            outcome =
-                outcome.or_else(|no_room| self.hold_in_place_of_others(wanted.source(), &options, &list, no_room));
-        }
-        self.loader.context.reporter.start_afresh();
-        let folder = outcome.inspect_err(complain).ok();
-
-        let mut models = locked(board);
-        let model = &mut models[place];
-        let changed = folder.as_ref().filter(|folder| model.is_news(folder));
-        name_left_out(changed.map(HeldFolder::left_out).unwrap_or_default(), TO_CHOOSE);
-        let new_folder = changed.map(|folder| folder.path().to_owned());
-        let news = changed.map(|folder| match self.common.json {
-            true => json!({"models": [describe_folder(&wanted, folder)], "stats": self.loader.stats()}).to_string(),
-            false => folder.path().display().to_string(),
-        });
-        if folder.as_ref().is_some_and(|folder| verified.as_ref() != Some(&folder.version)) {
-            model.verified = Some(Instant::now());
-        }
-        model.note(folder, interval);
-        drop(models);
-        news.map_or(Ok(()), |line| super::print(&format!("{line}\n")))?;
-        Ok(new_folder)
     }
 }
 
-impl Watched {
-    /// The version that it holds, unless that is due to be read again.
-    fn lately_verified(&self, now: Instant) -> Option<Key> {
-        let held = self.held.as_ref().filter(|_| self.verified.is_some_and(|time| now - time < VERIFY_EVERY))?;
-        Some(held.version.clone())
-    }
-
-    /// With `--pin`: whether a prefetch has pinned it. A stale version is pinned only offline.
-    fn is_pinned(&self, is_offline: bool) -> bool {
-        self.held.is_some() && (self.confirmed.is_some() || is_offline)
-    }
-
-    fn is_news(&self, folder: &HeldFolder) -> bool {
-        self.held.as_ref().is_none_or(|held| held.path() != folder.path())
-    }
-
-    fn note(&mut self, folder: Option<HeldFolder>, interval: Duration) {
-        let wait = match folder {
-            Some(folder) => {
-                self.confirmed = (!folder.is_stale()).then(SystemTime::now).or(self.confirmed);
-                (self.held, self.backoff) = (Some(folder), TICK);
-                interval
-            }
-            None => {
-                self.held.take_if(|folder| !folder.path().exists());
-                let wait = self.backoff.min(interval);
-                (self.failures, self.backoff) = (self.failures + 1, wait * 2);
-                wait
-            }
-        };
-        // Nodes that started together drift apart.
-        self.due = Instant::now() + wait.mul_f64(0.9 + fastrand::f64() / 5.0);
-    }
-}
-
-/// Whether the model at `place` lacks room, and nothing else keeps the list from being cached.
-fn needs_only_room(board: &Board, place: usize) -> bool {
-    let models = locked(board);
-    models[place].lacks_room && models.iter().all(|model| model.held.is_some() || model.lacks_room)
-}
-
-/// Lets go of the models that are no longer wanted, and adds the new ones.
-fn follow(board: &Board, list: &[Wanted]) {
-    let mut models = locked(board);
-    models.retain(|model| list.contains(&model.wanted));
-    for wanted in list {
-        if !models.iter().any(|model| model.wanted == *wanted) {
-            let (wanted, due) = (wanted.clone(), Instant::now());
-            models.push(Watched {
-                wanted,
-                held: None,
-                confirmed: None,
-                verified: None,
-                lacks_room: false,
-                failures: 0,
-                backoff: TICK,
-                due,
-            });
+/// Updates `list` from its file. A change is accepted only if a second read agrees, since the file may be half written.
+fn reread_list(invocation: &Invocation<'_>, arguments: &Prefetch, list: &mut Vec<ListedModel>) -> Result<()> {
+    let first = listed_models(arguments, invocation.common)?;
+    if first != *list {
+        std::thread::sleep(LIST_POLL_INTERVAL / 2);
+        if listed_models(arguments, invocation.common)? == first {
+            *list = first;
         }
     }
+    Ok(())
+}
+
+/// Prefetches the model at `index`, and schedules its next turn. If its folder has changed, prints and returns the
+/// folder.
+fn refresh(
+    invocation: &mut Invocation<'_>,
+    arguments: &Prefetch,
+    models: &SharedModels,
+    index: usize,
+    interval: Duration,
+) -> Result<Option<PathBuf>> {
+    let (listed, verified) = {
+        let model = &locked(models)[index];
+        (model.listed.clone(), model.recently_verified_version(Instant::now()))
+    };
+    let options = PrefetchOptions { accepts_stale: true, verified: verified.clone(), ..arguments.options() };
+    // A new console restarts the delay before progress is shown, so a quick round shows none.
+    invocation.console = Console::new(invocation.loader);
+    let mut outcome = invocation.console.wait_for(invocation.loader.hold(listed.source(), options.clone()));
+    locked(models)[index].lacks_room = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSpace);
+    if arguments.unpin_others && needs_only_room(models, index) {
+        let list: Vec<_> = locked(models).iter().map(|model| model.listed.clone()).collect();
+        outcome =
+            outcome.or_else(|no_room| retry_evicting_others(invocation, listed.source(), &options, &list, no_room));
+    }
+    invocation.loader.context.reporter.start_afresh();
+
+    let folder = match outcome {
+        Ok(folder) => folder,
+        Err(error) => {
+            print_error(&error);
+            locked(models)[index].record_failure(interval);
+            return Ok(None);
+        }
+    };
+    let was_verified = verified.as_ref() != Some(&folder.version);
+    if locked(models)[index].holds(folder.path()) {
+        locked(models)[index].record_success(folder, was_verified, interval);
+        return Ok(None);
+    }
+    print_left_out(folder.left_out(), HOW_TO_CHOOSE_FILES);
+    let path = folder.path().to_owned();
+    let line = if invocation.common.json {
+        json!({"models": [folder_json(&listed, &folder)], "stats": invocation.loader.stats()}).to_string()
+    } else {
+        path.display().to_string()
+    };
+    // Record the folder before printing it, so that whoever reads the line finds the model ready.
+    locked(models)[index].record_success(folder, was_verified, interval);
+    print(&format!("{line}\n"))?;
+    Ok(Some(path))
 }

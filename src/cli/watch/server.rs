@@ -1,4 +1,6 @@
-//! Readiness and metrics over HTTP, for Kubernetes and Prometheus.
+//! Serves a watch's `/ready`, `/live` and `/metrics` over HTTP, for Kubernetes and Prometheus.
+//!
+//! The server only reads. Its connections are limited in number and in time, so no client can hold the watch up.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -13,20 +15,21 @@ use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
-use super::{Board, Watched};
+use super::state::{SharedModels, WatchedModel};
 use crate::base::error::printable;
 use crate::base::options::expected;
 use crate::base::runtime::locked;
-use crate::cli::console::say;
+use crate::cli::console::print_line;
 use crate::ops::upkeep::write_family;
 use crate::{Error, ErrorKind, Loader, Progress, Result};
 
-/// Past this, the next connection waits; so idle clients cannot take the descriptors that the work needs.
-const MOST_CONNECTIONS: usize = 128;
-const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
+/// Further connections wait, so that idle clients cannot use up the file descriptors that the prefetches need.
+const MAX_CONNECTIONS: usize = 128;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Serves until the result is dropped, on a thread of its own: the loader's may all be waiting for a slow disk.
-pub(super) fn start(address: &str, loader: &Loader, board: &Board) -> Result<Runtime> {
+/// Serves at `address` until the returned runtime is dropped. The server has a thread of its own, since all the
+/// loader's threads may be waiting for a slow disk.
+pub(super) fn start(address: &str, loader: &Loader, models: &SharedModels) -> Result<Runtime> {
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = runtime.map_err(|error| Error::io("start", "the server's thread", &error))?;
     let address = address.trim();
@@ -36,45 +39,44 @@ pub(super) fn start(address: &str, loader: &Loader, board: &Board) -> Result<Run
         Ok((listener.local_addr()?, listener))
     };
     let (bound, listener) = runtime.block_on(bind).map_err(|error: std::io::Error| {
-        let (message, hint) =
-            (format!("cannot listen on `{}`: {error}", without_secrets(address)), "choose another address or port");
-        match error.kind() {
-            std::io::ErrorKind::InvalidInput => expected("--listen", address, "a host and port, such as 0.0.0.0:9464"),
-            _ => Error::new(ErrorKind::Io, message, hint),
+        if error.kind() == std::io::ErrorKind::InvalidInput {
+            return expected("--listen", address, "a host and port, such as 0.0.0.0:9464");
         }
+        let message = format!("cannot listen on `{}`: {error}", without_secrets(address));
+        Error::new(ErrorKind::Io, message, "choose another address or port")
     })?;
-    say(&format!("mega: listening on {bound}"));
-    runtime.spawn(serve(listener, loader.clone(), board.clone()));
+    print_line(&format!("mega: listening on {bound}"));
+    runtime.spawn(serve(listener, loader.clone(), models.clone()));
     Ok(runtime)
 }
 
-async fn serve(listener: TcpListener, loader: Loader, board: Board) {
+async fn serve(listener: TcpListener, loader: Loader, models: SharedModels) {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some() {}
-        if connections.len() >= MOST_CONNECTIONS {
+        if connections.len() >= MAX_CONNECTIONS {
             connections.join_next().await;
         }
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (loader, board) = (loader.clone(), board.clone());
-        let service = service_fn(move |request| answer(request, loader.clone(), board.clone()));
+        let (loader, models) = (loader.clone(), models.clone());
+        let service = service_fn(move |request| answer(request, loader.clone(), models.clone()));
         let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-        connections.spawn(tokio::time::timeout(LONGEST_CONNECTION, connection));
+        connections.spawn(tokio::time::timeout(CONNECTION_TIMEOUT, connection));
     }
 }
 
-async fn answer<B>(request: Request<B>, loader: Loader, board: Board) -> Result<Response<String>, Infallible> {
+async fn answer<B>(request: Request<B>, loader: Loader, models: SharedModels) -> Result<Response<String>, Infallible> {
     let (status, body) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, String::new())
         }
         "/live" => (StatusCode::OK, "live\n".into()),
-        "/ready" => readiness(&locked(&board)),
+        "/ready" => readiness(&locked(&models)),
         "/metrics" => match loader.cache().metrics().await {
-            Ok(cache) => (StatusCode::OK, format!("{cache}{}", metrics(&locked(&board), loader.progress()))),
+            Ok(cache) => (StatusCode::OK, format!("{cache}{}", metrics(&locked(&models), loader.progress()))),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
         },
         _ => (StatusCode::NOT_FOUND, "there are /ready, /live and /metrics\n".into()),
@@ -84,35 +86,38 @@ async fn answer<B>(request: Request<B>, loader: Loader, board: Board) -> Result<
     Ok(response.body(body).expect("the header is valid"))
 }
 
-fn readiness(models: &[Watched]) -> (StatusCode, String) {
+/// The answer to `/ready`: success once every model is cached, and until then a list of those that are not.
+fn readiness(models: &[WatchedModel]) -> (StatusCode, String) {
     let waiting = models.iter().filter(|model| model.held.is_none());
-    let lines: String = waiting.map(|model| format!("not cached: {}\n", printable(&model.wanted.shown()))).collect();
+    let lines: String = waiting.map(|model| format!("not cached: {}\n", printable(&model.listed.shown()))).collect();
     if lines.is_empty() { (StatusCode::OK, "ready\n".into()) } else { (StatusCode::SERVICE_UNAVAILABLE, lines) }
 }
 
-fn metrics(models: &[Watched], progress: Progress) -> String {
+/// The watch's own metrics, in Prometheus's text format.
+fn metrics(models: &[WatchedModel], progress: Progress) -> String {
     let escaped = |text: &str| printable(text).replace('\\', r"\\").replace('"', "\\\"");
-    // Two URLs that differ only in their secrets are one series.
-    let each = |value: fn(&Watched) -> u64| {
-        BTreeMap::from_iter(models.iter().map(|model @ Watched { wanted, .. }| {
-            let (source, variant) = (escaped(&wanted.shown()), escaped(wanted.variant.as_deref().unwrap_or_default()));
+    // The series are keyed by their labels, so two URLs that differ only in their secrets are one series.
+    let per_model = |value: fn(&WatchedModel) -> u64| {
+        BTreeMap::from_iter(models.iter().map(|model @ WatchedModel { listed, .. }| {
+            let source = escaped(&listed.shown());
+            let variant = escaped(listed.variant.as_deref().unwrap_or_default());
             (format!("{{source=\"{source}\",variant=\"{variant}\"}}"), value(model))
         }))
     };
-    let one = |value: u64| BTreeMap::from([(String::new(), value)]);
-    let succeeded = |model: &Watched| {
-        model.confirmed.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default().as_secs()
+    let single = |value: u64| BTreeMap::from([(String::new(), value)]);
+    let last_success = |model: &WatchedModel| {
+        model.confirmed_at.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default().as_secs()
     };
     let is_ready = models.iter().all(|model| model.held.is_some());
     let families = [
-        ("ready", "Whether every listed model is cached.", one(is_ready.into())),
-        ("pending_bytes", "What the prefetch in progress has yet to do.", one(progress.total - progress.done)),
-        ("model_ready", "Whether the model is cached.", each(|model| model.held.is_some().into())),
-        ("model_failures_total", "Prefetches that failed.", each(|model| model.failures)),
+        ("ready", "Whether every listed model is cached.", single(is_ready.into())),
+        ("pending_bytes", "What the prefetch in progress has yet to do.", single(progress.total - progress.done)),
+        ("model_ready", "Whether the model is cached.", per_model(|model| model.held.is_some().into())),
+        ("model_failures_total", "Prefetches that failed.", per_model(|model| model.failures)),
         (
             "model_last_success_timestamp_seconds",
             "When the store last confirmed the cached version, or 0.",
-            each(succeeded),
+            per_model(last_success),
         ),
     ];
     let mut text = String::new();

@@ -1,21 +1,25 @@
-//! A cache's counters and gauges, for Prometheus.
+//! A cache's counters and gauges, and Prometheus's text format for them.
 
 use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use super::Cache;
+use super::cache::Cache;
 use crate::Result;
 
-/// Named numbers. It displays in Prometheus's text format, and serialises as a map.
+/// A cache's metrics. They display in Prometheus's text format, and serialise as a map from name to value.
 #[derive(Clone, Debug)]
-pub struct CacheMetrics(Vec<(&'static str, &'static str, u64)>);
+pub struct CacheMetrics(Vec<Metric>);
+
+/// A metric's name, help text and value.
+type Metric = (&'static str, &'static str, u64);
 
 impl Cache {
-    /// The totals of every process that could write to the cache, and its size now.
+    /// The cache's current size, and its counters, which add up the work of every process that could write to it.
     pub async fn metrics(&self) -> Result<CacheMetrics> {
         let measure = |cache: &mega_cache::Cache, _| {
-            let (survey, counts) = (cache.survey()?, cache.counts());
+            let inventory = cache.survey()?;
+            let counts = cache.counts();
             Ok(CacheMetrics(vec![
                 ("mega_cache_hits_total", "Loads and prefetches that fetched nothing.", counts.hits),
                 ("mega_cache_misses_total", "Loads and prefetches that fetched from a store.", counts.misses),
@@ -24,13 +28,13 @@ impl Cache {
                 ("mega_cache_evictions_total", "Models evicted or pruned.", counts.evictions),
                 ("mega_cache_evicted_bytes_total", "Room made by eviction and pruning.", counts.evicted_bytes),
                 ("mega_cache_repairs_total", "Damaged blocks that were fetched again.", counts.repairs),
-                ("mega_cache_used_bytes", "Disk space taken or reserved.", survey.used),
-                ("mega_cache_limit_bytes", "The limit, or what the disk allows.", survey.limit),
-                ("mega_cache_pinned_bytes", "Disk space that pinned models take.", survey.pinned()),
-                ("mega_cache_models", "Versions of models in the cache.", survey.models.len() as u64),
+                ("mega_cache_used_bytes", "Disk space taken or reserved.", inventory.used),
+                ("mega_cache_limit_bytes", "The limit, or what the disk allows.", inventory.limit),
+                ("mega_cache_pinned_bytes", "Disk space that pinned models take.", inventory.pinned()),
+                ("mega_cache_models", "Versions of models in the cache.", inventory.models.len() as u64),
             ]))
         };
-        self.with(Vec::new(), measure).await
+        self.run_blocking(Vec::new(), measure).await
     }
 }
 
@@ -47,7 +51,8 @@ impl fmt::Display for CacheMetrics {
     }
 }
 
-/// Writes one metric as Prometheus reads it, with a line for each set of labels.
+/// Writes one metric in Prometheus's text format. `series` has a value for each set of labels. A metric whose name ends
+/// in `_total` is a counter, and any other is a gauge.
 pub(crate) fn write_family(
     to: &mut impl fmt::Write,
     name: &str,

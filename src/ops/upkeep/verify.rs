@@ -1,4 +1,7 @@
-//! Reading the cache against its CRCs, and fetching again what fails.
+//! `mega cache verify`: reads cached blocks against their CRCs, and can fetch the bad ones again.
+//!
+//! A file that several models share is read once and repaired once. Damage is a result, not an error, and a repair that
+//! fails is only a warning, so one run reports everything.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -7,7 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use mega_cache::{CardFile, Counts, Entry, Key, Model, block_count, block_range};
 use serde::Serialize;
 
-use super::{Cache, choose, version};
+use super::cache::Cache;
+use super::listing::short_version;
+use super::select::select;
 use crate::base::error::some_of;
 use crate::base::os;
 use crate::base::ranges::length;
@@ -21,9 +26,9 @@ use crate::{Error, ErrorKind, Result, Source};
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct CacheAudit {
-    /// Bytes that were read.
+    /// How many bytes were read.
     pub checked: u64,
-    /// A file that several models share is named once for each.
+    /// The damaged files. A file that several models share is listed once for each.
     pub damaged: Vec<CacheDamage>,
 }
 
@@ -44,31 +49,38 @@ pub struct CacheDamage {
 }
 
 impl CacheAudit {
-    /// Fails as `corrupt` if damage is left.
+    /// Fails with [`ErrorKind::Corrupt`] if any damage has not been repaired.
     pub fn check(&self) -> Result<()> {
         let left = self.damaged.iter().filter(|damage| !damage.repaired);
         let left: Vec<_> = left.map(|damage| format!("{} of {}", damage.file, damage.source)).collect();
+        if left.is_empty() {
+            return Ok(());
+        }
         let hint = "`mega cache verify --repair` or the next load fetches the bad blocks, if the store still has them";
-        let error = || Error::new(ErrorKind::Corrupt, format!("the cache's {} is damaged", some_of(&left)), hint);
-        if left.is_empty() { Ok(()) } else { Err(error()) }
+        Err(Error::new(ErrorKind::Corrupt, format!("the cache's {} is damaged", some_of(&left)), hint))
     }
 }
 
 impl Cache {
-    /// Reads every cached block of `models`, or of all if there are none. With `repair`, fetches the bad ones again.
-    /// Damage is in the result; see [`CacheAudit::check`].
+    /// Reads every cached block of `models`, or of all models if that is empty. With `repair`, fetches the bad blocks
+    /// again.
+    ///
+    /// Damage does not make this fail. It is listed in the result, and [`CacheAudit::check`] turns it into an error.
     pub async fn verify(&self, models: Vec<Source>, repair: bool) -> Result<CacheAudit> {
         let find = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
-            let survey = cache.survey()?;
-            let named = choose(&survey, &names)?.into_iter().map(|(model, name)| (model.clone(), Some(name.clone())));
-            let all = survey.models.iter().filter(|_| names.is_empty()).map(|model| (model.clone(), None));
-            Ok(named.chain(all).collect())
+            let inventory = cache.survey()?;
+            if names.is_empty() {
+                return Ok(inventory.models.iter().map(|model| (model.clone(), None)).collect());
+            }
+            let selected = select(&inventory, &names)?;
+            Ok(selected.into_iter().map(|(model, name)| (model.clone(), Some(name.clone()))).collect())
         };
-        let models = self.with(models, find).await?;
+        let models = self.run_blocking(models, find).await?;
         self.context.spawn(verify(self.context.clone(), models, repair))?.await
     }
 }
 
+/// Checks `models`, each of which comes with the name that the user gave for it, if any.
 async fn verify(context: Arc<Context>, models: Vec<(Model, Option<CacheName>)>, repair: bool) -> Result<CacheAudit> {
     let mut seen = HashSet::new();
     let files = models.iter().flat_map(|(model, _)| &model.card.files).filter(|file| seen.insert(&file.entry));
@@ -76,64 +88,86 @@ async fn verify(context: Arc<Context>, models: Vec<(Model, Option<CacheName>)>, 
     context.reporter.add_total(files.iter().fold(0, |sum, file| file.size.saturating_add(sum)));
     let checks = files.iter().map(|file| {
         let (context, file) = (context.clone(), file.clone());
-        stoppable(move |stop| check(&context, &file, stop))
+        stoppable(move |stop| check_file(&context, &file, stop))
     });
     let checks = all(checks.collect(), os::cores().max(8)).await?;
-    let mut audit = CacheAudit { checked: checks.iter().map(|(bytes, _)| bytes).sum(), damaged: Vec::new() };
-    let bad: HashMap<&Key, _> = files.iter().map(|file| &file.entry).zip(checks.into_iter().map(|c| c.1)).collect();
+    let checked = checks.iter().map(|check| check.bytes_read).sum();
+    let bad_blocks: HashMap<&Key, _> =
+        files.iter().zip(checks).map(|(file, check)| (&file.entry, check.bad_blocks)).collect();
 
-    let mut mended = HashSet::new();
-    for (model, name) in models.iter().filter(|_| repair) {
-        for file in model.card.files.iter().filter(|file| !bad[&file.entry].is_empty()) {
-            if mended.contains(&file.entry) {
-                continue;
-            }
-            match mend(&context, model, name.as_ref(), file, &bad[&file.entry]).await {
-                Ok(()) => _ = mended.insert(&file.entry),
-                Err(error) => {
-                    context.reporter.warn(&error.to_string(), format!("cannot repair: {error}; {}", error.hint()))
+    let mut repaired = HashSet::new();
+    if repair {
+        for (model, name) in &models {
+            for file in &model.card.files {
+                let blocks = &bad_blocks[&file.entry];
+                if blocks.is_empty() || repaired.contains(&file.entry) {
+                    continue;
+                }
+                if let Err(error) = repair_file(&context, model, name.as_ref(), file, blocks).await {
+                    context.reporter.warn(&error.to_string(), format!("cannot repair: {error}; {}", error.hint()));
+                } else {
+                    repaired.insert(&file.entry);
                 }
             }
         }
     }
     context.update_cache_counters(Counts::default());
+
+    let mut damaged = Vec::new();
     for (model, _) in &models {
-        audit.damaged.extend(model.card.files.iter().filter(|file| !bad[&file.entry].is_empty()).map(|file| {
-            let (source, blocks) = (model.card.source.clone(), bad[&file.entry].len());
-            let (file, repaired) = (file.name.clone(), mended.contains(&file.entry));
-            CacheDamage { source, version: version(model), file, blocks, repaired }
-        }));
+        for file in model.card.files.iter().filter(|file| !bad_blocks[&file.entry].is_empty()) {
+            damaged.push(CacheDamage {
+                source: model.card.source.clone(),
+                version: short_version(model),
+                file: file.name.clone(),
+                blocks: bad_blocks[&file.entry].len(),
+                repaired: repaired.contains(&file.entry),
+            });
+        }
     }
-    Ok(audit)
+    Ok(CacheAudit { checked, damaged })
 }
 
-/// The bytes that were read, and the blocks that are bad.
-fn check(context: &Context, file: &CardFile, stop: &AtomicBool) -> Result<(u64, Vec<usize>)> {
-    let (mut bytes, mut bad, mut buffer) = (0, Vec::new(), Vec::new());
-    let entry = transfer::is_within_limit(file.size).then(|| context.cache.find(&file.entry, file.size));
-    let Some(entry) = entry.transpose()?.flatten() else {
+/// What reading one cached file found.
+#[derive(Default)]
+struct FileCheck {
+    bytes_read: u64,
+    bad_blocks: Vec<usize>,
+}
+
+/// Reads the cached blocks of `file` against their CRCs, until `stop` is set.
+fn check_file(context: &Context, file: &CardFile, stop: &AtomicBool) -> Result<FileCheck> {
+    let mut check = FileCheck::default();
+    let entry = if transfer::is_within_limit(file.size) { context.cache.find(&file.entry, file.size)? } else { None };
+    let Some(entry) = entry else {
         context.reporter.add_done(file.size);
-        return Ok((bytes, bad));
+        return Ok(check);
     };
+    let mut buffer = Vec::new();
     for block in (0..block_count(file.size)).take_while(|_| !stop.load(Relaxed)) {
-        // A writer may have started the block again under the first read.
+        // A block may be missing from an entry that is still being filled, but not from a frozen one.
         let mut is_good = || entry.read(block, &mut buffer) && (entry.is_checked(block) || !entry.is_frozen());
-        bad.extend(Some(block).filter(|_| !is_good() && !is_good()));
-        let range = block_range(file.size, block);
-        context.reporter.add_done(length(&range));
-        bytes += buffer.len() as u64;
+        // A block is bad only if it fails twice, since a writer may have restarted it during the first read.
+        let has_passed = (0..2).any(|_| is_good());
+        if !has_passed {
+            check.bad_blocks.push(block);
+        }
+        context.reporter.add_done(length(&block_range(file.size, block)));
+        check.bytes_read += buffer.len() as u64;
     }
-    if bad.is_empty() && is_too_long(&entry, file.size) {
-        bad.push(block_count(file.size).saturating_sub(1));
+    // No CRC covers bytes past the end of the file, so they count as damage to the last block.
+    if check.bad_blocks.is_empty() && is_too_long(&entry, file.size) {
+        check.bad_blocks.push(block_count(file.size).saturating_sub(1));
     }
-    Ok((bytes, bad))
+    Ok(check)
 }
 
 fn is_too_long(entry: &Entry, size: u64) -> bool {
     entry.metadata().is_ok_and(|meta| meta.len() > size)
 }
 
-async fn mend(
+/// Fetches the bad `blocks` of `file` from the store of `model`.
+async fn repair_file(
     context: &Arc<Context>,
     model: &Model,
     name: Option<&CacheName>,
@@ -143,19 +177,25 @@ async fn mend(
     let _hold = context.hold(&model.id).await;
     let files = recall_files(context, model, name).await?;
     let Some(known) = files.iter().find(|known| *known.entry_key() == file.entry) else {
-        // It is the manifest, of which the records have another copy.
-        return Ok(context.cache.find(&file.entry, file.size)?.map_or(Ok(()), |entry| entry.discard())?);
+        // The file is the manifest. The model's record has another copy of it, so the entry can simply be dropped.
+        if let Some(entry) = context.cache.find(&file.entry, file.size)? {
+            entry.discard()?;
+        }
+        return Ok(());
     };
     if known.is_unpinned() {
         let message = format!("the store cannot say whether `{}` is still the version that is cached", known.label);
         return Err(Error::new(ErrorKind::Unsupported, message, "prefetch the model again"));
     }
+    // The audit reports this damage, so the transfer need not warn about it.
     context.reporter.mute(&known.label);
     let entry = known.entry();
     if blocking(move || entry.is_some_and(|entry| entry.is_frozen() || entry.is_complete())).await {
         return transfer::store(context, vec![Plan::whole(known).quietly()], true).await.map(drop);
     }
     let mut plan = Plan::new(known);
-    blocks.iter().for_each(|block| plan.keep(block_range(file.size, *block)));
+    for block in blocks {
+        plan.keep(block_range(file.size, *block));
+    }
     transfer::run(context, vec![plan], Goal::Cache(Recheck::All)).await.map(drop)
 }

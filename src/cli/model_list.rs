@@ -1,0 +1,107 @@
+//! The models that `mega prefetch` is asked for: those on the command line, and those in the file of `--list`.
+//!
+//! That file has one source a line, which `--variant NAME` may follow. A word that starts with `#` begins a comment. An
+//! error gives the number of a line and never its text, which may hold a secret.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use mega_remote::without_secrets;
+
+use super::args::{Common, Prefetch};
+use crate::base::options::file::read_text;
+use crate::base::os;
+use crate::{Error, Result, Source};
+
+const VARIANT: &str = "--variant";
+
+/// A source as the user gave it, and its variant.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct ListedModel {
+    source: PathBuf,
+    pub variant: Option<String>,
+}
+
+impl ListedModel {
+    pub fn source(&self) -> Source {
+        Source::from(&self.source).variant(self.variant.as_deref().unwrap_or_default())
+    }
+
+    /// The source as it was typed, but without a password or a query, so that it is safe to print.
+    pub fn shown(&self) -> String {
+        let text = self.source.to_string_lossy();
+        match url::Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme())) {
+            Some(url) => without_secrets(&format!("{}{}", url.origin().ascii_serialization(), url.path())),
+            None if self.source.exists() => text.into(),
+            // An S3 URL has no query, and its key may contain a question mark.
+            None if text.starts_with("s3://") => without_secrets(&text),
+            // This may be a mistyped URL with a query.
+            None => without_secrets(&text).split('?').next().unwrap_or_default().into(),
+        }
+    }
+}
+
+/// The models on the command line, followed by those of the list that have not been named yet.
+pub(super) fn listed_models(arguments: &Prefetch, common: &Common) -> Result<Vec<ListedModel>> {
+    let named = |source: &PathBuf| ListedModel { source: source.clone(), variant: common.variant.clone() };
+    let mut models: Vec<_> = arguments.sources.iter().map(named).collect();
+    if let Some(path) = &arguments.list {
+        let mut seen: HashSet<_> = models.iter().cloned().collect();
+        for mut model in read_list(path)? {
+            model.variant = model.variant.or(common.variant.clone());
+            if seen.insert(model.clone()) {
+                models.push(model);
+            }
+        }
+    }
+    Ok(models)
+}
+
+fn read_list(path: &Path) -> Result<Vec<ListedModel>> {
+    let hint = "give one source a line, with `--variant NAME` after it if need be";
+    let broken = |cause: &str| Error::argument(format!("the list `{}` is broken: {cause}", path.display()), hint);
+    let text = read_text(&os::absolute(path)?).map_err(|error| Error::io("read", path.display(), &error))?;
+    let text = text.map_err(broken)?;
+    let mut models = Vec::new();
+    for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
+        if let Some(model) = parse_line(line).map_err(|cause| broken(&format!("line {number} {cause}")))? {
+            models.push(model);
+        }
+    }
+    Ok(models)
+}
+
+/// Parses one line of a list. Returns `None` for a blank line or a comment. An error's text follows "line N".
+fn parse_line(line: &str) -> Result<Option<ListedModel>, &'static str> {
+    let line = line[..find_word(line, "#")].trim();
+    if line.is_empty() {
+        return Ok(None);
+    }
+    let (source, option) = line.split_at(find_word(line, "--"));
+    if source.is_empty() {
+        return Err("names no source");
+    }
+    let variant = if option.is_empty() { None } else { Some(parse_variant(option)?.into()) };
+    Ok(Some(ListedModel { source: unquoted(source.trim()).into(), variant }))
+}
+
+/// The name in `--variant NAME` or `--variant=NAME`.
+fn parse_variant(option: &str) -> Result<&str, &'static str> {
+    const SEPARATORS: [char; 3] = [' ', '\t', '='];
+    let rest = option.strip_prefix(VARIANT).ok_or("has an option other than --variant")?;
+    let words: Vec<_> = rest.split(SEPARATORS).filter(|word| !word.is_empty()).collect();
+    match words[..] {
+        [name] if rest.starts_with(SEPARATORS) => Ok(unquoted(name)),
+        _ => Err("needs one name after --variant"),
+    }
+}
+
+/// The offset of the first word in `line` that starts with `prefix`, or the line's length if there is none.
+fn find_word(line: &str, prefix: &str) -> usize {
+    let starts_word = |at: &usize| line[..*at].chars().next_back().is_none_or(char::is_whitespace);
+    line.match_indices(prefix).map(|(at, _)| at).find(starts_word).unwrap_or(line.len())
+}
+
+fn unquoted(text: &str) -> &str {
+    ['"', '\''].iter().find_map(|quote| text.strip_prefix(*quote)?.strip_suffix(*quote)).unwrap_or(text)
+}

@@ -1,0 +1,90 @@
+//! Describes what a cache holds, and what was removed from it. The field names are part of the JSON output.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use mega_cache::Model;
+use serde::Serialize;
+
+/// How many digits of a version's key are shown.
+const VERSION_DIGITS: usize = 8;
+
+/// One version of a model in the cache.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CachedModel {
+    /// Its URL or path, without secrets.
+    pub source: String,
+    /// The variant that was asked for.
+    pub variant: Option<String>,
+    /// Identifies it among the versions of its source.
+    pub version: String,
+    /// The size in bytes of its weights, and of the companion files that are cached.
+    pub size: u64,
+    /// How many of those bytes are in the cache.
+    pub cached: u64,
+    /// When it was last used, in seconds since 1970.
+    pub last_used: f64,
+    /// Whether it is pinned against eviction.
+    pub pinned: bool,
+    /// Whether a process has it open or mapped.
+    pub in_use: bool,
+    /// Whether a later version has replaced it.
+    pub old: bool,
+}
+
+/// What a cache holds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CacheListing {
+    /// The bytes that the cache takes on disk, or has reserved.
+    pub used: u64,
+    /// The most that it may take: the configured limit, or what its disk allows.
+    pub limit: u64,
+    /// The cached versions, the most recently used first.
+    pub models: Vec<CachedModel>,
+}
+
+/// What was removed from a cache.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Removal {
+    /// The models that were removed.
+    pub removed: Vec<CachedModel>,
+    /// The bytes that were freed. Files that other models share do not count.
+    pub freed: u64,
+}
+
+/// The version of `model` as users see and type it.
+pub(super) fn short_version(model: &Model) -> String {
+    model.id.version.to_string()[..VERSION_DIGITS].into()
+}
+
+pub(super) fn describe(model: &Model, in_use: bool) -> CachedModel {
+    CachedModel {
+        source: model.card.source.clone(),
+        variant: model.card.variant.clone(),
+        version: short_version(model),
+        size: model.size,
+        cached: model.cached,
+        last_used: model.last_used.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+        pinned: model.is_pinned,
+        in_use,
+        old: model.is_old,
+    }
+}
+
+impl From<mega_cache::Removed> for Removal {
+    fn from(gone: mega_cache::Removed) -> Self {
+        Self { removed: gone.models.iter().map(|model| describe(model, false)).collect(), freed: gone.bytes }
+    }
+}
+
+impl CacheListing {
+    /// The JSON of `mega cache ls`, for the cache in `folder`.
+    #[doc(hidden)]
+    pub fn to_json(&self, folder: impl Into<PathBuf>) -> serde_json::Value {
+        let path = folder.into().to_string_lossy().into_owned();
+        serde_json::json!({"path": path, "used": self.used, "limit": self.limit, "models": self.models})
+    }
+}

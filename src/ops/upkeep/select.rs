@@ -1,0 +1,61 @@
+//! Finds the cached models that a user means by a name. It does no I/O.
+
+use std::collections::HashSet;
+
+use mega_cache::{Model, Survey};
+
+use super::listing::short_version;
+use crate::format::layout;
+use crate::model::CacheName;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) fn not_cached(name: &str) -> Error {
+    let hint = "`mega cache ls` lists what is; `mega prefetch` adds to it";
+    Error::new(ErrorKind::NotFound, format!("`{name}` is not in the cache"), hint)
+}
+
+/// The models that `name` means. Of the ways to read a name, the first that matches any model is used.
+fn matching<'a>(inventory: &'a Survey, name: &CacheName) -> Vec<&'a Model> {
+    let shown = name.shown();
+    let wildcard_prefix = shown.strip_suffix("/*").map(|folder| format!("{folder}/"));
+    let rules: [&dyn Fn(&Model) -> bool; 4] = [
+        &|model| name.typed == short_version(model),
+        // If one URL is cached from several endpoints, prefer the endpoint that is configured.
+        &|model| name.key == model.card.place,
+        &|model| shown.trim_end_matches('/') == model.card.source.trim_end_matches('/'),
+        &|model| wildcard_prefix.as_ref().is_some_and(|prefix| model.card.source.starts_with(prefix)),
+    ];
+    let has_variant = |model: &Model| name.variant.is_none() || name.variant == model.card.variant;
+    for rule in rules {
+        let found: Vec<_> = inventory.models.iter().filter(|model| has_variant(model) && rule(model)).collect();
+        if !found.is_empty() {
+            return found;
+        }
+    }
+    Vec::new()
+}
+
+/// The models that `names` mean, each once, with the first name that matched it. Fails if a name matches nothing.
+pub(super) fn select<'a>(inventory: &'a Survey, names: &'a [CacheName]) -> Result<Vec<(&'a Model, &'a CacheName)>> {
+    let mut selected = Vec::new();
+    let mut seen = HashSet::new();
+    for name in names {
+        let found = matching(inventory, name);
+        if found.is_empty() {
+            return Err(not_cached(&name.typed));
+        }
+        for model in found {
+            if seen.insert(&model.id) {
+                selected.push((model, name));
+            }
+        }
+    }
+    Ok(selected)
+}
+
+/// Whether `model` is a version of what a load of `name` would open.
+pub(super) fn is_version_of(model: &Model, name: &CacheName) -> bool {
+    // A single file has no variants, so it matches whichever one is asked for.
+    let is_single_file = model.card.variant.is_none() && layout::is_weight_file(&model.card.source);
+    model.card.place == name.key && (model.card.variant == name.variant || is_single_file)
+}
