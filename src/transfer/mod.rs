@@ -1,96 +1,81 @@
-//! Moves the bytes of files: from the cache where it has them, from the store where it does not.
+//! Moves the bytes of files into memory and into the cache: from local disk where it has them, else from the store.
 //!
-//! A [`Plan`] cuts what is wanted of a file into one job per block. [`run`] takes each job to a disk reader or into a
-//! request, and returns when all are done. Dropping it cancels the work and keeps what has reached the cache.
+//! # The path of one byte range
+//!
+//! The unit of all work is the cache's block of 4 MiB.
+//!
+//! 1. `plan.rs`: the caller puts the range and its destination buffer, a `Target`, into a [`Plan`]. That cuts both at
+//!    block boundaries.
+//! 2. `run.rs`: [`run`] asks for the store's checksum (`checksum/`), and reserves room in the cache (`space.rs`).
+//! 3. `scheduler.rs`: `Transfer::add` makes a `Job` for each block, which owns its part of the destination. The plan
+//!    and the cache's state decide which of two paths the job takes.
+//! 4. **A block on local disk** waits in `disk/queue.rs`. A thread of `disk/reader.rs` takes it, and `disk/block.rs`
+//!    reads it into the destination and checks it on the way.
+//! 5. **A missing block** waits in `network/queue.rs`, which claims it in the cache and joins it with its neighbours in
+//!    one request. `network/request.rs` checks each piece of the reply, and copies it to the cache and the destination.
+//! 6. `job.rs`: `Job::finish` counts the progress, and lets go of the destination.
+//! 7. `run.rs`: when no job is left, each file that has become complete is compared with its checksum (`checksum/`).
+//!    Only then does the caller get its buffer back. The file's entry is sealed in the background (`seal.rs`).
+//!
+//! A job changes paths only if its block turns out to be unusable on disk, or another process has fetched it meanwhile.
+//!
+//! # Invariants
+//!
+//! - A job is in one place at a time, and no other job has its targets, so they are written without locks.
+//! - A destination may hold wrong bytes while a transfer runs, and after it has failed.
+//! - Dropping a transfer cancels its work, and keeps what has reached the cache.
+//!
+//! # The other modules
+//!
+//! | module | job |
+//! |---|---|
+//! | `delta` | builds a missing block from other files in the cache, as a first step on the disk path |
+//! | `page_cache` | gives back the page cache behind a prefetch |
+//! | `header`, `document` | read and parse a weight file's header, or an index |
+//! | `small_shards` | fetches many tiny shards before their headers |
+//! | `peer` | gives blocks to other nodes, and caches theirs |
+//! | `scan` | reads a file at its source from front to back, bypassing the cache |
+//! | `copies` | checks a copy of a file that lies outside the cache |
 
+mod checksum;
 mod copies;
-mod crowd;
-mod donors;
-mod edges;
-mod feed;
-mod fetch;
-mod file;
-mod listed;
+mod delta;
+mod disk;
+mod document;
+mod goal;
+mod header;
+mod job;
+mod network;
+mod page_cache;
+pub(crate) mod peer;
 mod plan;
-mod proof;
-mod read;
-mod relay;
-mod room;
+mod run;
 mod scan;
-mod schedule;
+mod scheduler;
 mod seal;
-mod trail;
-mod verify;
+mod shims; // SHIM
+mod small_shards;
+mod space;
+#[cfg(test)]
+mod tests;
 
+pub(crate) use self::checksum::{compare_at_source, published_checksum, with_true_parts};
 pub(crate) use self::copies::is_intact_copy;
-pub(crate) use self::crowd::{crowd, fetch_crowd};
-pub(crate) use self::edges::{
-    HEADERS_AT_ONCE, forget_header, may_be_foreign, read_document, read_header, read_range, reread_document,
-    reread_header,
-};
-pub(crate) use self::file::{SourceFile, is_within_limit};
-pub(crate) use self::listed::TRIES;
+pub(crate) use self::document::{read_document, reread_document};
+pub(crate) use self::goal::{Goal, Recheck, is_cache_failure};
+pub(crate) use self::header::{HEADERS_AT_ONCE, may_be_foreign, read_header, reread_header};
+pub(crate) use self::page_cache::PageCacheReleaser as Trail; // SHIM
+pub(crate) use self::peer::reserve_whole; // SHIM
 pub(crate) use self::plan::Plan;
-pub(crate) use self::proof::{Proof, table};
-pub(crate) use self::relay::reserve_whole;
-pub(crate) use self::scan::{Block, files_at_once, scan, scan_twice};
-pub(crate) use self::schedule::run;
-pub(crate) use self::seal::store;
-pub(crate) use self::trail::Trail;
-pub use self::verify::CheckedBy;
-pub(crate) use self::verify::conclude::{compare_at_source, published_checksum, with_true_parts};
-pub(crate) use self::verify::{Evidence, FileHasher, Verdict};
-use crate::context::Context;
-use crate::{Error, ErrorKind, Result};
-
-/// What a transfer is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Goal {
-    /// Fill the plans' targets. The cache gets a copy if it can take one.
-    Memory,
-    /// Fill the cache, or fail.
-    Cache(Recheck),
-    /// Fill the targets and the cache, or fail, for a load that follows. Nothing waits for the disk.
-    Early,
-}
-
-/// Which of the blocks that are on disk already a transfer reads, though no target wants them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Recheck {
-    /// Those of files that are not sealed. A sealed one is taken on its size and time.
-    Unsealed,
-    /// Those that were not written or checked since the file was opened.
-    Unseen,
-    All,
-}
-
-impl Goal {
-    /// Turns a failure of the cache into a warning, if the transfer can do without it.
-    fn tolerate<T>(self, context: &Context, result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
-        match result.map_err(Into::into) {
-            Err(error) if self == Self::Memory => {
-                context.reporter.warn_uncached(&error);
-                Ok(None)
-            }
-            other => other.map(Some),
-        }
-    }
-}
-
-/// How a transfer went.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Report {
-    /// Some bytes came from the store.
-    pub fetched: bool,
-}
-
-/// Whether `error` is the cache's rather than the store's or the model's.
-pub(crate) fn is_cache_failure(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Io | ErrorKind::NoSpace)
-}
-
-pub(crate) fn offline<S: AsRef<str>>(missing: impl IntoIterator<Item = S>) -> Error {
-    let names = crate::base::error::some_of(missing);
-    let message = format!("mega is offline, and the cache lacks some or all of {names}");
-    Error::new(ErrorKind::Offline, message, "unset MEGA_OFFLINE and run again, or `mega prefetch` the model first")
-}
+pub(crate) use self::run::cache_and_seal as store; // SHIM
+pub(crate) use self::run::{read_range, run};
+pub(crate) use self::scan::{files_at_once, scan, scan_twice};
+pub(crate) use self::small_shards::fetch_small_shards as fetch_crowd; // SHIM
+pub(crate) use self::small_shards::small_shards as crowd; // SHIM
+pub use crate::file::CheckedBy; // SHIM
+pub(crate) use crate::file::HashedBlock as Block; // SHIM
+pub(crate) use crate::file::MAX_TRIES as TRIES; // SHIM
+pub(crate) use crate::file::VerifiedMark as Proof; // SHIM
+pub(crate) use crate::file::block_crcs as table; // SHIM
+pub(crate) use crate::file::offline_error as offline; // SHIM
+pub(crate) use crate::file::{Evidence, FileHasher, SourceFile, Verdict, forget_header, is_within_limit}; // SHIM

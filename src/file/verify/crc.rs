@@ -1,4 +1,4 @@
-//! Joining the CRCs of consecutive pieces into the CRC of the whole, without their bytes.
+//! Joins the CRCs of consecutive pieces into the CRC of the whole, without their bytes.
 //!
 //! `crc_fast::checksum_combine` does this with bit matrices, which takes about as long as the CRC of a block itself.
 //! Multiplying polynomials takes microseconds.
@@ -6,7 +6,7 @@
 use crc_fast::CrcAlgorithm;
 use mega_remote::Algorithm;
 
-/// A reflected CRC that starts from, and ends by flipping, all ones. Those of all stores are such.
+/// The parameters of a reflected CRC whose initial value and final XOR are all ones. Every store's CRC is of this kind.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct CrcKind {
     algorithm: CrcAlgorithm,
@@ -16,7 +16,7 @@ pub(super) struct CrcKind {
 }
 
 impl CrcKind {
-    /// `None` for a hash.
+    /// The parameters of `algorithm`, or `None` if it is a hash.
     pub fn of(algorithm: Algorithm) -> Option<Self> {
         let (algorithm, bits, polynomial) = match algorithm {
             Algorithm::Crc32 => (CrcAlgorithm::Crc32IsoHdlc, 32, 0xedb8_8320),
@@ -31,7 +31,7 @@ impl CrcKind {
         crc_fast::Digest::new(self.algorithm)
     }
 
-    /// `crc` as a store writes it.
+    /// `crc` in big-endian bytes, as a store writes it.
     pub fn to_bytes(self, crc: u64) -> Vec<u8> {
         crc.to_be_bytes()[8 - self.bits as usize / 8..].to_vec()
     }
@@ -52,7 +52,7 @@ impl CrcKind {
         shifted ^ second
     }
 
-    /// Modulo the polynomial.
+    /// The product of two polynomials, modulo this CRC's.
     fn multiply(self, a: u64, mut b: u64) -> u64 {
         let mut product = 0;
         for bit in (0..self.bits).rev() {

@@ -1,0 +1,398 @@
+//! [`SourceFile`]: one version of one file, wherever its bytes are.
+//!
+//! The version is fixed when the value is made. A read gets bytes of that version, or fails.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use mega_cache::{Belonging, Entry, Key};
+use mega_remote::{Object, ObjectInfo, Place, Version};
+use tokio::sync::OnceCell;
+
+use super::cache_handle::{CacheHandle, CachedBlocks, OpenEntry};
+use super::errors::differs_from_manifest;
+use super::local::LocalFile;
+use super::manifest_entry::{EntryChoice, ManifestEntry};
+use super::verify::Verifier;
+use crate::context::Context;
+use crate::format::layout::is_document;
+use crate::format::manifest::{FileChecksums, Manifest};
+use crate::format::{Header, HeaderBytes};
+use crate::{Error, ErrorKind, Result};
+
+/// Whether a file of `size` bytes is supported. The cache keeps a table with a row for each block, so a store's claim
+/// of a huge size must not be trusted.
+pub(crate) fn is_within_limit(size: u64) -> bool {
+    size <= 8 << 40
+}
+
+/// Where a file's bytes come from.
+pub(crate) enum Origin {
+    /// A local filesystem. The cache has no part in it.
+    Local(LocalFile),
+    /// A store, by way of the cache.
+    Cached(Arc<Object>, CacheHandle),
+    /// A store, with the cache neither read nor written. This is for checking what the store really has.
+    Direct(Arc<Object>),
+}
+
+/// One version of one file of a source.
+pub(crate) struct SourceFile {
+    pub context: Arc<Context>,
+    /// The path below the model's folder.
+    pub name: String,
+    /// The path or URL that messages show.
+    pub label: String,
+    pub size: u64,
+    /// Equal for two files exactly when they are the same version at the same address.
+    pub key: Key,
+    pub origin: Origin,
+    pub verifier: Verifier,
+    /// How many requests for its blocks have been made.
+    pub fetches: AtomicU64,
+    /// The size of the model that it is part of. Nothing is evicted for a model that cannot fit.
+    pub footprint: AtomicU64,
+    /// Whether the load that reads it has fetched it beforehand as a small shard, and counted its progress then.
+    pub came_early: AtomicBool,
+    /// The result of parsing its header, which is done once.
+    pub header: OnceCell<Result<Arc<Header>>>,
+    /// The bytes that the header was parsed from. Every later read of them must give the same.
+    header_bytes: OnceLock<HeaderBytes>,
+    /// Why the file is known to be wrong. Tensors that were read before may be wrong too, so every later read fails.
+    rejection: OnceLock<Error>,
+    manifest_entry: Option<ManifestEntry>,
+}
+
+/// Opening a file.
+impl SourceFile {
+    /// Opens the local file `name` in `folder`. It is checked against `manifest`, if that lists it.
+    pub fn local(context: &Arc<Context>, folder: &Path, name: &str, manifest: Option<&Manifest>) -> Result<Arc<Self>> {
+        let local = LocalFile::open(context, folder.join(name))?;
+        let label = local.path.display().to_string();
+        let file = Self::new(context, name.into(), label, Origin::Local(local))?;
+        let manifest_entry = manifest.and_then(|manifest| ManifestEntry::new(manifest, name, None));
+        Ok(Arc::new(file.with_manifest_entry(manifest_entry)))
+    }
+
+    /// The object `info` in `folder`, to be read through the cache. It is checked against `manifest`, if that lists it.
+    pub fn remote(
+        context: &Arc<Context>,
+        folder: &Place,
+        mut info: ObjectInfo,
+        manifest: Option<&Manifest>,
+    ) -> Result<Arc<Self>> {
+        let remote = Some((folder, &info.version));
+        let mut manifest_entry = manifest.and_then(|manifest| ManifestEntry::new(manifest, &info.name, remote));
+        if is_document(&info.name) {
+            // An edit of a README must not stop a rollout.
+            manifest_entry.take_if(|entry| entry.checksums.size != info.size || entry.is_for_another_upload());
+        }
+        if let (Some(entry), Version::Unpinned { clue, .. }) = (&manifest_entry, &info.version) {
+            info.version = Version::Hashed { sha256: entry.checksums.sha256.to_string(), clue: clue.clone() };
+        }
+        let name = info.name.clone();
+        let label = folder.join(&name).to_string();
+        let origin = Origin::Cached(Arc::new(folder.object(info)), CacheHandle::default());
+        let file = Self::new(context, name, label, origin)?;
+        Ok(Arc::new(file.with_manifest_entry(manifest_entry)))
+    }
+
+    /// The object `info` in `folder`, to be read from its store alone.
+    pub fn direct(context: &Arc<Context>, folder: &Place, info: ObjectInfo) -> Result<Arc<Self>> {
+        let name = info.name.clone();
+        let label = folder.join(&name).to_string();
+        Self::new(context, name, label, Origin::Direct(Arc::new(folder.object(info)))).map(Arc::new)
+    }
+
+    fn new(context: &Arc<Context>, name: String, label: String, origin: Origin) -> Result<Self> {
+        let (size, key) = match &origin {
+            Origin::Local(local) => (local.size, Key::of([&label, &local.stamp])),
+            Origin::Cached(object, _) | Origin::Direct(object) => (object.info().size, Key::of(object.identity())),
+        };
+        if !is_within_limit(size) {
+            let message = format!("`{label}` has {size} bytes, past the limit of 8 TiB for one file");
+            return Err(Error::new(ErrorKind::Unsupported, message, "split the model into shards"));
+        }
+        let verifier = match &origin {
+            Origin::Cached(object, _) => Verifier::by_store(object),
+            Origin::Local(_) | Origin::Direct(_) => Verifier::default(),
+        };
+        Ok(Self {
+            context: context.clone(),
+            name,
+            label,
+            size,
+            key,
+            origin,
+            verifier,
+            fetches: AtomicU64::new(0),
+            footprint: AtomicU64::new(0),
+            came_early: AtomicBool::new(false),
+            header: OnceCell::new(),
+            header_bytes: OnceLock::new(),
+            rejection: OnceLock::new(),
+            manifest_entry: None,
+        })
+    }
+
+    /// A file of the wrong size fails only when it is read, since it may be a companion that nobody wants.
+    fn with_manifest_entry(mut self, entry: Option<ManifestEntry>) -> Self {
+        let Some(entry) = entry else { return self };
+        if entry.checksums.size == self.size {
+            self.manifest_entry = Some(entry);
+            self.verifier = Verifier::by_manifest();
+        } else {
+            let how = format!("in size: it should have {} bytes, and has {}", entry.checksums.size, self.size);
+            self.rejection = differs_from_manifest(&self.label, &how).into();
+        }
+        self
+    }
+}
+
+/// Its origin and version.
+impl SourceFile {
+    pub fn is_local(&self) -> bool {
+        matches!(self.origin, Origin::Local(_))
+    }
+
+    pub fn is_remote(&self) -> bool {
+        !self.is_local()
+    }
+
+    /// Whether it is read through the cache. That does not mean that the cache has any of it yet.
+    pub fn uses_cache(&self) -> bool {
+        matches!(self.origin, Origin::Cached(..))
+    }
+
+    /// The object in the store, for a remote file.
+    pub fn object(&self) -> Option<&Object> {
+        match &self.origin {
+            Origin::Local(_) => None,
+            Origin::Cached(object, _) | Origin::Direct(object) => Some(object),
+        }
+    }
+
+    /// What the store has said about a remote file: its name, size and version.
+    pub fn info(&self) -> Option<&ObjectInfo> {
+        self.object().map(Object::info)
+    }
+
+    /// Whether the store gives no way to tell this version from the next.
+    pub fn is_unpinned(&self) -> bool {
+        self.info().is_some_and(|info| matches!(info.version, Version::Unpinned { .. }))
+    }
+
+    /// Whether it is a file of a commit on the hub, which publishes a hash of it.
+    pub fn has_hub_digest(&self) -> bool {
+        self.info().is_some_and(|info| matches!(info.version, Version::Commit { .. }))
+    }
+
+    /// Whether every request for it is answered from its first byte, so that there should be only one.
+    pub fn needs_one_stream(&self) -> bool {
+        self.object().is_some_and(Object::needs_one_stream)
+    }
+
+    /// When it was written, in seconds since 1970. `None` if that is unknown, or says nothing about its version.
+    pub fn modified(&self) -> Option<u64> {
+        match &self.origin {
+            Origin::Local(local) => local.modified(),
+            Origin::Cached(object, _) | Origin::Direct(object) => object.info().modified,
+        }
+    }
+
+    /// Fails if it is a local file that has been written to since it was opened.
+    pub fn check_unwritten(&self) -> Result<()> {
+        if let Origin::Local(local) = &self.origin { local.check_unwritten() } else { Ok(()) }
+    }
+
+    /// Fails if it is a local file that has been written to since it was opened, or whose path leads to another file.
+    pub fn check_unmoved(&self) -> Result<()> {
+        if let Origin::Local(local) = &self.origin { local.check_unmoved() } else { Ok(()) }
+    }
+
+    /// Whether it is the local file at `path`.
+    pub fn is_at(&self, path: &Path) -> bool {
+        matches!(&self.origin, Origin::Local(local) if local.is_at(path))
+    }
+}
+
+/// Its copy in the cache.
+impl SourceFile {
+    /// The key of its entry in the cache. With a manifest, this differs from [`key`](Self::key).
+    pub fn entry_key(&self) -> &Key {
+        self.entry_choice().map_or(&self.key, |choice| &choice.key)
+    }
+
+    fn entry_choice(&self) -> Option<&EntryChoice> {
+        self.manifest_entry.as_ref().map(|entry| entry.entry_choice(&self.context.cache, &self.key))
+    }
+
+    /// Its entry in the cache with the reader for it, if there is one that can be opened.
+    pub fn open_entry(&self) -> Option<Arc<OpenEntry>> {
+        let Origin::Cached(_, handle) = &self.origin else { return None };
+        handle.find(&self.context, self.entry_key(), self.size)
+    }
+
+    /// Its entry in the cache, if there is one that can be opened.
+    pub fn entry(&self) -> Option<Arc<Entry>> {
+        self.open_entry().map(|open| open.entry.clone())
+    }
+
+    /// Its entry in the cache, which is created empty if there is none. The file must [use the
+    /// cache](Self::uses_cache).
+    pub fn create_entry(&self) -> Result<Arc<Entry>> {
+        let Origin::Cached(_, handle) = &self.origin else { unreachable!("the file does not use the cache") };
+        Ok(handle.find_or_create(&self.context, self.entry_key(), self.size)?.entry.clone())
+    }
+
+    /// Switches from `old` to a new entry that has its good blocks, unless that has happened already. This copies the
+    /// blocks, so it takes long.
+    pub fn replace_entry(&self, old: &Arc<OpenEntry>) -> Result<()> {
+        let Origin::Cached(_, handle) = &self.origin else { return Ok(()) };
+        handle.replace(&self.context, old, |new| self.verifier.rewrite_note(new))
+    }
+
+    /// Removes its entry from the cache.
+    pub fn discard(&self) {
+        if let (Origin::Cached(_, handle), Some(entry)) = (&self.origin, self.entry()) {
+            // In a cache that cannot be changed, the next run finds the same fault again.
+            let _ = entry.discard();
+            handle.close();
+        }
+    }
+
+    /// The blocks that the cache has of it at this moment.
+    pub fn cached_blocks(&self) -> CachedBlocks {
+        CachedBlocks::new(self.size, self.entry().map(|entry| entry.fills()).unwrap_or_default())
+    }
+
+    /// Whether every byte is on local disk.
+    pub fn is_on_disk(&self) -> bool {
+        self.is_local() || self.size == 0 || self.entry().is_some_and(|entry| entry.is_complete())
+    }
+
+    /// Whether [`with_whole`](Self::with_whole) has a file to lend.
+    pub fn is_whole(&self) -> bool {
+        self.with_whole(|_, _| ()).is_ok()
+    }
+
+    /// Lends the local file, or the sealed entry in the cache, with its path. Fails if the entry is not sealed, awaits
+    /// its check, or has been removed, replaced or written to by another process.
+    pub fn with_whole<T>(&self, borrow: impl FnOnce(&File, &Path) -> T) -> Result<T> {
+        if let Origin::Local(local) = &self.origin {
+            return Ok(borrow(&*local.file()?, &local.path));
+        }
+        let entry = self.entry().filter(|_| !self.awaits_check());
+        entry.and_then(|entry| entry.with_sealed(borrow)).ok_or_else(|| self.lost())
+    }
+
+    /// The error for an entry that another process has removed or changed while it was in use.
+    pub fn lost(&self) -> Error {
+        Error::removed(format!("`{}` was changed or removed in the cache while it was in use", self.label))
+    }
+}
+
+/// What its bytes are checked against.
+impl SourceFile {
+    pub fn manifest_entry(&self) -> Option<&ManifestEntry> {
+        self.manifest_entry.as_ref()
+    }
+
+    /// Its checksums, if a manifest lists it.
+    pub fn manifest_checksums(&self) -> Option<&Arc<FileChecksums>> {
+        self.manifest_entry.as_ref().map(|entry| &entry.checksums)
+    }
+
+    /// The cache's link to the first version seen at its address, if a manifest lists the file without its ETag.
+    pub fn first_version_link(&self) -> Option<Belonging> {
+        self.manifest_entry.as_ref()?.first_version_link()
+    }
+
+    /// Whether it is an object that may have been replaced since its manifest was written.
+    pub fn is_suspected(&self) -> bool {
+        self.is_remote() && self.entry_choice().is_some_and(|choice| choice.is_suspected)
+    }
+
+    /// Whether it has, or may have, a published checksum that neither this run nor another has compared it with.
+    pub fn is_due_for_check(&self) -> bool {
+        if let Some(entry) = self.entry() {
+            self.verifier.read_notes(&entry);
+        }
+        self.verifier.is_due()
+    }
+
+    /// Whether the cache's copy must not be sealed or lent yet: it is due for its check, or some of its blocks are not
+    /// the ones that passed.
+    pub fn awaits_check(&self) -> bool {
+        self.is_due_for_check()
+            || self.entry().is_some_and(|entry| !self.verifier.contradicted_blocks(&entry).is_empty())
+    }
+
+    /// The bytes that its header was parsed from, once it has been.
+    pub fn header_bytes(&self) -> Option<&HeaderBytes> {
+        self.header_bytes.get()
+    }
+
+    /// Records the bytes that its header was parsed from. Only the first call counts.
+    pub fn set_header_bytes(&self, bytes: HeaderBytes) {
+        self.header_bytes.get_or_init(|| bytes);
+    }
+
+    /// Fails as `corrupt` if `bytes`, read at `offset`, differ from those that the header was parsed from.
+    pub fn check_against_header(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        if self.agrees_with_header(offset, bytes) { Ok(()) } else { Err(self.reject_header()) }
+    }
+
+    /// Whether `bytes`, read at `offset`, equal those that the header was parsed from, where the two overlap. Always
+    /// true with a manifest, since both are then checked against that.
+    pub fn agrees_with_header(&self, offset: u64, bytes: &[u8]) -> bool {
+        self.manifest_entry.is_some() || self.header_bytes().is_none_or(|header| header.agrees_with(offset, bytes))
+    }
+}
+
+/// Bytes that have failed a check.
+impl SourceFile {
+    /// Fails if the file has another size than its manifest says, or has failed its published checksum.
+    pub fn check_not_rejected(&self) -> Result<()> {
+        self.rejection.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Removes all of the file from the cache, and returns the error for bytes that are known to be wrong.
+    pub fn reject(&self, evidence: &str) -> Error {
+        if let Err(changed) = self.check_unwritten() {
+            return changed;
+        }
+        if let Some(entry) = self.entry() {
+            // In a cache that cannot be changed, the next run finds the same fault again.
+            let _ = entry.discard_with_links();
+        }
+        self.discard();
+        let hint = "if this happens again, the file is damaged at its source or on the way: upload or copy it again";
+        Error::new(ErrorKind::Corrupt, format!("`{}` is damaged: {evidence}", self.label), hint)
+    }
+
+    /// [Rejects](Self::reject) the file because two reads of its header differ.
+    pub fn reject_header(&self) -> Error {
+        self.reject("two reads of its header differ")
+    }
+
+    /// [Rejects](Self::reject) the file because it fails its published checksum. Every later read of it fails too.
+    pub fn reject_checksum(&self) -> Error {
+        let checksum =
+            if self.has_hub_digest() { "the hash that the hub publishes" } else { "the checksum that its store has" };
+        let error = self.reject(&format!("it does not match {checksum}"));
+        self.rejection.get_or_init(|| error).clone()
+    }
+
+    /// The error for a `range` that differs from the manifest.
+    pub fn manifest_mismatch(&self, range: &Range<u64>) -> Error {
+        if let Err(changed) = self.check_unwritten() {
+            return changed;
+        }
+        let cause = if self.is_suspected() { ", and has been replaced since that was written" } else { "" };
+        differs_from_manifest(&self.label, &format!("in bytes {} to {}{cause}", range.start, range.end))
+    }
+}
