@@ -34,7 +34,6 @@ pub(crate) struct Context {
     pub may_repair: bool,
     /// The store that was last found to be down, and when.
     pub outage: Mutex<Option<(String, Instant)>>,
-    pub reads: Mutex<crate::read_log::ReadLog>,
     counted: Mutex<CountedBytes>,
     destinations: tokio::sync::Mutex<HashMap<Device, Arc<Destination>>>,
 }
@@ -77,7 +76,6 @@ impl Context {
             reporter,
             may_repair: true,
             outage: Mutex::default(),
-            reads: Mutex::default(),
             counted: Mutex::default(),
             destinations: Default::default(),
         })
@@ -95,7 +93,6 @@ impl Context {
             reporter: self.reporter.buffered(),
             may_repair: false,
             outage: Mutex::default(),
-            reads: Mutex::default(),
             counted: Mutex::default(),
             destinations: Default::default(),
         }

@@ -31,7 +31,8 @@ mod loader;
 mod memory;
 mod model;
 mod ops;
-mod read_log;
+mod read;
+mod resolve;
 mod transfer;
 
 pub use crate::base::dtype::Dtype;
@@ -43,17 +44,19 @@ pub use crate::base::stats::{Activity, Stage, Stats};
 pub use crate::format::Cut;
 pub use crate::loader::Loader;
 pub use crate::memory::tensor::{Device, Tensor, TensorInfo};
-pub use crate::model::{
-    Audit, Chooser, Compression, ConvertOptions, Converted, Damage, DeviceView, Distrust, Exchange, File, FileChoice,
-    Format, HeldFolder, Loaded, Location, Mapping, Model, Pattern, PrefetchOptions, ReadOptions, Route, ShardMetadata,
-    Signature, Source, TensorStream,
-};
+pub use crate::model::{Distrust, Signature};
 #[doc(hidden)]
 pub use crate::ops::artifact;
+pub use crate::ops::audit::{Audit, Damage};
+pub use crate::ops::convert::{Compression, ConvertOptions, Converted, Format, ShardMetadata};
+pub use crate::ops::peers::Exchange;
+pub use crate::ops::prefetch::{HeldFolder, PrefetchOptions};
 pub use crate::ops::push::{PushAction, PushChange, PushOptions, Pushed, PushedFile};
 pub use crate::ops::upkeep::{
     Cache, CacheAudit, CacheDamage, CacheListing, CacheMetrics, CachedModel, PruneOptions, Removal,
 };
+pub use crate::read::{Chooser, DeviceView, File, Loaded, Location, Mapping, Model, ReadOptions, Route, TensorStream};
+pub use crate::resolve::{FileChoice, Pattern, Source};
 pub use crate::transfer::CheckedBy;
 pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
 pub use mega_drivers::mapping::Registrations;

@@ -1,28 +1,35 @@
-//! The entry point.
+//! The entry point of the library, and the only place where a whole job is started over.
+//!
+//! The layers below try once. They retry a request, and fetch a bad block again, but if the model is replaced or its
+//! bytes stay wrong, they fail, and [`with_restarts`] decides whether to open it anew.
 
 use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::base::runtime::locked;
 use crate::context::Context;
-use crate::model::Need;
+use crate::model::OpenModel;
+use crate::read::{self, ModelReader, ReadLog};
+use crate::resolve::{self, Purpose};
 use crate::{
     Audit, Backend, Cache, Chooser, ConvertOptions, Converted, Device, Error, ErrorKind, Exchange, File, HeldFolder,
     Loaded, Model, Options, PrefetchOptions, Progress, PushOptions, Pushed, ReadOptions, Result, Source, Stats, Tensor,
+    ops,
 };
 
 /// Opens, loads and prefetches models. Clones share connections, credentials and statistics.
 #[derive(Clone)]
 pub struct Loader {
     pub(crate) context: Arc<Context>,
+    log: Arc<ReadLog>,
 }
 
 impl Loader {
-    /// Touches neither the network nor the cache.
+    /// Makes a loader. This touches neither the network nor the cache.
     pub fn new(options: Options) -> Result<Self> {
-        Ok(Self { context: Arc::new(Context::new(options)?) })
+        Ok(Self { context: Arc::new(Context::new(options)?), log: Arc::default() })
     }
 
     /// Starts the drivers for `device` and for a backend that is asked for by name, which the first read does otherwise.
@@ -31,40 +38,42 @@ impl Loader {
         self.context.spawn(async move { context.destination(device).await.map(drop) })?.await
     }
 
-    /// Pins the current version of a model and reads its headers. It is not evicted while it is open.
+    /// Opens the current version of a model, and reads its headers. It is not evicted while it is open.
     pub async fn open(&self, source: impl Into<Source>) -> Result<Model> {
-        let source = self.staged(source);
-        self.persist("open", || Model::open(self.context.clone(), source.clone(), Need::Weights)).await
+        let source = source.into();
+        let attempt = || OpenModel::open(self.context.clone(), source.clone(), Purpose::Tensors);
+        let model = self.run_job("open", attempt).await?;
+        Ok(Model { reader: ModelReader::new(model, self.log.clone()) })
     }
 
-    /// Pins the current version of any one file, to read ranges of it.
+    /// Opens the current version of any one file, to read ranges of it.
     pub async fn open_file(&self, source: impl Into<Source>) -> Result<File> {
-        self.context.call("open", File::open(self.context.clone(), self.staged(source))).await
+        let source = source.into();
+        source.only_address()?;
+        let model = self.context.call("open", OpenModel::open(self.context.clone(), source, Purpose::RawFile)).await?;
+        Ok(File { reader: ModelReader::new(model, self.log.clone()) })
     }
 
-    /// Pins the current version of a model, to trade its pieces with other nodes.
+    /// Opens the current version of a model, to share its pieces with other nodes.
     #[doc(hidden)]
     pub async fn exchange(&self, source: impl Into<Source>) -> Result<Exchange> {
-        let source = self.staged(source);
-        self.persist("open", || Exchange::open(self.context.clone(), source.clone())).await
+        let source = source.into();
+        self.run_job("open", || Exchange::open(self.context.clone(), source.clone())).await
     }
 
     /// The names directly in a folder, with the size of each that is a file.
     pub async fn list(&self, folder: impl Into<Source>) -> Result<Vec<(String, Option<u64>)>> {
-        self.context.call("list", crate::model::list(self.context.clone(), folder.into())).await
-    }
-
-    fn staged(&self, source: impl Into<Source>) -> Source {
-        source.into().staged(self.context.options.cache_local)
+        self.context.call("list", resolve::list(self.context.clone(), folder.into())).await
     }
 
     /// Reads all of a model's tensors. If it is replaced or arrives damaged, starts over once.
     pub async fn load(&self, source: impl Into<Source>, options: ReadOptions) -> Result<Loaded> {
-        self.load_with(source, options, |model| model.tensors().map(|info| info.name.clone()).collect(), Chooser::All)
-            .await
+        let all_names = |model: &Model| model.tensors().map(|info| info.name.clone()).collect();
+        self.load_with(source, options, all_names, Chooser::All).await
     }
 
-    /// The same for the tensors that `choose` names. It is called again after starting over.
+    /// Reads the tensors that `choose` names. If the model is replaced or arrives damaged, starts over once, and calls
+    /// `choose` again.
     pub async fn load_chosen(
         &self,
         source: impl Into<Source>,
@@ -74,66 +83,53 @@ impl Loader {
         self.load_with(source, options, choose, Chooser::Unknown).await
     }
 
-    /// The same, faster for what is known of `choose`.
+    /// Reads the tensors that `choose` names. The more `chooser` promises of it, the more shortcuts the load can take.
     #[doc(hidden)]
     pub async fn load_with(
         &self,
         source: impl Into<Source>,
         options: ReadOptions,
-        mut choose: impl FnMut(&Model) -> Vec<String>,
+        choose: impl FnMut(&Model) -> Vec<String>,
         chooser: Chooser,
     ) -> Result<Loaded> {
-        let (source, mut setbacks) = (self.staged(source), Setbacks::default());
+        let source = source.into();
         self.context.check_process()?;
         if self.context.options.backend == Backend::Gds {
             // cuFile may close standard input as it starts, and no file must be given that descriptor meanwhile.
             self.prepare(options.device).await?;
         }
-        loop {
-            // Starting a GPU takes about as long as finding the model, and a missing one is reported at once.
-            let load = Model::load(&self.context, source.clone(), options, &mut choose, chooser);
-            let loaded = tokio::try_join!(self.prepare(options.device), load).map(|((), loaded)| loaded);
-            if !setbacks.allow_another_try(&loaded) {
-                return loaded;
-            }
-        }
+        // The lock only lets each attempt borrow `choose`. It is never contended.
+        let choose = Mutex::new(choose);
+        let choose = |model: &Model| locked(&choose)(model);
+        with_restarts(|| async {
+            // Starting a GPU takes about as long as finding the model, so both go on at once.
+            let load = read::load(&self.context, &self.log, &source, options, &choose, chooser);
+            let ((), loaded) = tokio::try_join!(self.prepare(options.device), load)?;
+            Ok(loaded)
+        })
+        .await
     }
 
     /// Brings a model and its companion files onto the disk, and returns a folder that any other tool can read.
     /// If the model is replaced or arrives damaged, starts over once.
     pub async fn prefetch(&self, source: impl Into<Source>, options: PrefetchOptions) -> Result<PathBuf> {
-        self.hold(source, options).await.map(|folder| folder.path().into())
+        Ok(self.hold(source, options).await?.path().into())
     }
 
-    /// The same, but the folder is not evicted until the result is dropped.
+    /// Prefetches a model as [`Loader::prefetch`] does, and keeps its folder from eviction until the result is dropped.
     pub async fn hold(&self, source: impl Into<Source>, options: PrefetchOptions) -> Result<HeldFolder> {
-        options.to.as_deref().map(crate::model::local_folder).transpose()?;
-        let source = self.staged(source).needing_latest(options.needs_latest()).for_files(options.choice.clone());
-        let attempt = || {
-            let (context, source, options) = (self.context.clone(), source.clone(), options.clone());
-            async move { Model::open(context, source, Need::Everything).await?.prefetch(options).await }
-        };
-        self.persist("prefetch", attempt).await
-    }
-
-    async fn persist<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
-        &self,
-        name: &str,
-        attempt: impl Fn() -> F,
-    ) -> Result<T> {
-        let mut setbacks = Setbacks::default();
-        loop {
-            let result = self.context.call(name, attempt()).await;
-            if !setbacks.allow_another_try(&result) {
-                return result;
-            }
+        if let Some(to) = &options.to {
+            ops::destination::local_folder(to)?;
         }
+        let source = source.into();
+        let attempt = || ops::prefetch::prefetch(self.context.clone(), source.clone(), options.clone());
+        self.run_job("prefetch", attempt).await
     }
 
     /// Brings a model's config and tokenizer files onto the disk, but no weights, and returns their folder.
     pub async fn companions(&self, source: impl Into<Source>) -> Result<PathBuf> {
-        let source = self.staged(source);
-        self.persist("companions", || crate::model::companions(self.context.clone(), source.clone())).await
+        let source = source.into();
+        self.run_job("companions", || ops::prefetch::prefetch_companions(self.context.clone(), source.clone())).await
     }
 
     /// Writes a model, with its companion files, into the local `folder` in another format or with other shards. The
@@ -144,11 +140,9 @@ impl Loader {
         folder: impl Into<PathBuf>,
         options: ConvertOptions,
     ) -> Result<Converted> {
-        let (source, folder) = (source.into().needing_latest(true), folder.into());
-        self.persist("convert", || {
-            Model::convert(self.context.clone(), source.clone(), folder.clone(), options.clone())
-        })
-        .await
+        let (source, folder) = (source.into(), folder.into());
+        let attempt = || ops::convert::convert(self.context.clone(), source.clone(), folder.clone(), options.clone());
+        self.run_job("convert", attempt).await
     }
 
     /// Publishes the local `folder` to `destination`, a folder in a bucket or a local one, with a manifest. Only what has
@@ -160,7 +154,7 @@ impl Loader {
         options: PushOptions,
     ) -> Result<Pushed> {
         self.context
-            .call("push", crate::ops::push::push(self.context.clone(), folder.into(), destination.into(), options))
+            .call("push", ops::push::push(self.context.clone(), folder.into(), destination.into(), options))
             .await
     }
 
@@ -168,13 +162,13 @@ impl Loader {
     /// and the names of the files that it lists.
     pub async fn write_manifest(&self, source: impl Into<Source>) -> Result<(String, Vec<String>)> {
         let source = source.into();
-        self.persist("manifest", || crate::ops::push::write_manifest(self.context.clone(), source.clone())).await
+        self.run_job("manifest", || ops::push::write_manifest(self.context.clone(), source.clone())).await
     }
 
     /// Reads a source itself, not the cache's copy, and checks it against its manifest, or else against the checksums
     /// that its files or the hub have. Damage is in the result; see [`Audit::check`].
     pub async fn verify(&self, source: impl Into<Source>) -> Result<Audit> {
-        self.context.call("verify", crate::model::audit(self.context.clone(), source.into())).await
+        self.context.call("verify", ops::audit::audit(self.context.clone(), source.into())).await
     }
 
     /// Writes `tensors`, wherever they are, as one safetensors file, after all earlier work on their GPUs. The file
@@ -185,12 +179,10 @@ impl Loader {
         path: impl Into<PathBuf>,
         metadata: BTreeMap<String, String>,
     ) -> Result<Backend> {
-        self.context
-            .call("save", crate::ops::save::save(self.context.clone(), tensors.into(), path.into(), metadata))
-            .await
+        self.context.call("save", ops::save::save(self.context.clone(), tensors.into(), path.into(), metadata)).await
     }
 
-    /// The cache that it uses.
+    /// The cache that this loader uses.
     pub fn cache(&self) -> Cache {
         Cache { context: self.context.clone() }
     }
@@ -200,7 +192,7 @@ impl Loader {
         self.context.stats()
     }
 
-    /// Writes a timeline of that, which Perfetto opens. It is empty unless [`Options::trace`] is set.
+    /// Writes a timeline of what this loader has done, which Perfetto opens. It is empty unless [`Options::trace`] is set.
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = crate::base::os::absolute(path.as_ref())?;
         let write =
@@ -209,7 +201,7 @@ impl Loader {
         written.map_err(|error| Error::io("write the trace", path.display(), &error))
     }
 
-    /// How far this loader is.
+    /// How far this loader's work has got.
     pub fn progress(&self) -> Progress {
         self.context.reporter.progress()
     }
@@ -228,29 +220,90 @@ impl Loader {
     /// `verified`, `stale` and `routes` for all reads so far, with a revision. `None` if that is the `known` one.
     #[doc(hidden)]
     pub fn read_summary(&self, known: Option<u64>) -> Option<(u64, serde_json::Value)> {
-        locked(&self.context.reads).summary(known)
+        self.log.summary(self.context.reporter.has_used_stale_version(), known)
+    }
+
+    /// Runs the job called `name` on this crate's threads, [with restarts](with_restarts).
+    async fn run_job<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        name: &str,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        with_restarts(|| self.context.call(name, attempt())).await
     }
 }
 
-/// The failures after which a call has started over.
-#[derive(Default)]
-struct Setbacks {
-    /// The model was replaced, or arrived damaged.
-    at_source: u8,
-    /// Another process got in the way. Where locks do nothing, each that fills the same file can.
-    in_cache: u8,
+impl Exchange {
+    /// Prefetches what is left of `source`, which must still be at this version. A piece that arrived damaged may be found
+    /// out only now; the prefetch then starts over, and takes its file from the store.
+    pub async fn finish(&self, source: Source, options: PrefetchOptions) -> Result<HeldFolder> {
+        let attempt = || self.clone().prefetch_rest(source.clone(), options.clone());
+        with_restarts(|| self.context().call("prefetch", attempt())).await
+    }
 }
 
-impl Setbacks {
-    fn allow_another_try<T>(&mut self, result: &Result<T>) -> bool {
-        let Err(error) = result else { return false };
-        let (count, most) = match error.kind() {
+/// Calls `attempt` until it succeeds, or fails in a way that the [`RestartBudget`] does not allow for.
+async fn with_restarts<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+    let mut budget = RestartBudget::new();
+    loop {
+        match attempt().await {
+            Err(error) if budget.spend_on(&error) => tracing::info!("starting over: {error}"),
+            result => return result,
+        }
+    }
+}
+
+/// How many more times a job may start over, for each of the two causes.
+struct RestartBudget {
+    /// The model was replaced, or arrived damaged.
+    for_source: u8,
+    /// Another process removed a file from the cache. Where locks do nothing, each that fills the same file can.
+    for_cache: u8,
+}
+
+impl RestartBudget {
+    fn new() -> Self {
+        Self { for_source: 1, for_cache: 4 }
+    }
+
+    /// Whether a job that has failed with `error` should start over. If so, the restart is taken from the budget.
+    fn spend_on(&mut self, error: &Error) -> bool {
+        let left = match error.kind() {
             _ if error.is_final() => return false,
-            ErrorKind::Changed | ErrorKind::Corrupt => (&mut self.at_source, 1),
-            _ if error.is_removal() => (&mut self.in_cache, 4),
+            ErrorKind::Changed | ErrorKind::Corrupt => &mut self.for_source,
+            _ if error.is_removal() => &mut self.for_cache,
             _ => return false,
         };
-        *count += 1;
-        (*count <= most).then(|| tracing::info!("starting over: {error}")).is_some()
+        let is_allowed = *left > 0;
+        *left = left.saturating_sub(1);
+        is_allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::block_on;
+
+    /// How many attempts a job gets if each fails with `error`.
+    fn attempts(error: Error) -> u32 {
+        let count = Cell::new(0);
+        let attempt = || async {
+            count.set(count.get() + 1);
+            Err::<(), _>(error.clone())
+        };
+        assert_eq!(block_on(with_restarts(attempt)).unwrap_err().kind(), error.kind());
+        count.get()
+    }
+
+    #[test]
+    fn a_job_starts_over_only_where_that_can_help() {
+        assert_eq!(attempts(Error::changed("m")), 2);
+        assert_eq!(attempts(Error::new(ErrorKind::Corrupt, "damaged", "")), 2);
+        assert_eq!(attempts(Error::removed("evicted")), 5);
+        assert_eq!(attempts(Error::changed("m").into_final()), 1);
+        assert_eq!(attempts(Error::new(ErrorKind::NotFound, "absent", "")), 1);
     }
 }

@@ -20,13 +20,12 @@ pub(super) fn replace_pinned(
     list: &[ListedModel],
     options: PrefetchOptions,
 ) -> Result<Vec<HeldFolder>> {
-    let options = PrefetchOptions { pin: false, ..options };
-    // A version that is going to be pinned must be the store's latest.
-    let latest = |model: &ListedModel| model.source().needing_latest(true);
+    // The versions are pinned later, so they must be the store's latest.
+    let options = PrefetchOptions { pin: false, needs_latest: Some(true), ..options };
     let mut outcomes = Vec::new();
     // The first round evicts no pinned model. It shows that every source can be found, though some may lack room.
     for model in list {
-        match invocation.console.wait_for(invocation.loader.hold(latest(model), options.clone())) {
+        match invocation.console.wait_for(invocation.loader.hold(model.source(), options.clone())) {
             Err(error) if error.kind() != ErrorKind::NoSpace => return Err(error),
             outcome => outcomes.push(outcome),
         }
@@ -35,7 +34,7 @@ pub(super) fn replace_pinned(
     for (model, outcome) in list.iter().zip(outcomes) {
         folders.push(match outcome {
             Ok(folder) => folder,
-            Err(no_room) => retry_evicting_others(invocation, latest(model), &options, list, no_room)?,
+            Err(no_room) => retry_evicting_others(invocation, model.source(), &options, list, no_room)?,
         });
     }
 

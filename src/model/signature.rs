@@ -11,13 +11,12 @@ use x509_cert::der::Decode;
 use x509_cert::der::oid::ObjectIdentifier;
 use x509_cert::ext::pkix;
 
-use super::Model;
 use super::shard::Shard;
 use crate::format::PAYLOAD_SHA256;
 use crate::{Error, ErrorKind, Result};
 
 static CODE_SIGNING: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.3");
-/// How each line starts.
+/// How each line of the signed statement starts.
 const STATEMENT: [&str; 8] = [
     "MEGA-TRUST-v1",
     "format_version=1",
@@ -53,11 +52,19 @@ pub struct Distrust {
     pub reason: String,
 }
 
+impl Distrust {
+    /// For a signed file whose payload does not have the hash that is signed.
+    pub(crate) fn hash_mismatch(error: &Error) -> Self {
+        distrust("hash_mismatch", error.to_string())
+    }
+}
+
 fn distrust(risk: &'static str, reason: impl Into<String>) -> Distrust {
     Distrust { risk, reason: reason.into() }
 }
 
-pub(super) struct Roots(Vec<TrustAnchor<'static>>);
+/// The certificates that a signature must lead to.
+pub(crate) struct TrustedRoots(Vec<TrustAnchor<'static>>);
 
 fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
     let text = crate::format::decode_text(pem).unwrap_or_else(|| String::from_utf8_lossy(pem).into());
@@ -65,7 +72,7 @@ fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
     CertificateDer::pem_slice_iter(lines.join("\n").as_bytes()).collect::<Result<_, _>>().ok()
 }
 
-impl Roots {
+impl TrustedRoots {
     pub fn parse(pem: &[u8]) -> Result<Self> {
         let anchor =
             |root: &CertificateDer<'_>| webpki::anchor_from_trusted_cert(root).ok().map(|anchor| anchor.to_owned());
@@ -75,15 +82,16 @@ impl Roots {
         anchors.filter(|anchors| !anchors.is_empty()).map(Self).ok_or_else(invalid)
     }
 
-    /// Fails unless the shard is signed. Whether its payload has the hash that is signed is left to be proven.
-    pub fn demand(&self, shard: &Shard) -> Result<()> {
+    /// Like [`check`](Self::check), but a shard that is not trusted is an error.
+    pub(super) fn require_signature(&self, shard: &Shard) -> Result<()> {
         self.check(shard).map(drop).map_err(|Distrust { reason, .. }| {
             let hint = "check that the roots are the publisher's, and get a signed copy from them";
             Error::new(ErrorKind::AccessDenied, format!("`{}` is not trusted: {reason}", shard.file.label), hint)
         })
     }
 
-    fn check(&self, shard: &Shard) -> Result<Signature, Distrust> {
+    /// Checks the signature in the header. It is for the caller to check that the payload has the hash that is signed.
+    pub fn check(&self, shard: &Shard) -> Result<Signature, Distrust> {
         let (metadata, now) = (&shard.header.metadata, UnixTime::now());
         let field = |key: &str| metadata.get(&format!("mega.trust.{key}")).and_then(Value::as_str).unwrap_or_default();
         // Other formats can have the keys, but nothing would check their payloads.
@@ -108,20 +116,24 @@ impl Roots {
         let recorded = metadata.get(PAYLOAD_SHA256).and_then(Value::as_str);
         if !recorded.is_some_and(|recorded| recorded.eq_ignore_ascii_case(hash)) {
             return Err(distrust("hash_mismatch", "its signature is for another payload"));
-        } else if now.as_secs() < signature.created_at {
+        }
+        if now.as_secs() < signature.created_at {
             return Err(distrust("statement_not_yet_valid", "its signature is dated in the future"));
-        } else if now.as_secs() >= signature.expires_at {
+        }
+        if now.as_secs() >= signature.expires_at {
             return Err(distrust("statement_expired", "its signature has expired"));
         }
         check_leaf(details.tbs_certificate(), &signature.publisher)?;
         let usage = KeyUsage::required_if_present(CODE_SIGNING.as_bytes());
-        match leaf.verify_for_usage(webpki::ALL_VERIFICATION_ALGS, &self.0, intermediates, now, usage, None, None) {
-            Ok(_) => Ok(signature),
-            Err(webpki::Error::UnknownIssuer) => Err("its certificate does not lead to a trusted root".into()),
-            Err(webpki::Error::CertExpired { .. }) => Err("its certificate has expired".into()),
-            Err(other) => Err(format!("its certificate is refused ({other})")),
-        }
-        .map_err(|reason| distrust("untrusted_issuer", reason))
+        let chain =
+            leaf.verify_for_usage(webpki::ALL_VERIFICATION_ALGS, &self.0, intermediates, now, usage, None, None);
+        let reason = match chain {
+            Ok(_) => return Ok(signature),
+            Err(webpki::Error::UnknownIssuer) => "its certificate does not lead to a trusted root".into(),
+            Err(webpki::Error::CertExpired { .. }) => "its certificate has expired".into(),
+            Err(other) => format!("its certificate is refused ({other})"),
+        };
+        Err(distrust("untrusted_issuer", reason))
     }
 }
 
@@ -150,7 +162,7 @@ fn algorithms_named(name: &str) -> Result<Vec<&'static dyn SignatureVerification
     })
 }
 
-/// Also returns the payload's hash.
+/// What the signed statement says, and the hash that it gives for the payload.
 fn parse_statement(statement: &str) -> Option<(Signature, &str)> {
     let lines: [&str; 8] = statement.strip_suffix('\n')?.split('\n').collect::<Vec<_>>().try_into().ok()?;
     let values =
@@ -159,29 +171,4 @@ fn parse_statement(statement: &str) -> Option<(Signature, &str)> {
     let (created_at, expires_at) = (created_at.parse().ok()?, expires_at.parse().ok()?);
     let signature = Signature { publisher: publisher.into(), model_id: model_id.into(), created_at, expires_at };
     (!publisher.is_empty() && !model_id.is_empty()).then_some((signature, hash))
-}
-
-impl Model {
-    /// Checks the signature of each weight file, in the order of [`Model::metadata`], against the certificates in
-    /// `roots`, which is PEM. A file that is signed is read, to check its hash.
-    pub async fn signatures(&self, roots: &[u8]) -> Result<Vec<Result<Signature, Distrust>>> {
-        let (roots, model) = (Roots::parse(roots)?, self.clone());
-        let work = async move {
-            let (mut verdicts, mut fetched) = (Vec::new(), false);
-            for shard in &model.0.shards {
-                let mut verdict = roots.check(shard);
-                if verdict.is_ok() {
-                    match shard.prove(false).await {
-                        Err(error) if error.kind() == ErrorKind::Corrupt => {
-                            verdict = Err(distrust("hash_mismatch", error.to_string()))
-                        }
-                        other => fetched |= other?,
-                    }
-                }
-                verdicts.push(verdict);
-            }
-            model.confirm(fetched).await.map(|()| verdicts)
-        };
-        self.0.context.spawn(work)?.await
-    }
 }

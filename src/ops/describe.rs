@@ -16,10 +16,8 @@ use crate::Result;
 use crate::base::runtime::blocking;
 use crate::format::manifest::{ChunkHash, FileChecksums, Hash, Sha};
 use crate::format::{Header, HeaderBytes, parse_header};
-use crate::model::pass::{Pass, has_checks};
+use crate::read::{ChecksumScan, has_checksums};
 use crate::transfer::{Block, FileHasher, SourceFile, published_checksum, scan, scan_twice, with_true_parts};
-
-pub(crate) use self::ChunkHasher as Chunker; // SHIM
 
 /// Everything that hashing a file yields.
 pub(crate) struct FileHashes {
@@ -47,7 +45,7 @@ impl ChunkHasher {
     }
 
     /// Hashes the next `bytes` of the stream.
-    pub fn take(&mut self, mut bytes: &[u8]) {
+    pub fn update(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty()
             && let Some(&size) = self.sizes.front()
         {
@@ -95,27 +93,27 @@ struct Hashers {
     /// Checks the checksum that the store publishes.
     published: Option<FileHasher>,
     /// Checks the checksums that are embedded in the file.
-    embedded: Option<Pass>,
+    embedded: Option<ChecksumScan>,
 }
 
 impl Hashers {
     fn new(file: &SourceFile, header: Option<&Arc<Header>>, checksum: Option<&Checksum>) -> Self {
         let chunk_hasher = ChunkHasher::new(chunk_sizes(file.size, header.map(Arc::as_ref)));
-        let embedded = header.filter(|header| has_checks(header)).cloned().map(Pass::new);
+        let embedded = header.filter(|header| has_checksums(header)).cloned().map(ChecksumScan::new);
         let published = checksum.map(|checksum| FileHasher::new(checksum, file.size));
         Self { whole: Sha256::new(), chunk_hasher, blocks: Vec::new(), crcs: Vec::new(), published, embedded }
     }
 
-    fn take(&mut self, block: &Block) {
+    fn update(&mut self, block: &Block) {
         self.whole.update(&*block.bytes);
-        self.chunk_hasher.take(&block.bytes);
+        self.chunk_hasher.update(&block.bytes);
         self.blocks.push(block.sha256);
         self.crcs.push(Crc::of(&block.bytes));
         if let Some(hasher) = &mut self.published {
             hasher.update(&block.bytes);
         }
-        if let Some(pass) = &mut self.embedded {
-            pass.take(block.range.clone(), &block.bytes);
+        if let Some(scan) = &mut self.embedded {
+            scan.update(block.range.clone(), &block.bytes);
         }
     }
 
@@ -128,29 +126,29 @@ impl Hashers {
 async fn run_hashers(file: &Arc<SourceFile>, header: Option<&Arc<Header>>, report_progress: bool) -> Result<Hashers> {
     let start = |checksum| Hashers::new(file, header, checksum);
     if file.info().is_none() {
-        return scan(file, report_progress, start(None), Hashers::take).await;
+        return scan(file, report_progress, start(None), Hashers::update).await;
     }
     let Some(checksum) = published_checksum(file).await? else {
-        return scan_twice(file, report_progress, start(None), Hashers::take).await;
+        return scan_twice(file, report_progress, start(None), Hashers::update).await;
     };
-    let mut hashers = scan(file, report_progress, start(Some(&checksum)), Hashers::take).await?;
+    let mut hashers = scan(file, report_progress, start(Some(&checksum)), Hashers::update).await?;
     if hashers.matches_store() {
         return Ok(hashers);
     }
     // The mismatch may come from damage in transit, from wrongly guessed part sizes, or from an ETag that only looks
     // like an MD5 hash. So ask for the real part sizes, and read the file twice more.
     let corrected = with_true_parts(file, &checksum).await?;
-    let mut hashers = scan_twice(file, false, start(corrected.as_ref().or(Some(&checksum))), Hashers::take).await?;
+    let mut hashers = scan_twice(file, false, start(corrected.as_ref().or(Some(&checksum))), Hashers::update).await?;
     if hashers.matches_store() || checksum.assumption == Some(Assumption::EtagIsMd5) {
         return Ok(hashers);
     }
     Err(file.reject("it does not match the checksum that its store has"))
 }
 
-async fn check_embedded_checksums(file: &Arc<SourceFile>, header: &Header, pass: Pass) -> Result<()> {
-    let (failed, _) = pass.finish(file).await?;
-    match failed.iter().flatten().min() {
-        Some(extent) => Err(file.reject(&format!("{} fails its checksum", header.describe(*extent)))),
+async fn check_embedded_checksums(file: &Arc<SourceFile>, header: &Header, scan: ChecksumScan) -> Result<()> {
+    let (failed, _) = scan.finish(file).await?;
+    match failed.iter().filter_map(|failure| failure.extent()).min() {
+        Some(extent) => Err(file.reject(&format!("{} fails its checksum", header.describe(extent)))),
         None if !failed.is_empty() => Err(file.reject("its payload fails its checksum")),
         None => Ok(()),
     }
@@ -165,8 +163,8 @@ pub(crate) async fn hash_file(
 ) -> Result<FileHashes> {
     let Hashers { whole, chunk_hasher, blocks, crcs, embedded, .. } =
         run_hashers(file, header.as_ref(), report_progress).await?;
-    if let Some((header, pass)) = header.as_ref().zip(embedded) {
-        check_embedded_checksums(file, header, pass).await?;
+    if let Some((header, scan)) = header.as_ref().zip(embedded) {
+        check_embedded_checksums(file, header, scan).await?;
     }
     let parsed = file.edges().cloned().zip(header);
     let header =

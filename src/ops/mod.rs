@@ -3,8 +3,14 @@
 //! A job tries once. Starting over is left to the [`Loader`](crate::Loader).
 
 pub mod artifact;
+pub(crate) mod audit;
+pub(crate) mod convert;
 pub(crate) mod describe;
+pub(crate) mod destination;
+pub(crate) mod peers;
+pub(crate) mod prefetch;
 pub(crate) mod push;
 pub(crate) mod save;
 pub(crate) mod stage;
 pub(crate) mod upkeep;
+mod weight_files;

@@ -10,14 +10,12 @@ use std::path::{Path, PathBuf};
 use crate::base::os;
 use crate::{Error, Result};
 
-pub(crate) use self::StagingFolder as Stage; // SHIM
-
 /// A hidden folder for staged files, which starts empty and is removed on drop.
 pub(crate) struct StagingFolder {
     /// The user's folder, where the files are going.
     pub folder: PathBuf,
     /// The hidden folder inside it.
-    pub path: PathBuf,
+    pub hidden_path: PathBuf,
     _lock: File,
 }
 
@@ -31,33 +29,33 @@ impl StagingFolder {
     /// Stages in the subfolder `name` of `folder`, and clears it. `lock` must keep other writers out, so that anything
     /// found there was left by a killed one.
     pub fn new(folder: &Path, name: &str, lock: File) -> Self {
-        let stage = Self { folder: folder.into(), path: folder.join(name), _lock: lock };
+        let stage = Self { folder: folder.into(), hidden_path: folder.join(name), _lock: lock };
         stage.clear();
         stage
     }
 
     fn clear(&self) {
         // A failure is ignored, since leftovers in the hidden folder do no harm.
-        let _ = fs::remove_dir_all(&self.path);
+        let _ = fs::remove_dir_all(&self.hidden_path);
     }
 
     /// Creates the file that will become `name`.
     pub fn create(&self, name: &str) -> Result<File> {
-        let path = self.path.join(name);
-        os::create_parent(&path).and_then(|()| File::create(&path)).map_err(|error| self.failure(name, &error))
+        let path = self.hidden_path.join(name);
+        os::create_parent(&path).and_then(|()| File::create(&path)).map_err(|error| self.write_error(name, &error))
     }
 
     /// Stages a small file, and syncs it to disk.
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let mut file = self.create(name)?;
-        file.write_all(bytes).and_then(|()| file.sync_all()).map_err(|error| self.failure(name, &error))
+        file.write_all(bytes).and_then(|()| file.sync_all()).map_err(|error| self.write_error(name, &error))
     }
 
     /// Renames the staged file `name` to its place in the folder.
     pub fn move_in(&self, name: &str) -> io::Result<()> {
         let path = self.folder.join(name);
         os::create_parent(&path)?;
-        fs::rename(self.path.join(name), path)
+        fs::rename(self.hidden_path.join(name), path)
     }
 
     /// Removes the file or the link `name` from the folder, if it is there.
@@ -69,7 +67,7 @@ impl StagingFolder {
     }
 
     /// The error for a failure to write `name`. It names the file's final path, which is the one that the user knows.
-    pub fn failure(&self, name: &str, error: &io::Error) -> Error {
+    pub fn write_error(&self, name: &str, error: &io::Error) -> Error {
         Error::io("write", self.folder.join(name).display(), error)
     }
 }

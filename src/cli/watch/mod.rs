@@ -113,7 +113,7 @@ fn refresh(
         let model = &locked(models)[index];
         (model.listed.clone(), model.recently_verified_version(Instant::now()))
     };
-    let options = PrefetchOptions { accepts_stale: true, verified: verified.clone(), ..arguments.options() };
+    let options = PrefetchOptions { needs_latest: Some(false), verified: verified.clone(), ..arguments.options() };
     // A new console restarts the delay before progress is shown, so a quick round shows none.
     invocation.console = Console::new(invocation.loader);
     let mut outcome = invocation.console.wait_for(invocation.loader.hold(listed.source(), options.clone()));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use mega_remote::Uploader;
 
 use crate::context::Context;
-use crate::model::Place;
+use crate::resolve::Address;
 use crate::{Error, ErrorKind, Result, Source};
 
 const WRITABLE_PLACES: &str = "use an s3://, gs:// or az:// URL, or a path";
@@ -18,10 +18,10 @@ pub(super) enum Destination {
 
 impl Destination {
     /// Fails if `place` is in a store that mega cannot write to.
-    pub fn at(place: &Place) -> Result<Self> {
+    pub fn at(place: &Address) -> Result<Self> {
         match place {
-            Place::Local(path) => Ok(Self::Folder(path.clone())),
-            Place::Remote(remote) => Uploader::new(remote).map(Self::Bucket).ok_or_else(|| {
+            Address::Local(path) => Ok(Self::Folder(path.clone())),
+            Address::Remote(remote) => Uploader::new(remote).map(Self::Bucket).ok_or_else(|| {
                 Error::new(ErrorKind::Unsupported, format!("`{place}` cannot be written to"), WRITABLE_PLACES)
             }),
         }
@@ -50,8 +50,8 @@ pub(super) fn another_push_is_writing(folder: impl std::fmt::Display) -> Error {
 }
 
 /// Resolves an address that is not a source. Errors name it by its `role`, such as "destination".
-pub(super) async fn locate(context: &Context, address: Source, role: &str) -> Result<Place> {
-    let (address, _) = address.single()?;
+pub(super) async fn locate(context: &Context, address: Source, role: &str) -> Result<Address> {
+    let address = address.only_address()?;
     address.locate(context).await.map_err(|error| reword_for_role(error, role))
 }
 

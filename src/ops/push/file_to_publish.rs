@@ -13,8 +13,8 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::format::manifest::{Entries, FileChecksums, Manifest, Sha};
 use crate::format::{Header, layout, refuse_pointer};
-use crate::model::{claims_to_be_weights, header_of};
 use crate::ops::describe::{FileHashes, hash_file};
+use crate::ops::weight_files::{claims_to_be_weights, header_of};
 use crate::transfer::{SourceFile, files_at_once};
 use crate::{ErrorKind, Phase, Result};
 

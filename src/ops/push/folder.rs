@@ -24,8 +24,8 @@ use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, Staged};
-use crate::model::local_names;
 use crate::ops::stage::StagingFolder;
+use crate::resolve::local_names;
 use crate::transfer::{SourceFile, files_at_once, scan};
 use crate::{Error, ErrorKind, Phase, Result};
 
@@ -89,7 +89,7 @@ async fn stage(locked: &LockedFolder, file: &FileToPublish, original: &Path) -> 
         result: io::Result<()>,
         block_crcs: Vec<u32>,
     }
-    let failed = |error| locked.staging.failure(file.name(), &error);
+    let failed = |error| locked.staging.write_error(file.name(), &error);
     let output = locked.create_copy(file.name(), original).map_err(failed)?;
     let copy = StagedCopy { output, result: Ok(()), block_crcs: Vec::new() };
     let StagedCopy { output, result, block_crcs } = scan(&file.handle, true, copy, |copy: &mut StagedCopy, block| {
@@ -134,7 +134,7 @@ impl LockedFolder {
     fn move_in(&self, name: &str) -> Result<()> {
         let path = self.staging.folder.join(name);
         let sync_parent = |()| File::open(path.parent().unwrap_or(&path))?.sync_all();
-        self.staging.move_in(name).and_then(sync_parent).map_err(|error| self.staging.failure(name, &error))
+        self.staging.move_in(name).and_then(sync_parent).map_err(|error| self.staging.write_error(name, &error))
     }
 
     /// Replaces the small file `name` atomically and durably.
@@ -144,7 +144,7 @@ impl LockedFolder {
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        self.staging.remove(name).map_err(|error| self.staging.failure(name, &error))
+        self.staging.remove(name).map_err(|error| self.staging.write_error(name, &error))
     }
 
     /// Creates the staged copy of `original`, with its permissions, so that a private file stays private. The
@@ -152,7 +152,7 @@ impl LockedFolder {
     fn create_copy(&self, name: &str, original: &Path) -> io::Result<File> {
         let is_cached = Cache::root_above(original).is_some();
         let mode = if is_cached { 0o666 } else { fs::metadata(original)?.permissions().mode() & 0o777 | 0o600 };
-        let path = self.staging.path.join(name);
+        let path = self.staging.hidden_path.join(name);
         os::create_parent(&path)?;
         File::options().write(true).create_new(true).mode(mode).open(path)
     }
@@ -309,7 +309,7 @@ impl<'a> LocalDestination<'a> {
         }
         for name in written.iter().map(|file| file.name()) {
             // The staged file's version is also the final one, since a rename keeps the inode, size and time.
-            journal.placed.entry(name.into()).or_default().extend(version_of(&locked.staging.path.join(name)));
+            journal.placed.entry(name.into()).or_default().extend(version_of(&locked.staging.hidden_path.join(name)));
             if !plan.destination.files.contains_key(name) {
                 journal.files.insert(name.into(), Staged::default());
             }

@@ -10,21 +10,16 @@ use super::folder::{self, LockedFolder};
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::format::manifest::{JOURNAL, MANIFEST, Manifest};
-use crate::model::Need;
-use crate::{Model, Result, Source};
+use crate::model::OpenModel;
+use crate::resolve::{Folder, Need, Purpose, check_unchanged};
+use crate::{ErrorKind, Result, Source};
 
 /// Writes the manifest of `source`. Returns the manifest's path or URL, and the names of the files that it lists.
 pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Result<(String, Vec<String>)> {
     let _phases = context.reporter.phased_work();
-    let (address, _) = source.clone().single()?;
-    Destination::at(&address.locate(&context).await?)?.check_online(&context)?;
-    let model = Model::open(
-        context.clone(),
-        source.without_manifest().with_neighbours().for_files(Default::default()),
-        Need::Everything,
-    )
-    .await?;
-    match Destination::at(model.folder())? {
+    Destination::at(&source.locate(&context).await?)?.check_online(&context)?;
+    let model = OpenModel::open(context.clone(), source, Purpose::NewManifest).await?;
+    match Destination::at(&model.files().folder)? {
         Destination::Folder(path) => {
             let locked = LockedFolder::new(&context, &path)?;
             let manifest = build_manifest(&context, &model, folder::read_manifest(&path)?, None).await?;
@@ -53,14 +48,24 @@ pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Res
 /// Hashes the model's files, and those in the `old` manifest that still exist, and returns their manifest.
 async fn build_manifest(
     context: &Arc<Context>,
-    model: &Model,
+    model: &OpenModel,
     old: Option<Manifest>,
     location: Option<String>,
 ) -> Result<Manifest> {
-    let others: BTreeSet<_> = old.iter().flat_map(|old| old.files.keys().cloned()).collect();
-    let files = all(model.files_at_source(others).await?.into_iter().map(FileToPublish::new).collect(), 16).await?;
+    let mut names: BTreeSet<_> = old.iter().flat_map(|old| old.files.keys().cloned()).collect();
+    names.extend(model.needed(Need::Everything).iter().map(|file| file.name.clone()));
+    let folder = Folder::unlisted(context, model.files().folder.clone()).list().await?.bypassing_cache();
+    let mut opening = Vec::new();
+    for opened in folder.files(&Vec::from_iter(names)).await? {
+        match opened {
+            Ok(file) => opening.push(FileToPublish::new(file)),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+    }
+    let files = all(opening, 16).await?;
     FileToPublish::hash_in_phase(context, &files).await?;
-    model.check_unchanged().await?;
+    check_unchanged(context, model.files(), Need::Everything, &[], true).await?;
     let mut manifest = FileToPublish::manifest(&files, location);
     // `push --delete` may remove only what a push wrote. So a file keeps that mark only if its content is unchanged.
     if let Some(old) = old {

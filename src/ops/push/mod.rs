@@ -30,19 +30,19 @@ mod source;
 use std::sync::Arc;
 
 use self::destination::{Destination, locate};
-pub(crate) use self::file_to_publish::FileToPublish as Outgoing; // SHIM
+pub(crate) use self::file_to_publish::FileToPublish;
 pub(crate) use self::manifest_only::write_manifest;
 pub use self::options::PushOptions;
 pub use self::report::{PushAction, PushChange, Pushed, PushedFile};
 use self::source::SourceFolder;
 use crate::context::Context;
-use crate::model::{Place, publisher_above};
+use crate::resolve::{Address, manifest_above};
 use crate::{Error, ErrorKind, Result, Source};
 
 /// Publishes the local folder `from` at `to`.
 pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, options: PushOptions) -> Result<Pushed> {
     let _phases = context.reporter.phased_work();
-    let Place::Local(folder) = from.single()?.0.locate(&context).await? else {
+    let Address::Local(folder) = from.locate(&context).await? else {
         return Err(Error::argument(
             "a push starts from a local folder",
             "`mega prefetch` the model, and push the folder that it prints",
@@ -51,7 +51,7 @@ pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, option
     let to = locate(&context, to, "destination").await?;
     let destination = Destination::at(&to)?;
     destination.check_online(&context)?;
-    if let Some((above, prefix)) = publisher_above(&context, &to).await {
+    if let Some((above, prefix)) = manifest_above(&context, &to).await {
         let message =
             format!("the manifest of `{above}` lists the files of `{to}`, and a push there would contradict it");
         let hint = format!("push the folder above to `{above}`, with --files '{prefix}*' if need be");

@@ -12,7 +12,7 @@ use super::select::{is_version_of, not_cached, select};
 use crate::base::options::{expected, parse_cache_size, parse_duration};
 use crate::base::runtime::blocking;
 use crate::context::Context;
-use crate::model::CacheName;
+use crate::resolve::CacheName;
 use crate::{Error, ErrorKind, Result, Source};
 
 /// A loader's cache on local disk.

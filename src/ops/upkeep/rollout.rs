@@ -6,7 +6,7 @@ use mega_cache::{Key, Model, ModelId, Survey};
 
 use super::cache::Cache;
 use super::select::is_version_of;
-use crate::model::CacheName;
+use crate::resolve::CacheName;
 use crate::{Result, Source};
 
 fn is_listed(model: &Model, listed: &[CacheName]) -> bool {

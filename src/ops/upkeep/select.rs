@@ -6,7 +6,7 @@ use mega_cache::{Model, Survey};
 
 use super::listing::short_version;
 use crate::format::layout;
-use crate::model::CacheName;
+use crate::resolve::CacheName;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) fn not_cached(name: &str) -> Error {

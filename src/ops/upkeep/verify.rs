@@ -18,7 +18,7 @@ use crate::base::os;
 use crate::base::ranges::length;
 use crate::base::runtime::{all, blocking, stoppable};
 use crate::context::Context;
-use crate::model::{CacheName, recall_files};
+use crate::resolve::{CacheName, cached_files};
 use crate::transfer::{self, Goal, Plan, Recheck};
 use crate::{Error, ErrorKind, Result, Source};
 
@@ -175,7 +175,7 @@ async fn repair_file(
     blocks: &[usize],
 ) -> Result<()> {
     let _hold = context.hold(&model.id).await;
-    let files = recall_files(context, model, name).await?;
+    let files = cached_files(context, model, name).await?;
     let Some(known) = files.iter().find(|known| *known.entry_key() == file.entry) else {
         // The file is the manifest. The model's record has another copy of it, so the entry can simply be dropped.
         if let Some(entry) = context.cache.find(&file.entry, file.size)? {

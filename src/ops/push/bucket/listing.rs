@@ -11,9 +11,9 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::format::layout;
 use crate::format::manifest::{FileChecksums, MANIFEST, Manifest};
-use crate::model::Place;
 use crate::ops::push::file_to_publish::etag_of;
 use crate::ops::push::identify::folders_of;
+use crate::resolve::Address;
 use crate::transfer::TRIES;
 use crate::{Error, ErrorKind, Result};
 
@@ -83,8 +83,8 @@ impl BucketListing {
     }
 
     /// Lists the folder given as `--base`. Fails unless it is in a bucket and has a manifest.
-    pub async fn of_base(context: &Context, base: Place) -> Result<(Uploader, Self)> {
-        let folder = if let Place::Remote(place) = &base { Uploader::new(place) } else { None };
+    pub async fn of_base(context: &Context, base: Address) -> Result<(Uploader, Self)> {
+        let folder = if let Address::Remote(place) = &base { Uploader::new(place) } else { None };
         let folder = folder.ok_or_else(|| {
             Error::argument(format!("the base `{base}` is not in the store"), "give its folder in the same store")
         })?;

@@ -36,7 +36,7 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::format::layout;
 use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, Sha, Staged, State};
-use crate::model::Place;
+use crate::resolve::Address;
 use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
@@ -45,7 +45,7 @@ pub(super) async fn push(
     context: &Arc<Context>,
     source: &SourceFolder,
     to: Uploader,
-    base: Option<Place>,
+    base: Option<Address>,
     options: &PushOptions,
 ) -> Result<Vec<PushedFile>> {
     let base = match base {

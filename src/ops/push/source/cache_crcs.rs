@@ -15,7 +15,7 @@ use super::walk::RealPaths;
 use crate::base::os;
 use crate::base::runtime::blocking;
 use crate::context::Context;
-use crate::model::recall_files;
+use crate::resolve::cached_files;
 
 /// The names of files, each with the CRCs that its blocks should have.
 type BlockCrcs = BTreeMap<String, Vec<u32>>;
@@ -98,7 +98,7 @@ async fn entries_of(context: &Arc<Context>, copies: &[CopiedFile]) -> HashMap<Ke
     let Ok(inventory) = blocking(move || cache.survey()).await else { return entries };
     let may_be_missing = |file: &CardFile| missing.iter().any(|copy| copy.name == file.name && copy.size == file.size);
     for model in inventory.models.iter().filter(|model| model.card.files.iter().any(may_be_missing)) {
-        for file in recall_files(context, model, None).await.unwrap_or_default() {
+        for file in cached_files(context, model, None).await.unwrap_or_default() {
             if missing.iter().any(|copy| copy.key == file.key)
                 && let Some(entry) = file.entry()
             {

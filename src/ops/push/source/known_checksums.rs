@@ -17,9 +17,9 @@ use super::walk::RealPaths;
 use crate::base::runtime::blocking;
 use crate::context::Context;
 use crate::format::manifest::{Hash, MANIFEST, Manifest, Sha};
-use crate::model::links;
-use crate::model::pass::has_checks;
 use crate::ops::push::file_to_publish::FileToPublish;
+use crate::read::has_checksums;
+use crate::resolve::links;
 use crate::transfer::{FileHasher, scan};
 use crate::{Error, ErrorKind, Result};
 
@@ -61,7 +61,7 @@ pub(super) async fn check(
         let origin = "the checksums that it got in mega's cache".into();
         known.push(KnownChecksum { name, expected: Expected::BlockCrcs(crcs), origin, hint: PREFETCH_AGAIN });
     }
-    if known.is_empty() && !files.iter().any(|file| file.header.as_deref().is_some_and(has_checks)) {
+    if known.is_empty() && !files.iter().any(|file| file.header.as_deref().is_some_and(has_checksums)) {
         return Ok(());
     }
     FileToPublish::hash_in_phase(context, files).await?;

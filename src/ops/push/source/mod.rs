@@ -20,9 +20,10 @@ use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::format::layout;
-use crate::model::{Need, check_local_is_idle, links};
+use crate::model::OpenModel;
+use crate::resolve::{Address, Folder, Purpose, check_no_push_is_committing, links};
 use crate::transfer::SourceFile;
-use crate::{Error, ErrorKind, FileChoice, Model, Pattern, Result, Source};
+use crate::{Error, ErrorKind, FileChoice, Pattern, Result, Source};
 
 /// The chosen files of the folder that is pushed.
 pub(super) struct SourceFolder {
@@ -143,8 +144,8 @@ fn check_names(folder: &Path, chosen: &RealPaths, left_out: &BTreeSet<String>, c
 /// Fails if the folder's weights are incomplete or damaged. Several sets of weights are fine, and so is a format that
 /// this build cannot read.
 async fn check_weights_are_whole(context: &Arc<Context>, folder: &Path, choice: &FileChoice) -> Result<()> {
-    let source = Source::from(folder).without_manifest().for_files(choice.clone());
-    match Model::open(context.clone(), source, Need::Weights).await {
+    let source = Source::from(folder).for_files(choice.clone());
+    match OpenModel::open(context.clone(), source, Purpose::PushCheck).await {
         Err(error) if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) => Err(error),
         _ => Ok(()),
     }
@@ -158,6 +159,6 @@ async fn open_files(context: &Arc<Context>, folder: &Path, mut names: Vec<String
     let open =
         move || names.iter().map(|name| SourceFile::local(&shared, &root, name, None)).collect::<Result<Vec<_>>>();
     let files = blocking(open).await?;
-    check_local_is_idle(context, folder).await?;
+    check_no_push_is_committing(&Folder::unlisted(context, Address::Local(folder.into()))).await?;
     all(files.into_iter().map(FileToPublish::new).collect(), 16).await
 }

@@ -7,8 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::format::layout;
-use crate::model::links;
 use crate::ops::push::options::PushOptions;
+use crate::resolve::links;
 use crate::{Error, ErrorKind, Result};
 
 /// A folder with more files than this is unlikely to be a model's.

@@ -1,0 +1,76 @@
+//! The result of a prefetch.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use mega_cache::{Hold, Key};
+
+use crate::format::layout;
+use crate::resolve::Snapshot;
+use crate::transfer::SourceFile;
+
+/// A model's local folder, which is not evicted while this lives.
+#[derive(Debug)]
+pub struct HeldFolder {
+    path: PathBuf,
+    /// This and the next three are paths below the folder.
+    shards: Vec<String>,
+    indexes: Vec<String>,
+    first_weights: Option<String>,
+    left_out: Vec<String>,
+    pub(crate) hold: Option<Arc<Hold>>,
+    is_stale: bool,
+    /// Identifies the versions of its files together.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub(crate) version: Key,
+}
+
+impl HeldFolder {
+    /// The folder at `path`, which holds `snapshot` apart from the paths `left_out`.
+    pub(super) fn new(path: PathBuf, snapshot: &Snapshot, version: Key, mut left_out: Vec<String>) -> Self {
+        let names = |files: &[Arc<SourceFile>]| Vec::from_iter(files.iter().map(|file| file.name.clone()));
+        let first_weights = names(&snapshot.weight_files()).into_iter().min_by_key(|name| !layout::holds_weights(name));
+        left_out.sort();
+        Self {
+            path,
+            shards: names(&snapshot.files.shards),
+            indexes: names(&snapshot.files.indexes),
+            first_weights,
+            left_out,
+            hold: snapshot.hold(),
+            is_stale: snapshot.is_stale,
+            version,
+        }
+    }
+
+    /// Where the folder is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether it holds a cached version that the store has not confirmed as the latest.
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    /// The first of its weight files, for tools that take a file. The folder itself if it has none.
+    pub fn first_weights(&self) -> PathBuf {
+        self.first_weights.as_ref().map_or(self.path.clone(), |name| self.path.join(name))
+    }
+
+    /// The weight files that were chosen, and their indexes, by their paths below the folder.
+    #[doc(hidden)]
+    pub fn weights(&self) -> (&[String], &[String]) {
+        (&self.shards, &self.indexes)
+    }
+
+    /// The paths below the source that it lacks. One that ends in a slash stands for a whole folder.
+    pub fn left_out(&self) -> &[String] {
+        &self.left_out
+    }
+
+    /// Makes the hold outlast an `exec`, for as long as the new program keeps the descriptors that it is given.
+    pub fn bequeath(&self) -> std::io::Result<()> {
+        self.hold.as_ref().map_or(Ok(()), |hold| hold.bequeath())
+    }
+}

@@ -1,0 +1,43 @@
+//! Presents cached files as an ordinary folder, made of links into the cache.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mega_cache::{Belonging, Key};
+
+use crate::Result;
+use crate::base::runtime::blocking;
+use crate::context::Context;
+use crate::resolve::Snapshot;
+use crate::transfer::SourceFile;
+
+/// Makes the folder of `files`, which are sealed in the cache, unless it exists. It stays as long as `snapshot`'s version.
+pub(super) async fn link_folder(
+    context: &Context,
+    snapshot: &Snapshot,
+    files: Vec<Arc<SourceFile>>,
+) -> Result<PathBuf> {
+    let key = Key::of(files.iter().map(|file| identity(file)));
+    snapshot.attach(Belonging::folder(&key)).await;
+    let cache = context.cache.clone();
+    blocking(move || {
+        let mut entries = Vec::new();
+        for file in &files {
+            entries.push((&*file.name, file.entry().ok_or_else(|| file.lost())?));
+        }
+        Ok(cache.link_folder(&key, &entries)?)
+    })
+    .await
+}
+
+/// What a file adds to its folder's key. One without an ETag has a new key on each run, so its blocks' CRCs are used
+/// instead. The folder then keeps its path for as long as the content stays the same.
+fn identity(file: &SourceFile) -> String {
+    match file.entry() {
+        Some(entry) if file.is_unpinned() => {
+            let crcs: String = entry.fills().iter().map(|fill| format!("{:08x}", fill.crc)).collect();
+            format!("{} {crcs}", file.label)
+        }
+        _ => format!("{} {}", file.key, file.name),
+    }
+}

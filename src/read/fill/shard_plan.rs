@@ -1,0 +1,36 @@
+//! Hands one shard's part of a read to the transfer layer.
+
+use std::sync::Arc;
+
+use mega_cache::BLOCK_SIZE;
+
+use crate::base::ranges::length;
+use crate::memory::target::Target;
+use crate::memory::upload::Uplink;
+use crate::model::Shard;
+use crate::transfer::Plan;
+
+/// The transfer plan that fills `targets`, which do not overlap. `uplink` is the way to the GPU, if they are on one.
+///
+/// A header or a footer may have blocks to itself. They are fetched along with the tensor next to them, so that reading
+/// all tensors leaves the file whole in the cache.
+pub(super) fn plan_shard(shard: &Shard, mut targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Plan {
+    targets.retain(|target| target.window.len() > 0);
+    targets.sort_by_key(|target| target.offset);
+    let data = &shard.header.data;
+    let mut margins = Vec::new();
+    if targets.first().is_some_and(|first| first.offset == data.start) {
+        margins.push(0..data.start);
+    }
+    if targets.last().is_some_and(|last| last.end() == data.end) {
+        margins.push(data.end..shard.file.size);
+    }
+    let mut plan = Plan::into_memory(&shard.file, targets, uplink);
+    for margin in margins {
+        // Anything much longer than the header is some other data.
+        if length(&margin) <= shard.header.len + BLOCK_SIZE {
+            plan.keep(margin);
+        }
+    }
+    plan
+}

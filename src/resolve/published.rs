@@ -1,0 +1,170 @@
+//! Reads what `mega push` leaves in a folder: the manifest, and the journal that shows a push replacing the files.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::OnceCell;
+
+use super::file_set::is_same_version;
+use super::folder::{Folder, may_be_absence};
+use super::manifest_state::ManifestState;
+use super::source::Address;
+use crate::base::runtime::{blocking, locked};
+use crate::context::Context;
+use crate::format::manifest::{self, JOURNAL, Journal, MANIFEST, Manifest};
+use crate::transfer::{SourceFile, TRIES, read_range};
+use crate::{Error, ErrorKind, Result};
+
+const LARGEST_JOURNAL: usize = 16 << 20;
+
+/// Finds manifests, each folder's only once. The addresses of one source share a lookup, and so go by one manifest.
+#[derive(Default)]
+pub(crate) struct ManifestLookup {
+    by_folder: Mutex<HashMap<String, Arc<OnceCell<ManifestState>>>>,
+}
+
+impl ManifestLookup {
+    pub async fn find(&self, folder: &Folder) -> Result<ManifestState> {
+        let name = match &folder.root {
+            Address::Remote(remote) => remote.identity().concat(),
+            Address::Local(_) => folder.to_string(),
+        };
+        let cell = locked(&self.by_folder).entry(name).or_default().clone();
+        cell.get_or_try_init(|| find_manifest(folder)).await.cloned()
+    }
+}
+
+/// Whether `folder` is a commit on the hub. That never changes and has hashes of its own, so it needs no manifest.
+fn is_commit(folder: &Folder) -> bool {
+    matches!(&folder.root, Address::Remote(remote) if remote.has_commits())
+}
+
+/// Servers have many ways to say that they have no such file, and a signed URL opens no file but its own.
+fn is_absent(error: &Error) -> bool {
+    may_be_absence(error) || matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
+}
+
+async fn find_manifest(folder: &Folder) -> Result<ManifestState> {
+    if is_commit(folder) {
+        return Ok(ManifestState::default());
+    }
+    let Some(file) = manifest_file(folder).await? else {
+        return Ok(ManifestState { may_be_pushed: folder.may_have(JOURNAL), ..ManifestState::default() });
+    };
+    let parsed = match read_manifest(&file).await {
+        Ok(manifest) => Some(Arc::new(manifest)),
+        Err(error) if error.kind() == ErrorKind::InvalidFormat => {
+            let surely_exists = folder.is_listed_by_store() || file.info().is_none();
+            if surely_exists {
+                return Err(Error::new(ErrorKind::Corrupt, error.to_string(), error.hint()));
+            }
+            // Some servers answer a request for any name.
+            None
+        }
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            folder.context.reporter.warn(&file.label, format!("{error}, so its checksums are not used"));
+            None
+        }
+        Err(error) => return Err(error),
+    };
+    Ok(ManifestState { parsed, file: Some(file), may_be_pushed: true, is_ignored: false })
+}
+
+async fn manifest_file(folder: &Folder) -> Result<Option<Arc<SourceFile>>> {
+    let opened = match &folder.root {
+        Address::Remote(remote) if !folder.is_listed_by_store() => {
+            Folder::unlisted(&folder.context, Address::Remote(remote.tentative())).file(MANIFEST).await
+        }
+        _ => folder.file(MANIFEST).await,
+    };
+    match opened {
+        Ok(file) => Ok(Some(file)),
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            folder.context.reporter.warn("manifest", format!("going on without a manifest: {error}"));
+            Ok(None)
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) if is_absent(&error) && !folder.is_listed_by_store() => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// A remote manifest that fails its own checksum may have been damaged on the way, and is fetched again.
+async fn read_manifest(file: &Arc<SourceFile>) -> Result<Manifest> {
+    if file.size > manifest::LARGEST {
+        let message = format!("`{}` has {} bytes, past the limit of 256 MiB for a manifest", file.label, file.size);
+        return Err(Error::new(ErrorKind::InvalidFormat, message, "write it again with `mega manifest`"));
+    }
+    let mut tries_left = if file.info().is_some() { TRIES } else { 1 };
+    loop {
+        let (bytes, _) = read_range(file, 0..file.size).await?;
+        let label = file.label.clone();
+        let parsed = blocking(move || Manifest::parse(&bytes, &label)).await;
+        if parsed.is_err() || file.is_unpinned() {
+            file.discard();
+        }
+        tries_left -= 1;
+        let may_be_damage = parsed.as_ref().is_err_and(|error| error.kind() != ErrorKind::InvalidFormat);
+        if tries_left == 0 || !may_be_damage {
+            return parsed;
+        }
+    }
+}
+
+/// Whether the listing `now` shows a manifest that was not there `before`, so that bytes were read unchecked.
+pub(super) fn has_manifest_appeared(before: &ManifestState, now: &Folder) -> bool {
+    let was_absent = before.file.is_none() && !before.is_ignored;
+    was_absent && !is_commit(now) && now.is_listed_by_store() && now.may_have(MANIFEST)
+}
+
+/// Turns `error` into `changed` if a push to the folder `root` explains it. `before` is the manifest that was in use.
+pub(crate) async fn blame_push(context: &Arc<Context>, root: &Address, before: &ManifestState, error: Error) -> Error {
+    use ErrorKind::{Corrupt, InvalidArgument, InvalidFormat, NotFound};
+    if !before.may_be_pushed || !matches!(error.kind(), Corrupt | NotFound | InvalidFormat | InvalidArgument) {
+        return error;
+    }
+    // The journal is read first. A push that ends between the two reads has then changed the manifest.
+    let folder = Folder::unlisted(context, root.clone());
+    if let Err(changed) = check_no_push_is_committing(&folder).await {
+        return if changed.kind() == ErrorKind::Changed { changed } else { error };
+    }
+    let has_new_manifest = match (&before.file, manifest_file(&folder).await) {
+        (Some(then), Ok(Some(now))) => !is_same_version(then, &now),
+        (None, Ok(Some(_))) => !before.is_ignored,
+        _ => false,
+    };
+    if has_new_manifest { Error::changed(&root.to_string()) } else { error }
+}
+
+/// If `address` is a component of a model whose manifest lists files in it: that model's folder, and the path from
+/// there to `address`.
+pub(crate) async fn manifest_above(context: &Arc<Context>, address: &Address) -> Option<(String, String)> {
+    let above = Folder::unlisted(context, address.clone()).enclosing_model()?;
+    let prefix = format!("{}/", address.to_string().trim_end_matches('/').rsplit('/').next()?);
+    // Errors are ignored, since a writer may have no right to read there.
+    let manifest = find_manifest(&above).await.ok()?.parsed?;
+    let lists_it = manifest.names(&prefix).next().is_some();
+    lists_it.then(|| (above.to_string(), prefix))
+}
+
+/// Fails as `changed` while a push is replacing the files of `folder`, or if one was killed in the middle of that.
+pub(crate) async fn check_no_push_is_committing(folder: &Folder) -> Result<()> {
+    if is_commit(folder) || !folder.may_have(JOURNAL) {
+        return Ok(());
+    }
+    let journal = match &folder.root {
+        Address::Local(path) => std::fs::read(path.join(JOURNAL)).ok(),
+        Address::Remote(remote) => {
+            match remote.tentative().read_current(JOURNAL, LARGEST_JOURNAL).await.map_err(Error::from) {
+                Err(error) if is_absent(&error) => None,
+                other => other?.map(|document| document.bytes),
+            }
+        }
+    };
+    if journal.is_some_and(|bytes| Journal::may_be_committing(&bytes)) {
+        let message = format!("a push is replacing the files of `{folder}`");
+        let hint = "run again in a moment; if that push was killed, push again";
+        return Err(Error::new(ErrorKind::Changed, message, hint));
+    }
+    Ok(())
+}

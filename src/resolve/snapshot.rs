@@ -1,0 +1,292 @@
+//! One version of one source, kept in the cache for as long as it is open.
+//!
+//! A version is *confirmed* once its files are known to belong together: a commit or a manifest ties them, or a
+//! [second listing](super::revalidate) has found them unchanged. Only a confirmed version is ever loaded without the
+//! store.
+
+use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mega_cache::{Belonging, Card, Hold, Key, ModelId};
+use tokio::sync::Mutex;
+
+use super::fallback::{Resolved, current_or_cached, likely_current, offline_version};
+use super::file_set::FileSet;
+use super::find::find_files;
+use super::published::ManifestLookup;
+use super::records::{CachedVersion, VersionRecords};
+use super::revalidate::check_unchanged;
+use super::source::{Address, Need, Purpose, RawAddress, Selection};
+use crate::base::runtime::{all, blocking};
+use crate::context::Context;
+use crate::format::{Index, parse_index};
+use crate::transfer::{SourceFile, read_document};
+use crate::{Error, ErrorKind, Result};
+
+/// Small reads that fetch within this time of a revalidation do not cause another.
+const REVALIDATE_EVERY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Snapshot {
+    context: Arc<Context>,
+    need: Need,
+    pub variant: Option<String>,
+    pub files: FileSet,
+    /// `files.indexes`, parsed.
+    indexes: Vec<Index>,
+    /// `None` if the cache keeps no record of the source, as for a local folder.
+    recorded: Option<Recorded>,
+    /// Whether the version came from the cache's records, without the store saying that it is the latest.
+    pub is_stale: bool,
+    /// Whether the version was confirmed already when it was opened.
+    pub(super) was_confirmed: bool,
+    /// Whether the files are of one version whatever a second listing would show.
+    is_self_consistent: bool,
+    /// The keys of the files that were not wholly cached when it was opened.
+    unfinished: Vec<Key>,
+    validity: Mutex<Validity>,
+}
+
+/// The version's place in the cache.
+struct Recorded {
+    records: VersionRecords,
+    id: ModelId,
+    hold: Arc<Hold>,
+}
+
+#[derive(Default)]
+struct Validity {
+    is_confirmed: bool,
+    /// Confirmed with every byte on disk. Nothing more can be learnt from the store then.
+    is_final: bool,
+    revalidated_at: Option<Instant>,
+}
+
+impl Snapshot {
+    /// Opens the current version at `address`, or the cached one if that is allowed and the store cannot be asked.
+    pub(super) async fn open(
+        context: &Arc<Context>,
+        address: &RawAddress,
+        selection: &Selection,
+        manifests: &ManifestLookup,
+    ) -> Result<Self> {
+        let address = locate(context, address, selection).await?;
+        let records = match &address {
+            Address::Remote(remote) if !selection.purpose.ignores_manifest() => {
+                Some(VersionRecords::new(context, remote, selection))
+            }
+            _ => None,
+        };
+        let resolved = match &records {
+            None => Resolved::FromStore(find_files(context, &address, selection, manifests).await?),
+            Some(records) if context.options.offline => {
+                Resolved::FromCache(offline_version(context, records, selection.need())?)
+            }
+            Some(records) => current_or_cached(context, records, selection, manifests).await?,
+        };
+        Self::from_resolved(context, selection, records, resolved).await
+    }
+
+    /// Opens the cached version that is most likely still current, for a speculative read. The store is not asked, and
+    /// the cache is not changed. Its indexes are not read either, since the real snapshot checks the shards against them.
+    pub async fn speculative(context: &Arc<Context>, address: &RawAddress, selection: &Selection) -> Option<Self> {
+        let Ok(Address::Remote(remote)) = locate(context, address, selection).await else { return None };
+        let version = likely_current(&VersionRecords::new(context, &remote, selection)).await?;
+        Some(Self { is_stale: true, ..Self::new(context, selection, version.files, version.is_confirmed) })
+    }
+
+    /// Opens the last version of the same source that is wholly cached, if there is one.
+    pub(super) async fn last_usable(&self, selection: &Selection) -> Result<Option<Self>> {
+        let Some(Recorded { records, .. }) = &self.recorded else { return Ok(None) };
+        let Some(version) = records.newest_usable(self.need) else { return Ok(None) };
+        let resolved = Resolved::FromCache(version);
+        Ok(Some(Self::from_resolved(&self.context, selection, Some(records.clone()), resolved).await?))
+    }
+
+    async fn from_resolved(
+        context: &Arc<Context>,
+        selection: &Selection,
+        records: Option<VersionRecords>,
+        resolved: Resolved,
+    ) -> Result<Self> {
+        let is_stale = matches!(resolved, Resolved::FromCache(_));
+        let (files, indexes, is_confirmed) = match resolved {
+            Resolved::FromStore(found) => {
+                let is_confirmed = records.as_ref().is_some_and(|records| records.is_confirmed(&found.files));
+                (found.files, found.indexes, is_confirmed)
+            }
+            Resolved::FromCache(CachedVersion { files, is_confirmed, .. }) => {
+                let reads = files.indexes.iter().map(|file| read_document(file, parse_index));
+                let indexes = all(reads.collect(), 16).await?;
+                (files, indexes, is_confirmed)
+            }
+        };
+        let mut recorded = None;
+        if let Some(records) = records {
+            let id = records.id(&files);
+            let hold = Arc::new(context.hold(&id).await);
+            recorded = Some(Recorded { records, id, hold });
+        }
+        Ok(Self { indexes, recorded, is_stale, ..Self::new(context, selection, files, is_confirmed) })
+    }
+
+    fn new(context: &Arc<Context>, selection: &Selection, files: FileSet, is_recorded_as_confirmed: bool) -> Self {
+        let need = selection.need();
+        let is_one_versioned_file = selection.purpose == Purpose::RawFile && !files.shards[0].is_unpinned();
+        let is_self_consistent = files.are_tied_by_hashes(need) || is_one_versioned_file;
+        let is_confirmed = is_recorded_as_confirmed || is_self_consistent;
+        let unfinished =
+            files.needed(need).iter().filter(|file| !file.is_on_disk()).map(|file| file.key.clone()).collect();
+        let is_final = is_confirmed && files.are_on_disk(need);
+        Self {
+            context: context.clone(),
+            need,
+            variant: selection.variant.clone(),
+            files,
+            indexes: Vec::new(),
+            recorded: None,
+            is_stale: false,
+            was_confirmed: is_confirmed,
+            is_self_consistent,
+            unfinished,
+            validity: Mutex::new(Validity { is_confirmed, is_final, revalidated_at: None }),
+        }
+    }
+
+    /// Each index, as a file and parsed.
+    pub fn indexes(&self) -> impl Iterator<Item = (&Arc<SourceFile>, &Index)> {
+        self.files.indexes.iter().zip(&self.indexes)
+    }
+
+    /// See [`FileSet::weight_files`].
+    pub fn weight_files(&self) -> Vec<Arc<SourceFile>> {
+        self.files.weight_files(self.need)
+    }
+
+    /// The [weight files](FileSet::weight_files) of the last confirmed version of the same source.
+    pub(super) fn last_confirmed_weight_files(&self) -> Vec<Arc<SourceFile>> {
+        let Some(Recorded { records, .. }) = &self.recorded else { return Vec::new() };
+        // In a plain folder, another choice of files has other weights, though nothing has been uploaded.
+        let is_comparable =
+            |other: &FileSet| !(other.is_plain || self.files.is_plain) || other.choice == self.files.choice;
+        let last = records.all().find(|version| version.is_confirmed && is_comparable(&version.files));
+        last.map(|version| version.files.weight_files(self.need)).unwrap_or_default()
+    }
+
+    /// What keeps this version from eviction. It does so until the last clone is dropped.
+    pub fn hold(&self) -> Option<Arc<Hold>> {
+        self.recorded.as_ref().map(|recorded| recorded.hold.clone())
+    }
+
+    /// Fails as `changed` unless the files are known to be of one version. Call this after each read, before its result
+    /// is used. It lists the source again only if that can tell something new; `fetched` says whether the read fetched.
+    pub async fn revalidate(&self, fetched: bool) -> Result<()> {
+        let mut validity = self.validity.lock().await;
+        if validity.is_final || (self.is_stale && validity.is_confirmed) {
+            return Ok(());
+        }
+        if self.is_stale {
+            let message = format!("the run that cached `{}` was cut off before it had checked it", self.files.folder);
+            return Err(Error::new(ErrorKind::Offline, message, "unset MEGA_OFFLINE and run once more"));
+        }
+        let is_whole = self.files.are_on_disk(self.need);
+        let is_recent = validity.revalidated_at.is_some_and(|time| time.elapsed() <= REVALIDATE_EVERY);
+        let is_due = is_whole || !validity.is_confirmed || (fetched && !is_recent);
+        if !is_due {
+            return Ok(());
+        }
+        if !self.is_self_consistent {
+            let is_first = !validity.is_confirmed;
+            if let Err(error) = check_unchanged(&self.context, &self.files, self.need, &self.unfinished, is_first).await
+            {
+                if error.kind() == ErrorKind::Changed {
+                    validity.is_confirmed = false;
+                    if let Some(recorded) = &self.recorded {
+                        recorded.records.remove(&self.files);
+                    }
+                }
+                return Err(error);
+            }
+        }
+        *validity = Validity { is_confirmed: true, is_final: is_whole, revalidated_at: Some(Instant::now()) };
+        if let Err(error) = self.write_record(true, false).await {
+            self.context.reporter.warn_uncached(&error);
+        }
+        if is_whole && let Some(recorded) = &self.recorded {
+            recorded.records.drop_earlier_unversioned(&self.files);
+        }
+        Ok(())
+    }
+
+    /// Makes the next [`revalidate`](Self::revalidate) list the source, whatever the records say.
+    pub(super) fn invalidate(&mut self) {
+        *self.validity.get_mut() = Validity::default();
+    }
+
+    /// Records this as the source's current version. If the cache cannot be written, that is only a warning.
+    pub async fn record(&self) {
+        let validity = self.validity.lock().await;
+        if let Err(error) = self.write_record(validity.is_confirmed, false).await {
+            self.context.reporter.warn_uncached(&error);
+        }
+    }
+
+    /// Records this as the source's current version, and waits until the disk has the record.
+    pub async fn record_durably(&self) -> Result<()> {
+        let validity = self.validity.lock().await;
+        self.write_record(validity.is_confirmed, true).await
+    }
+
+    async fn write_record(&self, confirmed: bool, durable: bool) -> Result<()> {
+        let Some(Recorded { records, id, .. }) = &self.recorded else { return Ok(()) };
+        // A stale version keeps its catalog entry, which names files that its record does not, such as the manifest's.
+        let kept = if self.is_stale { self.context.cache.card(id) } else { None };
+        let entry = kept.unwrap_or_else(|| records.catalog_entry(&self.files, confirmed));
+        self.write_catalog_entry(id, entry, durable).await?;
+        if self.is_stale { Ok(()) } else { records.put(&self.files, confirmed, durable) }
+    }
+
+    async fn write_catalog_entry(&self, id: &ModelId, entry: Card, durable: bool) -> Result<()> {
+        let (cache, id) = (self.context.cache.clone(), id.clone());
+        match blocking(move || cache.put_card(&id, entry, durable)).await {
+            // The catalog is for eviction, which only those who can write to the cache do.
+            Err(error) if matches!(error.source.kind(), PermissionDenied | ReadOnlyFilesystem) => Ok(()),
+            other => Ok(other?),
+        }
+    }
+
+    /// Makes `path` stay in the cache as long as this version does. If that fails, it is evicted by its own age.
+    pub async fn attach(&self, path: Belonging) {
+        let Some(Recorded { id, .. }) = &self.recorded else { return };
+        if let Some(entry) = self.context.cache.card(id)
+            && !entry.belongings.contains(&path)
+        {
+            // The cache adds these to the paths that the entry has.
+            let _ = self.write_catalog_entry(id, Card { belongings: [path].into(), ..entry }, false).await;
+        }
+    }
+
+    /// Keeps this version from eviction until its source is unpinned.
+    pub async fn pin(&self) -> Result<()> {
+        let Some(recorded) = &self.recorded else {
+            let folder = self.files.folder.to_string();
+            let message = format!("`{folder}` is read in place, so it is not pinned; see --cache-local");
+            self.context.reporter.warn(&folder, message);
+            return Ok(());
+        };
+        let (cache, id) = (self.context.cache.clone(), recorded.id.clone());
+        Ok(blocking(move || cache.pin(&id)).await?)
+    }
+}
+
+/// Parses `address`. With `--cache-local`, a path outside the cache is treated as a store.
+async fn locate(context: &Context, address: &RawAddress, selection: &Selection) -> Result<Address> {
+    let address = address.locate(context).await?;
+    let caches_local_files = context.options.cache_local && selection.purpose.may_cache_local_files();
+    match &address {
+        Address::Local(path) if caches_local_files && !path.starts_with(context.cache.root()) => {
+            Ok(Address::Remote(address.into_store(context)?))
+        }
+        _ => Ok(address),
+    }
+}

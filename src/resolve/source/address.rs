@@ -1,0 +1,124 @@
+//! Paths and URLs, as typed and as parsed. No error repeats an address that may hold a secret.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::base::os;
+use crate::context::Context;
+use crate::format::layout;
+use crate::{Error, ErrorKind, Result};
+
+const SCHEMES: [&str; 11] =
+    ["s3:", "s3a:", "s3n:", "gs:", "gcs:", "az:", "hf:", "http:", "https:", "webhdfs:", "swebhdfs:"];
+
+/// An address as the user typed it.
+#[derive(Clone)]
+pub(crate) enum RawAddress {
+    Path(PathBuf),
+    Url(String),
+}
+
+impl RawAddress {
+    /// Text that starts with a scheme and `://` is a URL. Anything else is a path.
+    pub fn new(path: &Path) -> Self {
+        let is_scheme = |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
+        match path.to_str().map(str::trim) {
+            Some(text) if text.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme)) => Self::Url(text.into()),
+            _ => Self::Path(path.into()),
+        }
+    }
+
+    /// Parses the address, and for a URL finds its store and endpoint.
+    pub async fn locate(&self, context: &Context) -> Result<Address> {
+        match self {
+            Self::Path(path) if path.as_os_str().is_empty() => {
+                Err(Error::argument("the source is empty", "give a path or a URL"))
+            }
+            // Path libraries fold the two slashes into one.
+            Self::Path(path) if SCHEMES.iter().any(|scheme| path.starts_with(scheme)) => Err(Error::argument(
+                "the source is a URL with one slash after its scheme",
+                "pass URLs as text, with `://`",
+            )),
+            Self::Path(path) => {
+                refuse_mangled_url(path)?;
+                Ok(Address::Local(os::absolute(path)?))
+            }
+            Self::Url(url) if url.to_ascii_lowercase().starts_with("file://") => {
+                match url::Url::parse(url).ok().and_then(|url| url.to_file_path().ok()) {
+                    Some(path) => Ok(Address::Local(path)),
+                    None => Err(Error::argument("the file:// URL is not valid", "write it like file:///models/llama")),
+                }
+            }
+            Self::Url(url) => Ok(Address::Remote(context.client.locate(url).await?)),
+        }
+    }
+}
+
+/// A parsed address. It may turn out to be a folder or a file.
+#[derive(Clone)]
+pub(crate) enum Address {
+    Local(PathBuf),
+    Remote(mega_remote::Place),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::Remote(remote) => remote.fmt(f),
+        }
+    }
+}
+
+impl Address {
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Remote(_))
+    }
+
+    /// Whether this is more likely a file than a folder. A remote address is judged by its name alone.
+    pub fn looks_like_file(&self) -> bool {
+        match self {
+            Self::Local(path) => !path.is_dir(),
+            Self::Remote(remote) => remote.split().is_some_and(|(_, name)| layout::names_a_file(name)),
+        }
+    }
+
+    /// The address in a store. A local path is treated as one too, so that its files can be cached.
+    pub fn into_store(self, context: &Context) -> Result<mega_remote::Place> {
+        match self {
+            Self::Remote(remote) => Ok(remote),
+            Self::Local(path) => match path.to_str() {
+                Some(text) => Ok(context.client.mount(text)),
+                None => {
+                    let message = format!("`{}` is not UTF-8, so it cannot be cached", path.display());
+                    Err(Error::argument(message, "rename it"))
+                }
+            },
+        }
+    }
+}
+
+/// A URL whose scheme is lost or mangled looks like a relative path, which later messages would repeat with its secrets.
+fn refuse_mangled_url(path: &Path) -> Result<()> {
+    let text = path.to_string_lossy();
+    let shown = mega_remote::without_secrets(&text);
+    if shown == text || os::absolute(path)?.exists() {
+        return Ok(());
+    }
+    let message = format!("`{shown}` is neither a path that exists nor a URL");
+    Err(Error::new(ErrorKind::NotFound, message, "check the path, or start the URL with its scheme, such as https://"))
+}
+
+/// If the source that failed to open is a web address with a better spelling, such as `hf://`, says so in the hint.
+pub(crate) fn with_url_advice(error: Error, addresses: &[RawAddress]) -> Error {
+    use ErrorKind::{AccessDenied, InvalidArgument, InvalidFormat, NotFound, Unreachable};
+    let advice = match (addresses, error.kind()) {
+        ([RawAddress::Url(url)], AccessDenied | InvalidArgument | InvalidFormat | NotFound | Unreachable) => {
+            mega_remote::advice_on_url(url)
+        }
+        _ => None,
+    };
+    let Some(advice) = advice else { return error };
+    let hint = format!("{advice}; otherwise {}", error.hint());
+    error.with_hint(&hint)
+}
