@@ -1,7 +1,16 @@
-//! From ranges of a local file to host or device memory, and back.
+//! Backends: the ways to move ranges of a local file into host or GPU memory, and back.
+//!
+//! - `nogds` reads with `pread`, or through io_uring (`ring`). It shows its caller every byte, so it is the one
+//!   backend whose reads can be checked as they go.
+//! - `staged` runs any of the drivers in `mega_drivers`: cuFile, memory mappings, 3FS and DirectStorage.
+//! - `choice` says which backend a file should get, and `device` starts that backend's driver for one device.
+//! - `write` saves memory to a file.
 
-pub(crate) mod destination;
+pub(crate) mod choice;
+pub(crate) mod device;
 pub(crate) mod nogds;
 pub(crate) mod ring;
 pub(crate) mod staged;
 pub(crate) mod write;
+
+pub(crate) use self::device as destination; // SHIM

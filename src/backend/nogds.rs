@@ -1,7 +1,11 @@
-//! NoGDS: plain `pread`, from many threads.
+//! The `nogds` backend: plain `pread`, from many threads.
 //!
 //! What is in the page cache is read straight into its tensor. What is not is read with direct I/O, which is faster and
-//! leaves the memory to the model; that goes through an aligned buffer, since tensors are not aligned in their files.
+//! leaves the memory to the model. A direct read goes through an aligned scratch buffer, since tensors are not aligned
+//! in their files.
+//!
+//! Either way, the caller is shown every byte of the range, in order, so that it can check them. Targets here are always
+//! in host memory: for a GPU, the caller passes a pinned buffer as the scratch buffer, and uploads that.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -9,119 +13,139 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use mega_cache::{BLOCK_SIZE, Pooled};
+use mega_cache::{BLOCK_SIZE, DescriptorPool, Pooled};
 use memmap2::{MmapOptions, MmapRaw};
 
+pub(crate) use self::{DirectRead as Direct, ReadError as Failure, ReadFrom as Route}; // SHIM
 use crate::DirectIo;
 use crate::base::os;
 use crate::base::ranges::length;
 use crate::base::stats::Meters;
-use crate::context::Context;
 use crate::memory::target::{Target, scatter};
 
-/// Bytes are checked in pieces that are still in the core's own cache.
+/// Bytes are read and shown to the caller in pieces of this size, which are checked while still in the core's cache.
 const PIECE: usize = 256 << 10;
-/// Direct I/O needs offsets, lengths and addresses in whole sectors; none is larger than this.
+/// Direct I/O needs offsets, lengths and addresses in whole sectors. No disk's sector is larger than this.
 pub(crate) const SECTOR: u64 = 4096;
 
 /// The size of the scratch buffer that [`Reader::read`] needs.
 pub(crate) const SCRATCH: u64 = BLOCK_SIZE;
 
-/// Reads one file. The file is passed to each call, and must always be the same.
+/// Reads one file. It does not keep that file open: each call is passed a descriptor, always of the same file.
 pub(crate) struct Reader {
     mode: DirectIo,
     meters: Arc<Meters>,
-    direct: Pooled<File>,
-    /// Never touched: it is there to ask which pages are resident.
+    /// A second descriptor of the file, for direct I/O. It is opened on first use, and its pool may close it again.
+    direct_file: Pooled<File>,
+    /// A mapping of the file, which is never read. It is needed to ask which pages are in the page cache.
     map: OnceLock<Option<MmapRaw>>,
+    /// Whether a direct read has failed, after which no more are tried.
     direct_failed: AtomicBool,
 }
 
-/// A direct read of at most a block, which starts on a sector.
-pub(crate) struct Direct {
+/// A direct read that is yet to be made, of at most a block.
+pub(crate) struct DirectRead {
+    /// A descriptor that bypasses the page cache.
     pub file: Arc<File>,
+    /// The bytes that are wanted. They start on a sector.
     pub range: Range<u64>,
 }
 
-impl Direct {
+impl DirectRead {
     pub fn len(&self) -> usize {
         length(&self.range) as usize
     }
 }
 
-/// How a read went.
+/// Where the bytes of a successful read came from.
 #[derive(Debug)]
-pub(crate) enum Route {
+pub(crate) enum ReadFrom {
+    /// They were in the page cache.
     PageCache,
+    /// They had to be read from the disk, with direct I/O or without.
     Disk,
-    /// Through the page cache, because direct I/O has just failed for this reason.
+    /// They were read through the page cache, because direct I/O has just failed with this error.
     FellBack(io::Error),
 }
 
+/// Why a read failed.
 #[derive(Debug)]
-pub(crate) enum Failure {
+pub(crate) enum ReadError {
+    /// The file cannot be read, or ends early.
     Read(io::Error),
-    /// Direct I/O was demanded and does not work here.
+    /// The options demand direct I/O, and that does not work here.
     Direct(io::Error),
 }
 
+#[rustfmt::skip] impl Reader { pub fn new(context: &crate::context::Context) -> Self { Self::with_mode(context.options.direct_io, &context.reporter.meters, context.cache.descriptors()) } } // SHIM
+
 impl Reader {
-    pub fn new(context: &Context) -> Self {
+    /// A reader that counts its work in `meters`, and keeps its descriptor for direct I/O in the pool `descriptors`.
+    pub fn with_mode(mode: DirectIo, meters: &Arc<Meters>, descriptors: &Arc<DescriptorPool>) -> Self {
         Self {
-            mode: context.options.direct_io,
-            meters: context.reporter.meters.clone(),
-            direct: Pooled::new(context.cache.descriptors(), 1),
+            mode,
+            meters: meters.clone(),
+            direct_file: Pooled::new(descriptors, 1),
             map: OnceLock::new(),
             direct_failed: AtomicBool::new(false),
         }
     }
 
-    /// Reads `range`, which lies in one block and covers `targets`, and shows all its bytes to `see`, in order.
-    /// With no targets, a range that starts on a sector is left at the start of `scratch`.
+    /// Reads `range` of `file` into `targets`, and calls `inspect` with the offset and the bytes of each piece of the
+    /// range, in order.
+    ///
+    /// The range must lie within one block, and the targets within the range. If there are no targets and the range starts
+    /// on a sector, its bytes are left at the start of `scratch`.
     pub fn read(
         &self,
         file: &File,
         range: Range<u64>,
         targets: &mut [Target],
         scratch: &mut [u8],
-        see: &mut impl FnMut(u64, &[u8]),
-    ) -> Result<Route, Failure> {
-        let on_disk = self.is_on_disk(file, &range);
-        let mut route = if on_disk { Route::Disk } else { Route::PageCache };
-        if on_disk && self.may_go_direct() {
+        inspect: &mut impl FnMut(u64, &[u8]),
+    ) -> Result<ReadFrom, ReadError> {
+        let needs_disk = self.needs_disk(file, &range);
+        let mut from = if needs_disk { ReadFrom::Disk } else { ReadFrom::PageCache };
+        if needs_disk && self.may_go_direct() {
             match self.read_direct(file, &range, scratch) {
                 Ok(bytes) => {
-                    self.deliver(range.start, bytes, targets, see);
-                    return Ok(route);
+                    self.deliver(range.start, bytes, targets, inspect);
+                    return Ok(from);
                 }
-                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Err(Failure::Read(error)),
-                Err(error) if self.mode == DirectIo::On => return Err(Failure::Direct(error)),
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Err(ReadError::Read(error)),
+                Err(error) if self.mode == DirectIo::On => return Err(ReadError::Direct(error)),
                 Err(error) => {
                     self.direct_failed.store(true, Relaxed);
-                    route = Route::FellBack(error);
+                    from = ReadFrom::FellBack(error);
                 }
             }
         }
-        read_buffered(&self.meters, file, range, targets, scratch, see).map(|()| route).map_err(Failure::Read)
+        self.read_buffered(file, range, targets, scratch, inspect).map_err(ReadError::Read)?;
+        Ok(from)
     }
 
-    /// The direct read that [`Reader::read`] would make for `range`, which starts on a sector.
-    pub fn as_direct(&self, file: &File, range: Range<u64>) -> Option<Direct> {
-        let direct = (self.may_go_direct() && self.is_on_disk(file, &range)).then(|| self.direct(file))?;
-        Some(Direct { file: direct.ok()?, range })
+    /// The direct read that [`Reader::read`] would make for `range`, which must start on a sector. The caller can make it
+    /// ahead of time through io_uring, and pass the bytes to [`Reader::deliver`].
+    pub fn as_direct(&self, file: &File, range: Range<u64>) -> Option<DirectRead> {
+        if !self.may_go_direct() || !self.needs_disk(file, &range) {
+            return None;
+        }
+        Some(DirectRead { file: self.open_direct(file).ok()?, range })
     }
 
-    /// Whether `read` is this reader's, and of `range`.
-    pub fn has_planned(&self, read: &Direct, range: &Range<u64>) -> bool {
-        read.range == *range && self.direct.holds(&read.file)
+    /// Whether `read` came from this reader's [`Reader::as_direct`], and is of `range`.
+    pub fn has_planned(&self, read: &DirectRead, range: &Range<u64>) -> bool {
+        read.range == *range && self.direct_file.holds(&read.file)
     }
 
-    /// What follows a direct read of `bytes` at `start`.
-    pub fn deliver(&self, start: u64, bytes: &[u8], targets: &mut [Target], see: &mut impl FnMut(u64, &[u8])) {
+    /// Finishes a direct read of `bytes` at `start` in the file: shows each piece to `inspect` and copies it to `targets`.
+    pub fn deliver(&self, start: u64, bytes: &[u8], targets: &mut [Target], inspect: &mut impl FnMut(u64, &[u8])) {
         for (offset, piece) in (start..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
-            see(offset, piece);
-            let _copy = (!targets.is_empty()).then(|| self.meters.copies.start(piece.len() as u64));
-            scatter(targets, offset, piece).expect("a copy within the host cannot fail");
+            inspect(offset, piece);
+            if !targets.is_empty() {
+                let _copying = self.meters.copies.start(piece.len() as u64);
+                scatter(targets, offset, piece).expect("a copy within the host cannot fail");
+            }
         }
     }
 
@@ -129,85 +153,117 @@ impl Reader {
         self.mode != DirectIo::Off && !self.direct_failed.load(Relaxed)
     }
 
-    /// Goes by a page in the middle, which the read-ahead of neighbouring reads does not reach.
-    fn is_on_disk(&self, file: &File, range: &Range<u64>) -> bool {
-        let map = || self.map.get_or_init(|| MmapOptions::new().map_raw_read_only(file).ok()).as_ref();
-        let page = near_middle(range.start as usize..range.end as usize);
-        self.mode == DirectIo::On || map().is_some_and(|map| !os::is_resident(file, map, page))
+    /// Whether `range` will come from the disk: because it is not in the page cache, or because that is always bypassed.
+    fn needs_disk(&self, file: &File, range: &Range<u64>) -> bool {
+        if self.mode == DirectIo::On {
+            return true;
+        }
+        let Some(map) = self.map.get_or_init(|| MmapOptions::new().map_raw_read_only(file).ok()) else { return false };
+        !os::is_resident(file, map, sample_offset(range.start as usize..range.end as usize))
     }
 
-    fn direct(&self, file: &File) -> io::Result<Arc<File>> {
-        self.direct.get(|| os::reopen_direct(file, false))
+    fn open_direct(&self, file: &File) -> io::Result<Arc<File>> {
+        self.direct_file.get(|| os::reopen_direct(file, false))
     }
 
+    /// Reads the sectors that hold `range` into `scratch`, and returns the bytes of `range` among them.
     fn read_direct<'a>(&self, file: &File, range: &Range<u64>, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
-        let direct = self.direct(file)?;
-        let start = range.start / SECTOR * SECTOR;
-        let (skip, needed) = ((range.start - start) as usize, (range.end - start) as usize);
+        let direct_file = self.open_direct(file)?;
+        let aligned_start = range.start / SECTOR * SECTOR;
+        let skipped = (range.start - aligned_start) as usize;
+        let needed = (range.end - aligned_start) as usize;
         let into = &mut scratch[..needed.next_multiple_of(SECTOR as usize)];
-        self.meters.disk_reads.attempt(needed, || read_at_least(&direct, into, start, needed))?;
-        Ok(&scratch[skip..needed])
+        self.meters.disk_reads.attempt(needed, || read_at_least(&direct_file, into, aligned_start, needed))?;
+        Ok(&scratch[skipped..needed])
+    }
+
+    /// Reads `range` through the page cache, straight into `targets`.
+    fn read_buffered(
+        &self,
+        file: &File,
+        range: Range<u64>,
+        targets: &mut [Target],
+        scratch: &mut [u8],
+        inspect: &mut impl FnMut(u64, &[u8]),
+    ) -> io::Result<()> {
+        if targets.is_empty() {
+            return self.read_pieces(file, range.start, &mut scratch[..length(&range) as usize], inspect);
+        }
+        let mut position = range.start;
+        for target in targets {
+            self.read_gap(file, position..target.offset, scratch, inspect)?;
+            self.read_pieces(file, target.offset, target.window.host(), inspect)?;
+            position = target.end();
+        }
+        self.read_gap(file, position..range.end, scratch, inspect)
+    }
+
+    /// Reads bytes that no target wants, only for `inspect`. They all pass through the first piece of `scratch`.
+    fn read_gap(
+        &self,
+        file: &File,
+        gap: Range<u64>,
+        scratch: &mut [u8],
+        inspect: &mut impl FnMut(u64, &[u8]),
+    ) -> io::Result<()> {
+        for offset in gap.clone().step_by(PIECE) {
+            let len = PIECE.min((gap.end - offset) as usize);
+            self.read_pieces(file, offset, &mut scratch[..len], inspect)?;
+        }
+        Ok(())
+    }
+
+    /// Fills `into` with the bytes from `start` on, a piece at a time, and shows each piece to `inspect`.
+    fn read_pieces(
+        &self,
+        file: &File,
+        start: u64,
+        into: &mut [u8],
+        inspect: &mut impl FnMut(u64, &[u8]),
+    ) -> io::Result<()> {
+        for (offset, piece) in (start..).step_by(PIECE).zip(into.chunks_mut(PIECE)) {
+            self.meters.disk_reads.attempt(piece.len(), || {
+                fault_in_huge_pages(piece);
+                read_exact(file, piece, offset)
+            })?;
+            inspect(offset, piece);
+        }
+        Ok(())
     }
 }
 
-fn near_middle(range: Range<usize>) -> usize {
+/// The offset at which to ask whether `range` is in the page cache. It is in the middle half, which the kernel's
+/// read-ahead for neighbouring ranges does not reach. It is random, since asking about a page can read it in.
+fn sample_offset(range: Range<usize>) -> usize {
     range.start + range.len() / 4 + fastrand::usize(..=range.len() / 2)
 }
 
-/// Whether most of a file is in the page cache, going by a few pages.
-pub(crate) fn is_mostly_resident(file: &File) -> bool {
+/// Whether most of `file` is in the page cache, going by a few of its pages.
+pub(super) fn is_mostly_resident(file: &File) -> bool {
+    const SAMPLES: usize = 16;
     let Ok(map) = MmapOptions::new().map_raw_read_only(file) else { return true };
-    let step = map.len() / 16;
-    (0..16).filter(|sample| os::is_resident(file, &map, near_middle(step * sample..step * (sample + 1)))).count() > 8
+    let step = map.len() / SAMPLES;
+    let offsets = (0..SAMPLES).map(|sample| sample_offset(step * sample..step * (sample + 1)));
+    offsets.filter(|offset| os::is_resident(file, &map, *offset)).count() > SAMPLES / 2
 }
 
-fn read_buffered(
-    meters: &Meters,
-    file: &File,
-    range: Range<u64>,
-    targets: &mut [Target],
-    scratch: &mut [u8],
-    see: &mut impl FnMut(u64, &[u8]),
-) -> io::Result<()> {
-    let mut read = |offset: u64, into: &mut [u8]| {
-        (offset..).step_by(PIECE).zip(into.chunks_mut(PIECE)).try_for_each(|(offset, piece)| {
-            let len = piece.len();
-            let read = || read_exact(file, with_huge_pages_made(piece), offset);
-            meters.disk_reads.attempt(len, read).map(|()| see(offset, piece))
-        })
-    };
-    if targets.is_empty() {
-        return read(range.start, &mut scratch[..length(&range) as usize]);
-    }
-    let mut at = range.start;
-    for target in targets.iter_mut().map(Some).chain([None]) {
-        // What nobody wants passes through one piece of memory.
-        let gap_end = target.as_ref().map_or(range.end, |target| target.offset);
-        for offset in (at..gap_end).step_by(PIECE) {
-            read(offset, &mut scratch[..PIECE.min((gap_end - offset) as usize)])?;
-        }
-        if let Some(target) = target {
-            read(target.offset, target.window.host())?;
-            at = target.end();
-        }
-    }
-    Ok(())
-}
-
-/// A page that `pread` is first to write is zeroed under a lock on the whole address space, and then one thread's `mmap` or
-/// `malloc` stops all readers. A fault from here locks only its own mapping.
-fn with_huge_pages_made(piece: &mut [u8]) -> &mut [u8] {
+/// Writes to both ends of `piece`, so that the kernel allocates the one or two huge pages that it lies in.
+///
+/// If `pread` is the first to write to a page, the kernel zeroes it under a lock on the whole address space, and then
+/// one thread's `mmap` or `malloc` stops all readers. A fault from user code locks only its own mapping.
+fn fault_in_huge_pages(piece: &mut [u8]) {
     if let [first, .., last] = piece {
-        (*first, *last) = (0, 0);
+        *first = 0;
+        *last = 0;
     }
-    piece
 }
 
+/// Fills `into` with the bytes of `file` at `offset`. Fails with `UnexpectedEof` if the file ends first.
 pub(crate) fn read_exact(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
     read_at_least(file, into, offset, into.len())
 }
 
-/// Goes on through short and interrupted reads.
+/// Reads until at least `needed` bytes of `into` are filled, going on after short and interrupted reads.
 fn read_at_least(file: &File, into: &mut [u8], offset: u64, needed: usize) -> io::Result<()> {
     let mut done = 0;
     while done < needed {

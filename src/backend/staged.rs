@@ -1,4 +1,9 @@
-//! Runs a [`Driver`]: cuts what is wanted of whole files into aligned spans, and places tensors from its staging memory.
+//! Runs a [`Driver`] that reads into staging memory of its own, as those for cuFile, mappings and 3FS do.
+//!
+//! The wanted ranges of each file are cut into *spans* of the size and alignment that the driver takes. Spans are
+//! grouped into *batches*, one for each call of the driver. Threads take batches from a shared queue, each with its own
+//! *lane*, which is the driver's state and staging memory for one thread. From there the bytes are copied to their
+//! tensors.
 
 use std::fs::File;
 use std::ops::Range;
@@ -8,124 +13,176 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use mega_drivers::{Driver, Error, Result, Shape, Staged};
 
+pub(crate) use self::{AnyDriver as Engine, FileRead as Order}; // SHIM
 use crate::base::ranges::length;
 use crate::base::runtime::locked;
 use crate::memory::target::{Target, overlaps, scatter};
-use crate::memory::upload::Uplink;
+use crate::memory::upload::GpuUploader;
 
-/// Reading past a gap this small is cheaper than another request.
+/// Reading through a gap of up to this many bytes is cheaper than another request.
 const LARGEST_GAP: u64 = 256 << 10;
 
-/// What is wanted of one file.
-pub(crate) struct Order {
+/// What is to be read from one file.
+pub(crate) struct FileRead {
     pub file: File,
     pub path: PathBuf,
-    /// In file order, and apart.
+    /// They are in the order of their offsets, and do not overlap.
     pub targets: Vec<Target>,
 }
 
-/// A driver of any type.
-pub(crate) trait Engine: Send + Sync {
-    /// Returns how each order went. `count` is told of bytes as they arrive. After `stop`, nothing more is started.
-    fn read(&self, orders: Vec<Order>, stop: &AtomicBool, count: &(dyn Fn(u64) + Sync)) -> Vec<Result<()>>;
+/// A [`DriverPool`] of any driver.
+pub(crate) trait AnyDriver: Send + Sync {
+    /// Carries out `reads`, and returns how each went. It calls `progress` with the number of bytes that each batch has
+    /// delivered. Once `stop` is set it starts no more batches, which is not reported as an error.
+    fn read(&self, reads: Vec<FileRead>, stop: &AtomicBool, progress: &(dyn Fn(u64) + Sync)) -> Vec<Result<()>>;
 }
 
-/// A driver and its lanes, which are kept because they are slow to set up.
-pub(crate) struct Pool<D: Driver> {
-    /// Locked for the whole of a run, so that runs take turns and share one staging area.
+/// A driver and its lanes, which are kept between runs because they are slow to set up.
+pub(crate) struct DriverPool<D: Driver> {
+    /// It is locked for the whole of a run, so that runs take turns and their staging memory does not add up.
     lanes: Mutex<Vec<D::Lane>>,
     pub driver: D,
-    uplink: Option<Arc<Uplink>>,
+    /// For a GPU, this keeps the threads near it.
+    uploader: Option<Arc<GpuUploader>>,
 }
 
-/// Spans of one file, which one call can take.
+/// The spans of one file that one call of the driver reads, and the targets that they fill.
 struct Batch {
-    order: usize,
+    /// The file's index in the run.
+    file: usize,
     spans: Vec<Range<u64>>,
     targets: Vec<Target>,
 }
 
-impl<D: Driver> Pool<D> {
-    pub fn new(driver: D, uplink: Option<Arc<Uplink>>) -> Arc<Self> {
-        Arc::new(Self { lanes: Mutex::default(), driver, uplink })
-    }
+/// One file of a run.
+struct OpenFile<F> {
+    /// What the driver made of it, or why it could not open it.
+    handle: Result<F>,
+    /// The first error in reading it, after which its other batches are skipped.
+    error: OnceLock<Error>,
+}
 
-    /// Gives each of `items` to `work` on some thread, with that thread's place for a lane.
-    pub fn share<T: Send>(&self, items: Vec<T>, work: impl Fn(&mut Option<D::Lane>, T) + Sync) {
-        let (mut kept, threads) = (locked(&self.lanes), self.driver.shape().lanes.min(items.len()));
-        let (idle, items) = (Mutex::new(std::mem::take(&mut *kept)), Mutex::new(items.into_iter()));
-        let run = || {
-            let _near = self.uplink.as_ref().and_then(|uplink| uplink.go_near());
-            let (mut lane, next) = (locked(&idle).pop(), || locked(&items).next());
-            std::iter::from_fn(next).for_each(|item| work(&mut lane, item));
-            locked(&idle).extend(lane);
-        };
-        std::thread::scope(|scope| {
-            // A thread that cannot be started leaves its share to the others.
-            (1..threads).for_each(|_| drop(std::thread::Builder::new().name("mega".into()).spawn_scoped(scope, run)));
-            run();
-        });
-        kept.append(&mut locked(&idle));
-    }
-
-    /// Runs `work` on the lane in `place`, which is made if need be, and is not kept after a failure.
-    pub fn on_lane(&self, place: &mut Option<D::Lane>, work: impl FnOnce(&mut D::Lane) -> Result<()>) -> Result<()> {
-        let mut lane = place.take().map_or_else(|| self.driver.lane(), Ok)?;
-        work(&mut lane).map(|()| *place = Some(lane))
+impl<F> OpenFile<F> {
+    fn into_outcome(self) -> Result<()> {
+        self.handle?;
+        self.error.into_inner().map_or(Ok(()), Err)
     }
 }
 
-impl<D: Driver> Engine for Pool<D> {
-    fn read(&self, orders: Vec<Order>, stop: &AtomicBool, count: &(dyn Fn(u64) + Sync)) -> Vec<Result<()>> {
-        let (mut files, mut batches) = (Vec::new(), Vec::new());
-        for (order, Order { file, path, targets }) in orders.into_iter().enumerate() {
-            files.push((self.driver.open(file, &path), OnceLock::<Error>::new()));
-            batches.extend(cut(order, targets, self.driver.shape()));
+impl<D: Driver> DriverPool<D> {
+    pub fn new(driver: D, uploader: Option<Arc<GpuUploader>>) -> Arc<Self> {
+        Arc::new(Self { lanes: Mutex::default(), driver, uploader })
+    }
+
+    /// Calls `work` for each of `items`, on up to as many threads as the driver has lanes. `work` also gets its thread's
+    /// lane, if that has one yet, to pass to [`DriverPool::with_lane`].
+    pub(super) fn run_in_parallel<T: Send>(&self, items: Vec<T>, work: impl Fn(&mut Option<D::Lane>, T) + Sync) {
+        let mut kept_lanes = locked(&self.lanes);
+        let threads = self.driver.shape().lanes.min(items.len());
+        let idle_lanes = Mutex::new(std::mem::take(&mut *kept_lanes));
+        let queue = Mutex::new(items.into_iter());
+        // As a function, it releases the lock before the item is worked on.
+        let next_item = || locked(&queue).next();
+        let run = || {
+            let _near_gpu = self.uploader.as_ref().and_then(|uploader| uploader.go_near());
+            let mut lane = locked(&idle_lanes).pop();
+            while let Some(item) = next_item() {
+                work(&mut lane, item);
+            }
+            if let Some(lane) = lane {
+                locked(&idle_lanes).push(lane);
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..threads {
+                // A thread that cannot be started leaves its share to the others.
+                let _ = std::thread::Builder::new().name("mega".into()).spawn_scoped(scope, run);
+            }
+            run();
+        });
+        kept_lanes.append(&mut locked(&idle_lanes));
+    }
+
+    /// Runs `work` on the lane in `slot`, which is first made if there is none. After a failure the lane is dropped.
+    pub(super) fn with_lane(
+        &self,
+        slot: &mut Option<D::Lane>,
+        work: impl FnOnce(&mut D::Lane) -> Result<()>,
+    ) -> Result<()> {
+        let mut lane = match slot.take() {
+            Some(lane) => lane,
+            None => self.driver.lane()?,
+        };
+        work(&mut lane)?;
+        *slot = Some(lane);
+        Ok(())
+    }
+}
+
+impl<D: Driver> AnyDriver for DriverPool<D> {
+    fn read(&self, reads: Vec<FileRead>, stop: &AtomicBool, progress: &(dyn Fn(u64) + Sync)) -> Vec<Result<()>> {
+        let mut files = Vec::new();
+        let mut batches = Vec::new();
+        for (index, FileRead { file, path, targets }) in reads.into_iter().enumerate() {
+            files.push(OpenFile { handle: self.driver.open(file, &path), error: OnceLock::new() });
+            batches.extend(plan_batches(index, targets, self.driver.shape()));
         }
-        self.share(batches, |lane, Batch { order, spans, mut targets }| {
-            let (Ok(file), failure) = &files[order] else { return };
-            if failure.get().is_none() && !stop.load(Relaxed) {
-                let mut place = |number: usize, staged: Staged<'_>| place(&mut targets, &spans[number], staged);
-                match self.on_lane(lane, |lane| self.driver.read(lane, file, &spans, &mut place)) {
-                    Ok(()) => count(targets.iter().map(|target| target.window.len() as u64).sum()),
-                    Err(error) => drop(failure.set(error)),
-                }
+        self.run_in_parallel(batches, |lane, Batch { file, spans, mut targets }| {
+            let file = &files[file];
+            let Ok(handle) = &file.handle else { return };
+            if file.error.get().is_some() || stop.load(Relaxed) {
+                return;
+            }
+            let mut deliver = |index: usize, staged: Staged<'_>| copy_to_targets(&mut targets, &spans[index], staged);
+            match self.with_lane(lane, |lane| self.driver.read(lane, handle, &spans, &mut deliver)) {
+                Ok(()) => progress(targets.iter().map(|target| target.window.len() as u64).sum()),
+                Err(error) => drop(file.error.set(error)),
             }
         });
-        let outcomes = files.into_iter().map(|(file, failure)| file.and(failure.into_inner().map_or(Ok(()), Err)));
-        let outcomes: Vec<_> = outcomes.collect();
+        let outcomes: Vec<_> = files.into_iter().map(OpenFile::into_outcome).collect();
         if outcomes.iter().any(Result::is_err) {
-            // Whatever takes over may need the memory.
+            // Free the staging memory, which the backend that takes over may need.
             locked(&self.lanes).clear();
         }
         outcomes
     }
 }
 
-fn place(targets: &mut [Target], span: &Range<u64>, staged: Staged<'_>) -> Result<()> {
+/// Copies the `staged` bytes of `span` to the targets that want them, and waits until they have arrived.
+fn copy_to_targets(targets: &mut [Target], span: &Range<u64>, staged: Staged<'_>) -> Result<()> {
     match staged {
         Staged::Host(bytes) => scatter(targets, span.start, bytes),
-        Staged::Device(slice) => overlaps(targets, span.start, length(span) as usize)
-            .try_for_each(|(room, part)| room.fill(Staged::Device(slice.part(part))))
-            .and(slice.gpu().finish_copies()),
+        Staged::Device(slice) => {
+            let started = overlaps(targets, span.start, length(span) as usize)
+                .try_for_each(|(destination, part)| destination.fill(Staged::Device(slice.part(part))));
+            // Even after a failure, wait for the copies that were started.
+            let finished = slice.gpu().finish_copies();
+            started.and(finished)
+        }
     }
 }
 
-fn cut(order: usize, targets: Vec<Target>, shape: Shape) -> Vec<Batch> {
+/// Covers the `targets` of one file with spans that fit `shape`, in batches. A target that does not fit in one span is
+/// split.
+fn plan_batches(file: usize, targets: Vec<Target>, shape: Shape) -> Vec<Batch> {
     let mut batches: Vec<Batch> = Vec::new();
     for Target { mut offset, mut window } in targets {
         while window.len() > 0 {
-            let fits = |span: &Range<u64>| offset <= span.end + LARGEST_GAP && offset < span.start + shape.span;
-            let extends = batches.last().and_then(|batch| batch.spans.last()).is_some_and(fits);
-            if !extends && batches.last().is_none_or(|batch| batch.spans.len() == shape.batch) {
-                batches.push(Batch { order, spans: Vec::new(), targets: Vec::new() });
+            let last_span = batches.last().and_then(|batch| batch.spans.last());
+            let extends_last_span =
+                last_span.is_some_and(|span| offset <= span.end + LARGEST_GAP && offset < span.start + shape.span);
+            if !extends_last_span && batches.last().is_none_or(|batch| batch.spans.len() == shape.batch) {
+                batches.push(Batch { file, spans: Vec::new(), targets: Vec::new() });
             }
-            let Batch { spans, targets, .. } = batches.last_mut().expect("one was there or was just added");
-            let start = spans.pop_if(|_| extends).map_or(offset / shape.alignment * shape.alignment, |span| span.start);
-            let len = (start + shape.span - offset).min(window.len() as u64);
-            targets.push(Target { offset, window: window.take(len as usize) });
+            let batch = batches.last_mut().expect("one was there or was just added");
+            if !extends_last_span {
+                batch.spans.push(offset / shape.alignment * shape.alignment..offset);
+            }
+            let span = batch.spans.last_mut().expect("one was there or was just added");
+            let len = (span.start + shape.span - offset).min(window.len() as u64);
+            batch.targets.push(Target { offset, window: window.take(len as usize) });
             offset += len;
-            spans.push(start..offset);
+            span.end = offset;
         }
     }
     batches
@@ -135,7 +192,8 @@ fn cut(order: usize, targets: Vec<Target>, shape: Shape) -> Vec<Batch> {
 mod tests {
     use super::*;
     use crate::memory::host::Buffer;
-    use crate::memory::region::{Filling, Memory};
+    use crate::memory::region::Memory;
+    use crate::memory::window::PendingMemory;
 
     #[test]
     fn spans_fit_the_shape_and_cover_each_wanted_byte_once() {
@@ -146,12 +204,12 @@ mod tests {
             for _ in 0..rng.usize(..12) {
                 let (offset, size) =
                     (end + [0, 0, 3, 2 * LARGEST_GAP][rng.usize(..4)], rng.u64(..3) * rng.u64(..50_000));
-                let window = Filling::new(Memory::Host(Buffer::with_len(size).unwrap())).window();
+                let window = PendingMemory::new(Memory::Host(Buffer::with_len(size).unwrap())).window();
                 targets.push(Target { offset, window });
                 (end, wanted) = (offset + size, wanted + size);
             }
             let (mut covered, mut read) = (0, 0);
-            for Batch { spans, mut targets, .. } in cut(0, targets, shape) {
+            for Batch { spans, mut targets, .. } in plan_batches(0, targets, shape) {
                 assert!((1..=shape.batch).contains(&spans.len()));
                 for span in spans {
                     let len = length(&span);

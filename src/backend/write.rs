@@ -1,4 +1,6 @@
-//! From host or device memory to a file.
+//! Writes host or GPU memory to a file, with ordinary writes or through cuFile.
+//!
+//! Both ways return `Ok` early once their `stop` flag is set, so the caller must check that flag before it uses the file.
 
 use std::fs::File;
 use std::ops::Range;
@@ -6,26 +8,27 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mega_cache::BLOCK_SIZE;
-use mega_drivers::Room;
 use mega_drivers::cufile::Gds;
-use mega_drivers::{Driver, Staged};
+use mega_drivers::{Driver, Room, Staged};
 
-use super::staged::Pool;
+use super::staged::DriverPool;
 use crate::base::os;
 use crate::base::ranges::overlap;
 use crate::memory::region::Memory;
 use crate::{Error, Result};
 
-/// What a file is to hold.
+/// What a file is to hold: some memories, back to back.
 pub(crate) struct Contents<'a> {
-    /// Back to back, each with its place in the file.
+    /// Each memory that is not empty, with its range in the file.
     parts: Vec<(Range<u64>, &'a Memory)>,
+    /// The size of the file.
     pub len: u64,
 }
 
 impl<'a> Contents<'a> {
     pub fn new(memories: impl Iterator<Item = &'a Memory>) -> Self {
-        let (mut parts, mut len) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut len = 0;
         for memory in memories.filter(|memory| memory.len() > 0) {
             parts.push((len..len + memory.len() as u64, memory));
             len += memory.len() as u64;
@@ -33,56 +36,77 @@ impl<'a> Contents<'a> {
         Self { parts, len }
     }
 
+    /// The file's range, cut into spans of at most `size` bytes.
     fn spans(&self, size: u64) -> Vec<Range<u64>> {
         (0..self.len).step_by(size as usize).map(|start| start..self.len.min(start + size)).collect()
     }
 
-    /// The sources of `span`, each with its range in the span.
+    /// The pieces of memory that make up `span` of the file, each with its range counted from the start of the span.
     fn sources(&self, span: &Range<u64>) -> impl Iterator<Item = (Staged<'a>, Range<usize>)> {
         let first = self.parts.partition_point(|(range, _)| range.end <= span.start);
-        let touched = self.parts[first..].iter();
-        touched.map_while(|(range, memory)| overlap(range, span).map(|(ours, theirs)| (memory.part(ours), theirs)))
+        self.parts[first..].iter().map_while(|(range, memory)| {
+            let (in_memory, in_span) = overlap(range, span)?;
+            Some((memory.part(in_memory), in_span))
+        })
     }
 
-    /// By ordinary writes. The disk is slower than the copies from a GPU, so one thread keeps up with it.
+    /// Writes `file`, which messages call `label`, with ordinary writes. One thread is enough, since the disk is slower
+    /// than the copies from a GPU.
     pub fn write(&self, file: &File, label: &str, stop: &AtomicBool) -> Result<()> {
-        let mut copy = Vec::new();
-        for span in self.spans(BLOCK_SIZE).iter().take_while(|_| !stop.load(Relaxed)) {
-            for (source, part) in self.sources(span) {
+        let mut from_gpu = Vec::new();
+        for span in self.spans(BLOCK_SIZE) {
+            if stop.load(Relaxed) {
+                break;
+            }
+            for (source, part) in self.sources(&span) {
                 let bytes = match source {
                     Staged::Host(bytes) => bytes,
                     Staged::Device(slice) => {
-                        copy.resize(part.len(), 0);
-                        slice.read(&mut copy).map(|()| &copy)?
+                        from_gpu.resize(part.len(), 0);
+                        slice.read(&mut from_gpu)?;
+                        &from_gpu
                     }
                 };
-                os::write_at(file, bytes, span.start + part.start as u64).map_err(|e| Error::io("write", label, &e))?;
+                let offset = span.start + part.start as u64;
+                os::write_at(file, bytes, offset).map_err(|error| Error::io("write", label, &error))?;
             }
         }
         Ok(())
     }
 
-    /// Through cuFile, in whole sectors. Cut the file to its length afterwards.
-    pub fn write_gds(&self, pool: &Pool<Gds>, file: File, stop: &AtomicBool) -> Result<()> {
-        let (gds, shape, failure) = (&pool.driver, pool.driver.shape(), OnceLock::new());
-        let (file, spans) = (gds.open(file, "".as_ref())?, self.spans(shape.span));
-        pool.share(spans.chunks(shape.batch).collect(), |lane, spans| {
-            let fill = |number: usize, staging: Room<'_>| self.gather(&spans[number], staging);
-            if failure.get().is_none() && !stop.load(Relaxed) {
-                let written = pool.on_lane(lane, |lane| gds.write(lane, &file, spans, fill));
-                written.unwrap_or_else(|error| drop(failure.set(error)));
+    /// Writes `file` through cuFile. That writes whole sectors, so the caller must cut the file to its length afterwards.
+    pub fn write_gds(&self, pool: &DriverPool<Gds>, file: File, stop: &AtomicBool) -> Result<()> {
+        let gds = &pool.driver;
+        let shape = gds.shape();
+        let file = gds.open(file, "".as_ref())?;
+        let spans = self.spans(shape.span);
+        let first_error = OnceLock::new();
+        pool.run_in_parallel(spans.chunks(shape.batch).collect(), |lane, batch| {
+            if first_error.get().is_some() || stop.load(Relaxed) {
+                return;
+            }
+            let fill = |index: usize, staging: Room<'_>| self.copy_span(&batch[index], staging);
+            if let Err(error) = pool.with_lane(lane, |lane| gds.write(lane, &file, batch, fill)) {
+                let _ = first_error.set(error);
             }
         });
-        Ok(failure.into_inner().map_or(Ok(()), Err)?)
+        match first_error.into_inner() {
+            Some(error) => Err(error.into()),
+            None => Ok(()),
+        }
     }
 
-    fn gather(&self, span: &Range<u64>, staging: Room<'_>) -> mega_drivers::Result<()> {
+    /// Copies the bytes of `span` to the start of a driver's `staging` memory, and waits until they have arrived.
+    fn copy_span(&self, span: &Range<u64>, staging: Room<'_>) -> mega_drivers::Result<()> {
         let mut sources = self.sources(span);
         match staging {
             Room::Host(bytes) => sources.try_for_each(|(source, part)| Room::Host(&mut bytes[part]).fill(source)),
-            Room::Device(slice) => sources
-                .try_for_each(|(source, part)| Room::Device(slice.part(part)).fill(source))
-                .and(slice.gpu().finish_copies()),
+            Room::Device(slice) => {
+                let started = sources.try_for_each(|(source, part)| Room::Device(slice.part(part)).fill(source));
+                // Even after a failure, wait for the copies that were started.
+                let finished = slice.gpu().finish_copies();
+                started.and(finished)
+            }
         }
     }
 }

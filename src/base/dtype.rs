@@ -1,7 +1,11 @@
-//! The types of elements.
+//! The types of a tensor's elements.
+//!
+//! Each type is stored in blocks: the fewest elements that fill whole bytes. For most types a block is one element.
 
 use crate::{Error, Result};
 
+/// Defines [`Dtype`] from a table. A row has the variant, its name, the elements and the bytes in a block, and its code
+/// in GGUF files if it has one.
 macro_rules! dtypes {
     ($($variant:ident $name:literal $elements:literal $bytes:literal $(ggml $code:literal)?,)*) => {
         /// The type of a tensor's elements. A tensor of one of ggml's quantised types holds its raw blocks.
@@ -17,7 +21,7 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $name,)* }
             }
 
-            /// The fewest elements that fill whole bytes, and how many bytes that is.
+            /// The number of elements in a block, and the number of bytes.
             pub(crate) fn block(self) -> (u64, u64) {
                 match self { $(Self::$variant => ($elements, $bytes),)* }
             }
@@ -63,7 +67,7 @@ dtypes! {
     Q5_0 "Q5_0" 32 22 ggml 6,
     Q5_1 "Q5_1" 32 24 ggml 7,
     Q8_0 "Q8_0" 32 34 ggml 8,
-    // As the `gguf` package has it. ggml's own block has 36 bytes, but ggml makes it only in memory.
+    // 40 bytes, as in the `gguf` package. ggml's own block has 36, but ggml never writes one to a file.
     Q8_1 "Q8_1" 32 40 ggml 9,
     Q2K "Q2_K" 256 84 ggml 10,
     Q3K "Q3_K" 256 110 ggml 11,
@@ -94,7 +98,8 @@ impl Dtype {
 
     /// What the address of a tensor's first element must be a multiple of.
     pub(crate) fn alignment(self) -> u64 {
-        if let (1, bytes) = self.block() { bytes } else { 1 }
+        let (elements, bytes) = self.block();
+        if elements == 1 { bytes } else { 1 }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What every other layer uses: errors, options, threads, calls to the operating system, and reporting.
 //!
-//! Nothing here knows of models, files in stores, or tensors in memory.
+//! Nothing here knows of models, file formats, files in stores, or tensors in memory.
 
 pub(crate) mod dtype;
 pub(crate) mod error;
@@ -10,3 +10,5 @@ pub(crate) mod ranges;
 pub(crate) mod reporter;
 pub(crate) mod runtime;
 pub(crate) mod stats;
+pub(crate) mod text;
+mod trace;

@@ -1,4 +1,4 @@
-//! All that work tells its caller on the way: progress, warnings and measurements.
+//! What work reports to its caller while it runs: progress, warnings and measurements.
 //!
 //! A warning is given once for each topic. It goes to `tracing` at once, and waits here for the caller to take it.
 
@@ -50,8 +50,10 @@ impl std::fmt::Display for Phase {
     }
 }
 
+/// Collects the progress, warnings and measurements of one loader. Any thread may report to it.
 pub(crate) struct Reporter {
     pub meters: Arc<Meters>,
+    /// When the loader was made. The meters count time from here.
     pub began: Instant,
     /// Whether warnings are kept from `tracing`. See [`Reporter::buffered`].
     is_buffered: bool,
@@ -89,7 +91,7 @@ impl Drop for PhasedWork<'_> {
 }
 
 impl Reporter {
-    /// With `is_traced`, the meters keep a timeline.
+    /// Starts the clock. With `is_traced`, the meters also keep a timeline.
     pub fn new(is_traced: bool) -> Self {
         let began = Instant::now();
         Self::with_meters(Meters::new(began, is_traced), began)
@@ -148,6 +150,7 @@ impl Reporter {
         locked(&self.messages).topics.insert(topic.into());
     }
 
+    /// The warnings since the last call.
     pub fn take_warnings(&self) -> Vec<String> {
         locked(&self.messages).warnings.drain(..).map(|warning| warning.text).collect()
     }
@@ -162,11 +165,13 @@ impl Reporter {
         }
     }
 
+    /// The announcements since the last call.
     pub fn take_announcements(&self) -> Vec<String> {
         std::mem::take(&mut locked(&self.messages).announcements)
     }
 
-    /// For a loader that runs for days: what goes wrong again is said again, and work that failed is no longer pending.
+    /// Begins another round of a loader that runs for days. Every topic may get a warning again, and the bytes of work
+    /// that failed count as done, so that progress can reach its total.
     #[cfg(feature = "cli")]
     pub fn start_afresh(&self) {
         locked(&self.messages).topics.clear();
@@ -183,18 +188,19 @@ impl Reporter {
         self.done.fetch_add(bytes, Relaxed);
     }
 
-    /// Keep the result for as long as the work that calls [`Reporter::begin_phase`] lasts.
+    /// A guard for work that calls [`Reporter::begin_phase`]. Dropping it ends the last phase, even if the work fails.
     pub fn phased_work(&self) -> PhasedWork<'_> {
         PhasedWork(self)
     }
 
-    /// Progress from now on counts towards `phase`.
+    /// Ends the current phase, and counts further progress towards `phase`.
     pub fn begin_phase(&self, phase: Phase) {
         let done = self.done.load(Relaxed);
         let total = self.total.load(Relaxed);
         *locked(&self.phase_start) = Some(Progress { done, total, phase: Some(phase) });
     }
 
+    /// The progress of the current phase, or of all work if there is none.
     pub fn progress(&self) -> Progress {
         let start = locked(&self.phase_start).unwrap_or(Progress { done: 0, total: 0, phase: None });
         let done = self.done.load(Relaxed).saturating_sub(start.done);
@@ -202,6 +208,7 @@ impl Reporter {
         Progress { done, total: total.max(done), phase: start.phase }
     }
 
+    /// Counts bytes that were wanted and that the cache had.
     pub fn add_from_cache(&self, bytes: u64) {
         self.bytes_from_cache.fetch_add(bytes, Relaxed);
     }
@@ -243,6 +250,16 @@ mod tests {
         reporter.warn("b", "muted");
         assert_eq!(reporter.take_warnings(), ["first"]);
         assert!(reporter.take_warnings().is_empty());
+    }
+
+    #[test]
+    fn an_announcement_is_made_once_and_leaves_its_topic_free_for_a_warning() {
+        let reporter = Reporter::new(false);
+        reporter.announce("lock", "waiting".into());
+        reporter.announce("lock", "still waiting".into());
+        reporter.warn("lock", "gave up");
+        assert_eq!(reporter.take_announcements(), ["waiting"]);
+        assert_eq!(reporter.take_warnings(), ["gave up"]);
     }
 
     #[test]

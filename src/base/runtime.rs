@@ -1,4 +1,7 @@
-//! This crate's threads, started on first use and again after a fork.
+//! This crate's threads, and the ways to run work on them and to wait for it.
+//!
+//! All loaders in a process share one tokio runtime, which is started on first use and again after a fork. Work is
+//! cancelled by dropping what waits for it.
 
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,35 +15,69 @@ use tokio::runtime::Runtime;
 use tokio::task::{JoinError, JoinHandle};
 
 use super::os;
-use crate::format::Header;
 use crate::{Error, Result};
 
-/// What all loaders in a process share. A forked child leaks its parent's: the threads behind it are gone.
+/// A value for a `static`, of which each process has its own.
+///
+/// A forked child has none of its parent's threads, and a lock that one of them held stays locked. So the child leaks
+/// its parent's value and makes a new one.
+pub(crate) struct PerProcess<T: 'static>(Mutex<Option<(u32, &'static T)>>);
+
+impl<T> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    /// This process's value, which `make` makes on first use.
+    pub fn get_or_try_init<E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<&'static T, E> {
+        let mut current = locked(&self.0);
+        let process_id = std::process::id();
+        if let Some((owner, value)) = *current
+            && owner == process_id
+        {
+            return Ok(value);
+        }
+        let value: &'static T = Box::leak(Box::new(make()?));
+        *current = Some((process_id, value));
+        Ok(value)
+    }
+}
+
+pub(crate) struct HeadersShim; // SHIM
+
+/// The threads that all loaders in a process share.
 pub(crate) struct Process {
+    /// The id of the process that started them.
     pub id: u32,
     runtime: Runtime,
-    /// Parsed headers, by cache key and the CRC of their bytes.
-    pub headers: moka::sync::Cache<(mega_cache::Key, u32), Arc<Header>>,
+    pub headers: HeadersShim, // SHIM
 }
 
 impl Process {
+    /// This process's threads, which are started on first use.
     pub fn current() -> Result<&'static Self> {
-        static CURRENT: Mutex<Option<&'static Process>> = Mutex::new(None);
-        let (mut current, id) = (locked(&CURRENT), std::process::id());
-        if let Some(process) = current.filter(|process| process.id == id) {
-            return Ok(process);
-        }
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder.worker_threads(os::cores().clamp(2, 32)).thread_name("mega").enable_all().build();
-        let runtime = runtime.map_err(|error| Error::io("start", "worker threads", &error))?;
-        let weigh = |_: &_, header: &Arc<Header>| header.weight().try_into().unwrap_or(u32::MAX);
-        let headers = moka::sync::Cache::builder().max_capacity(64 << 20).weigher(weigh).build();
-        // For the connections and a thousand shards, if the limit allows; done while the first request is under way.
-        runtime.spawn_blocking(|| [4000, 1000].into_iter().any(os::grow_descriptor_table));
-        Ok(current.insert(Box::leak(Box::new(Self { id, runtime, headers }))))
+        static CURRENT: PerProcess<Process> = PerProcess::new();
+        CURRENT.get_or_try_init(Self::start)
     }
 
-    /// Starts `work` at once.
+    fn start() -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(os::cores().clamp(2, 32))
+            .thread_name("mega")
+            .enable_all()
+            .build()
+            .map_err(|error| Error::io("start", "worker threads", &error))?;
+        // Make space for the descriptors of the connections and a thousand shards, or for fewer if the limit is lower.
+        // It is done in the background, while the first request is under way.
+        runtime.spawn_blocking(|| os::grow_descriptor_table(4000).or_else(|_| os::grow_descriptor_table(1000)));
+        Ok(Self {
+            id: std::process::id(),
+            runtime,
+            headers: HeadersShim, // SHIM
+        })
+    }
+
+    /// Starts `work` at once, without waiting for the result to be polled.
     pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Task<T> {
         Task(self.runtime.spawn(work))
     }
@@ -63,27 +100,30 @@ impl<T> Drop for Task<T> {
     }
 }
 
-/// Passes a task's panic on. Tasks are cancelled only by dropping what would join them.
+/// The output of a finished task. If the task panicked, the panic continues here.
+///
+/// The task cannot have been cancelled, since that is done only by dropping what waits for it.
 pub(crate) fn joined<T>(result: Result<T, JoinError>) -> T {
     result.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
-/// Runs `work`, which waits for a disk or takes long, off the threads that serve connections.
+/// Runs `work`, which waits for a disk or takes long, on another thread than those that serve connections.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(tokio::task::spawn_blocking(work).await)
 }
 
-/// Like [`blocking`], for work that watches a flag, which is set when its result is no longer wanted.
+/// Runs `work` as [`blocking`] does, and gives it a flag that is set when this future is dropped. A thread cannot be
+/// cancelled, so `work` should check the flag and return early.
 pub(crate) async fn stoppable<T: Send + 'static>(work: impl FnOnce(&AtomicBool) -> T + Send + 'static) -> T {
-    struct Stop(Arc<AtomicBool>);
-    impl Drop for Stop {
+    struct SetOnDrop(Arc<AtomicBool>);
+    impl Drop for SetOnDrop {
         fn drop(&mut self) {
             self.0.store(true, Relaxed);
         }
     }
-    let stop = Stop(Arc::default());
-    let flag = stop.0.clone();
-    blocking(move || work(&flag)).await
+    let guard = SetOnDrop(Arc::default());
+    let stop = guard.0.clone();
+    blocking(move || work(&stop)).await
 }
 
 /// The results of `work`, in order, with up to `at_once` items under way. It stops at the first failure in that order.
@@ -91,6 +131,7 @@ pub(crate) async fn all<T>(work: Vec<impl Future<Output = Result<T>>>, at_once: 
     futures_util::stream::iter(work).buffered(at_once).try_collect().await
 }
 
+/// Locks `mutex`, even if a thread has panicked while holding it.
 pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -101,8 +142,8 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     output
 }
 
-/// Like [`block_on`], but calls `tick` about every 50 ms, to draw progress or look for signals. An error from it
-/// cancels the work.
+/// Waits for one of this crate's futures on the calling thread, and calls `tick` about every 50 ms meanwhile, to draw
+/// progress or look for signals. An error from `tick` cancels the work.
 pub fn block_on_with<T, E>(future: impl Future<Output = T>, mut tick: impl FnMut() -> Result<(), E>) -> Result<T, E> {
     const TICK: Duration = Duration::from_millis(50);
     struct Unpark(Thread);
@@ -112,15 +153,17 @@ pub fn block_on_with<T, E>(future: impl Future<Output = T>, mut tick: impl FnMut
         }
     }
     let waker = Arc::new(Unpark(std::thread::current())).into();
-    let (mut future, mut context, mut due) = (pin!(future), Context::from_waker(&waker), Instant::now() + TICK);
+    let mut context = Context::from_waker(&waker);
+    let mut future = pin!(future);
+    let mut next_tick = Instant::now() + TICK;
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
             return Ok(output);
         }
-        std::thread::park_timeout(due.saturating_duration_since(Instant::now()));
-        if Instant::now() >= due {
+        std::thread::park_timeout(next_tick.saturating_duration_since(Instant::now()));
+        if Instant::now() >= next_tick {
             tick()?;
-            due = Instant::now() + TICK;
+            next_tick = Instant::now() + TICK;
         }
     }
 }

@@ -1,20 +1,21 @@
-//! What a loader has done and where its time went: totals, the stage that was the limit, and a timeline.
+//! What a loader has done and where its time went: totals for each stage, and the stage that was the bottleneck.
+//!
+//! Work adds to the [`Meters`] as it runs, and [`Stats`] is a reading of them.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
-use mega_remote::{Meter, Reading, Span};
+use mega_remote::{Meter, Reading};
 use serde::Serialize;
-use serde_json::json;
 
-use super::os;
+use super::{os, trace};
 use crate::Result;
 
-/// Past this share of the cores' time, the work on what arrives is what holds a download back.
+/// If local work takes more than this share of the cores' time during a download, that work is the bottleneck.
 const SATURATED: f64 = 0.6;
+/// The same is true if one local stage is busy for more than this share of the download.
+const NEARLY_ALWAYS: f64 = 0.9;
 
 /// What a [`Loader`](crate::Loader) has done since it was made.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -36,13 +37,13 @@ pub struct Stats {
     pub network: Activity,
     /// Reads of local files and the cache, from the disk or the page cache.
     pub disk_reads: Activity,
-    /// Writes to the cache, with the making of their CRCs, and waits for the disk.
+    /// Writes to the cache, including the time to compute their CRCs and to wait for the disk.
     pub disk_writes: Activity,
     /// Checks of CRCs and hashes.
     pub hashing: Activity,
     /// Copies into tensors, on the host or to a GPU.
     pub copies: Activity,
-    /// What held the work back, if there was any.
+    /// The stage that was the bottleneck. `None` if no work was done.
     pub limit: Option<Stage>,
 }
 
@@ -52,19 +53,19 @@ pub struct Stats {
 pub struct Activity {
     /// How many.
     pub operations: u64,
-    /// What they moved.
+    /// The bytes that they moved.
     pub bytes: u64,
     /// How many failed, whether or not a retry made up for it.
     pub errors: u64,
     /// The time during which at least one was under way.
     pub busy_seconds: f64,
-    /// Bytes for each second of that.
+    /// `bytes` divided by `busy_seconds`.
     pub busy_bandwidth: f64,
-    /// The sum of their times.
+    /// The sum of their durations, in which operations that overlap each count in full.
     pub work_seconds: f64,
 }
 
-/// A step on the way of the bytes.
+/// A step on the way from a store to a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -107,18 +108,27 @@ impl Stats {
         }
     }
 
-    /// A request stays open while its bytes are worked on, so the network is busy throughout any download. It is the
-    /// limit only if that work left the cores room, and took no longer.
+    /// Fills in [`Stats::limit`].
     pub(crate) fn with_limit(self) -> Self {
+        Self { limit: self.bottleneck(os::cores()), ..self }
+    }
+
+    /// A request stays open while its bytes are worked on, so the network is busy throughout any download. It is the
+    /// bottleneck only if the local work left the cores time to spare, and no local stage was busy nearly as long.
+    fn bottleneck(&self, cores: usize) -> Option<Stage> {
         let local = [Stage::DiskReads, Stage::DiskWrites, Stage::Hashing, Stage::Copies];
-        let (work, waited) = (|stage: &Stage| self.of(*stage).work_seconds, self.network.busy_seconds);
-        let has_room = local.iter().map(work).sum::<f64>() < SATURATED * waited * os::cores() as f64;
-        let is_network = has_room && local.iter().all(|stage| self.of(*stage).busy_seconds < 0.9 * waited);
-        let heaviest = local.into_iter().filter(|stage| work(stage) > 0.0).max_by(|a, b| work(a).total_cmp(&work(b)));
-        Self { limit: if is_network { Some(Stage::Network) } else { heaviest }, ..self }
+        let work = |stage: &Stage| self.of(*stage).work_seconds;
+        let download = self.network.busy_seconds;
+        let cores_had_time = local.iter().map(work).sum::<f64>() < SATURATED * download * cores as f64;
+        let stages_kept_up = local.iter().all(|stage| self.of(*stage).busy_seconds < NEARLY_ALWAYS * download);
+        if cores_had_time && stages_kept_up {
+            return Some(Stage::Network);
+        }
+        local.into_iter().filter(|stage| work(stage) > 0.0).max_by(|a, b| work(a).total_cmp(&work(b)))
     }
 }
 
+/// A meter for each [`Activity`] in [`Stats`].
 #[derive(Clone)]
 pub(crate) struct Meters {
     pub calls: Arc<Meter>,
@@ -130,51 +140,79 @@ pub(crate) struct Meters {
 }
 
 impl Meters {
+    /// Meters that count time from `began`. With `is_traced`, they also keep the times of each operation.
     pub fn new(began: Instant, is_traced: bool) -> Arc<Self> {
-        let [calls, network, disk_reads, disk_writes, hashing, copies] = [(); 6].map(|()| Meter::new(began, is_traced));
-        Arc::new(Self { calls, network, disk_reads, disk_writes, hashing, copies })
+        let meter = || Meter::new(began, is_traced);
+        Arc::new(Self {
+            calls: meter(),
+            network: meter(),
+            disk_reads: meter(),
+            disk_writes: meter(),
+            hashing: meter(),
+            copies: meter(),
+        })
     }
 
-    /// Counts `work` as one call.
+    /// Counts `work` as one call with this `name`, which lasts from now until the result is ready or dropped.
     pub fn call<T, F: Future<Output = Result<T>>>(
         &self,
         name: &str,
         work: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
-        let (calls, operation) = (self.calls.clone(), self.calls.start_named(name));
+        let calls = self.calls.clone();
+        let operation = self.calls.start_named(name);
         async move {
             let _operation = operation;
             work.await.inspect_err(|_| calls.add_error())
         }
     }
 
-    /// In Chrome's trace format, which Perfetto opens. Each stage is a process, with a track for each operation that was
-    /// under way at once.
+    /// Writes the timeline of all meters in Chrome's trace format.
     pub fn write_trace(&self, to: &mut impl Write) -> io::Result<()> {
-        let Self { calls, network, disk_reads, disk_writes, hashing, copies } = self;
-        let stages = ["calls", "network", "disk reads", "disk writes", "hashing", "copies"];
-        write!(to, r#"{{"traceEvents":["#)?;
-        for ((stage, meter), pid) in
-            stages.into_iter().zip([calls, network, disk_reads, disk_writes, hashing, copies]).zip(1..)
-        {
-            let name = json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": stage}});
-            write!(to, "{}\n{name}", if pid == 1 { "" } else { "," })?;
-            let (mut spans, mut tracks) = (meter.spans(), BinaryHeap::<Reverse<(u64, usize)>>::new());
-            spans.sort_by_key(|span| span.start);
-            for Span { start, end, label } in spans {
-                let is_free = tracks.peek().is_some_and(|Reverse((until, _))| *until <= start);
-                let track = is_free.then(|| tracks.pop()).flatten().map_or(tracks.len(), |Reverse((_, track))| track);
-                tracks.push(Reverse((end, track)));
-                // Perfetto takes a thread's id to be unique among all processes.
-                let (name, tid, length) =
-                    (json!(label.as_deref().unwrap_or(stage)), pid * 100_000 + track, end - start);
-                write!(
-                    to,
-                    r#",{}{{"ph":"X","name":{name},"pid":{pid},"tid":{tid},"ts":{start},"dur":{length}}}"#,
-                    '\n'
-                )?;
-            }
+        let stages = [
+            ("calls", &*self.calls),
+            ("network", &*self.network),
+            ("disk reads", &*self.disk_reads),
+            ("disk writes", &*self.disk_writes),
+            ("hashing", &*self.hashing),
+            ("copies", &*self.copies),
+        ];
+        trace::write(&stages, to)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn activity(busy_seconds: f64, work_seconds: f64) -> Activity {
+        Activity { operations: 1, bytes: 0, errors: 0, busy_seconds, busy_bandwidth: 0.0, work_seconds }
+    }
+
+    fn stats(network: Activity, hashing: Activity) -> Stats {
+        let idle = activity(0.0, 0.0);
+        Stats {
+            bytes_fetched: 0,
+            bytes_from_cache: 0,
+            requests: 0,
+            retries: 0,
+            seconds: 10.0,
+            calls: idle,
+            network,
+            disk_reads: idle,
+            disk_writes: idle,
+            hashing,
+            copies: idle,
+            limit: None,
         }
-        writeln!(to, "\n]}}")
+    }
+
+    #[test]
+    fn the_network_is_the_bottleneck_only_while_local_work_keeps_up() {
+        let download = activity(10.0, 80.0);
+        assert_eq!(stats(download, activity(5.0, 15.0)).bottleneck(8), Some(Stage::Network));
+        assert_eq!(stats(download, activity(5.0, 15.0)).bottleneck(2), Some(Stage::Hashing));
+        assert_eq!(stats(download, activity(9.5, 9.5)).bottleneck(8), Some(Stage::Hashing));
+        assert_eq!(stats(activity(0.0, 0.0), activity(0.0, 0.0)).bottleneck(8), None);
     }
 }

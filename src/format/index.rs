@@ -1,4 +1,6 @@
-//! The JSON index of a sharded model, and that of a pipeline.
+//! The JSON index of a sharded model, and that of a diffusers pipeline.
+//!
+//! Both name other files, so every name is checked: none may lead out of the index's folder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -8,26 +10,30 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use super::json::Metadata;
-use super::limits::{Limit, SHARDS, TENSORS};
-use super::{HeaderBytes, MAX_HEADER, Parsed, Stop, refuse_impostors};
+use super::limits::{Limit, MAX_HEADER, SHARDS, TENSORS};
+use super::placeholder::checked_start;
+use super::{HeaderBytes, Parsed, Stop};
 use crate::Error;
+use crate::base::text::decode_text;
 
 const MAX_COMPONENTS: usize = 64;
 
+/// The index of a sharded model, such as `model.safetensors.index.json`.
 #[derive(Debug)]
 pub(crate) struct Index {
-    /// Paths below the index's folder, sorted. None leads out of it.
+    /// The paths of the shards, sorted. They count from the index's folder.
     pub shards: Vec<String>,
     /// Which shard holds each tensor.
     pub weight_map: BTreeMap<String, String>,
     pub metadata: Map<String, Value>,
 }
 
+/// An index as it is written.
 #[derive(Deserialize)]
 struct Document {
     #[serde(default, deserialize_with = "tensors")]
     weight_map: BTreeMap<String, String>,
-    /// MEGA only. The values are paths on the machine that wrote the index, so only the keys count.
+    /// Only a MEGA index has this. The values are paths on the machine that wrote the index, so only the keys count.
     #[serde(default, deserialize_with = "shards")]
     shards: BTreeMap<String, IgnoredAny>,
     metadata: Option<Metadata>,
@@ -63,30 +69,34 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for LimitedMap<V> {
     }
 }
 
-fn parse_json<T: DeserializeOwned>(edges: &HeaderBytes) -> Parsed<T> {
-    if edges.size > MAX_HEADER {
-        return Err(Stop::too_large(&format!("{} bytes,", edges.size), format_args!("{MAX_HEADER} for an index")));
+/// Parses all of `file`, which may be in UTF-8 or UTF-16.
+fn parse_json<T: DeserializeOwned>(file: &HeaderBytes) -> Parsed<T> {
+    if file.size > MAX_HEADER {
+        return Err(Stop::too_large(&format!("{} bytes,", file.size), format_args!("{MAX_HEADER} for an index")));
     }
-    let bytes = edges.first(edges.size)?;
-    refuse_impostors(edges)?;
+    let bytes = file.first(file.size)?;
+    checked_start(file)?;
     let text = decode_text(bytes).ok_or_else(|| Stop::invalid("it is not UTF-8 text"))?;
     serde_json::from_str(&text).map_err(Stop::invalid)
 }
 
 /// The components that a diffusers pipeline's `model_index.json` names. Each is a folder beside it.
-pub(crate) fn parse_components(edges: &HeaderBytes) -> Parsed<Vec<String>> {
-    let Metadata(mut entries) = parse_json(edges)?;
-    // A component has a library and a class. One that is left out has nulls.
+pub(crate) fn parse_components(file: &HeaderBytes) -> Parsed<Vec<String>> {
+    let Metadata(mut entries) = parse_json(file)?;
+    // A component's value is its library and its class. Both are null for one that the pipeline does without.
     entries.retain(|name, value| !name.starts_with('_') && value.get(1).is_some_and(Value::is_string));
-    match entries.keys().find(|name| !mega_cache::is_safe_name(name) || name.contains('/')) {
-        Some(name) => Err(Stop::invalid(format_args!("the component `{name}` is not a folder beside it"))),
-        None if entries.len() > MAX_COMPONENTS => Err(Stop::too_large("components", MAX_COMPONENTS)),
-        None => Ok(entries.into_iter().map(|(name, _)| name).collect()),
+    if let Some(name) = entries.keys().find(|name| !mega_cache::is_safe_name(name) || name.contains('/')) {
+        return Err(Stop::invalid(format_args!("the component `{name}` is not a folder beside it")));
     }
+    if entries.len() > MAX_COMPONENTS {
+        return Err(Stop::too_large("components", MAX_COMPONENTS));
+    }
+    Ok(entries.into_iter().map(|(name, _)| name).collect())
 }
 
-pub(crate) fn parse_index(edges: &HeaderBytes) -> Parsed<Index> {
-    let Document { mut weight_map, shards: listed, metadata } = parse_json(edges)?;
+/// Parses the index of a sharded model.
+pub(crate) fn parse_index(file: &HeaderBytes) -> Parsed<Index> {
+    let Document { mut weight_map, shards: listed, metadata } = parse_json(file)?;
     for shard in weight_map.values_mut().filter(|shard| shard.starts_with("./")) {
         *shard = shard.trim_start_matches("./").to_owned();
     }
@@ -105,7 +115,7 @@ pub(crate) fn parse_index(edges: &HeaderBytes) -> Parsed<Index> {
     Ok(Index { shards, weight_map, metadata: metadata.unwrap_or_default().0 })
 }
 
-/// Refuses to write `text` as the index `name`, if it could not be read.
+/// For writers: fails if [`parse_index`] would refuse `text`, which is to be the index `name`.
 pub(crate) fn check_index(name: &str, text: &str) -> Result<(), Error> {
     match parse_index(&HeaderBytes::whole(text.into())) {
         Err(Stop::Refused(refusal)) => Err(Error::argument(
@@ -113,17 +123,5 @@ pub(crate) fn check_index(name: &str, text: &str) -> Result<(), Error> {
             "use larger shards, or less metadata",
         )),
         _ => Ok(()),
-    }
-}
-
-/// Text as editors and shells save it: UTF-8 with or without a byte-order mark, or UTF-16 with one.
-pub(crate) fn decode_text(bytes: &[u8]) -> Option<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Into::into),
     }
 }

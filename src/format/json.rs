@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::limits::{CONTAINER, VALUES};
 
-/// An object of any JSON values, within [`VALUES`].
+/// A JSON object with any values. Parsing it fails once it holds more than [`VALUES`] allows.
 #[derive(Default)]
 pub(super) struct Metadata(pub Map<String, Value>);
 

@@ -1,4 +1,6 @@
-//! safetensors: a length, a JSON header, then tensors back to back.
+//! safetensors: the header's length in eight bytes, the header in JSON, then the tensors back to back.
+//!
+//! The tensors must account for every byte after the header, with no gap and no overlap.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -9,21 +11,23 @@ use serde_json::{Map, Value, json};
 
 use super::cursor::little_endian;
 use super::json::Metadata;
-use super::limits::{TENSORS, VALUES};
-use super::{
-    Extent, Header, HeaderBytes, MAX_HEADER, MAX_RANK, Parsed, Stop, check_header_len, check_tensors, describe,
-    dtype_named,
-};
-use crate::{Error, ErrorKind, TensorInfo};
+use super::limits::{MAX_HEADER, MAX_RANK, TENSORS, VALUES, check_header_len};
+use super::tensor_info::{check_tensors, checked_info, dtype_named};
+use super::{Extent, Header, HeaderBytes, Parsed, Stop, TensorInfo};
+use crate::{Error, ErrorKind};
 
+const METADATA_KEY: &str = "__metadata__";
+
+/// What the header says of one tensor.
 #[derive(Deserialize)]
 struct Record {
     dtype: String,
     shape: Shape,
+    /// Its start and its end, counted from the end of the header.
     data_offsets: (u64, u64),
 }
 
-/// Of a shape that is too long, only enough is kept to refuse it.
+/// A tensor's dimensions. If there are too many, only one more than the limit is kept, which is enough to refuse them.
 #[derive(Default)]
 struct Shape(Vec<u64>);
 
@@ -50,7 +54,7 @@ impl<'de> Visitor<'de> for Shape {
     }
 }
 
-/// The header as written. A map type would hide a repeated name.
+/// The header as written. It has its own visitor, since parsing into a map would hide a repeated name.
 #[derive(Default)]
 struct Directory {
     records: Vec<(String, Record)>,
@@ -70,7 +74,7 @@ impl<'de> Visitor<'de> for Directory {
             if !names.insert(name.clone()) {
                 return Err(A::Error::custom(format_args!("`{name}` appears twice")));
             }
-            if name == "__metadata__" {
+            if name == METADATA_KEY {
                 self.metadata = map.next_value::<Option<Metadata>>()?.unwrap_or_default().0;
             } else {
                 self.records.push((name, map.next_value()?));
@@ -81,47 +85,55 @@ impl<'de> Visitor<'de> for Directory {
     }
 }
 
-pub(super) fn parse(edges: &HeaderBytes) -> Parsed<Header> {
-    let start = edges.first(9)?;
-    let len = little_endian(&start[..8]);
-    if !matches!(start[8], b'{' | b' ' | b'\n' | b'\r' | b'\t') || len >> 40 != 0 {
-        let hint = "name a weight file, an index, or the folder that holds them";
-        return Err(Stop::refused(ErrorKind::InvalidFormat, "is not a safetensors, MEGA, GGUF or PyTorch file", hint));
-    }
+/// Whether `file` starts as safetensors does: with a length below 1 TiB, then with what can start a JSON object.
+pub(super) fn has_plausible_start(file: &HeaderBytes) -> Parsed<bool> {
+    let start = file.first(9)?;
+    Ok(little_endian(&start[..8]) < 1 << 40 && matches!(start[8], b'{' | b' ' | b'\n' | b'\r' | b'\t'))
+}
+
+pub(super) fn parse(file: &HeaderBytes) -> Parsed<Header> {
+    let len = little_endian(file.first(8)?);
     if len > MAX_HEADER {
         return Err(Stop::too_large(&format!("a header of {len} bytes,"), MAX_HEADER));
     }
     let data_start = 8 + len;
-    let mut json = serde_json::Deserializer::from_slice(&edges.first(data_start)?[8..]);
-    let directory = json.deserialize_map(Directory::default()).and_then(|directory| json.end().map(|()| directory));
-    let Directory { mut records, metadata } =
-        directory.map_err(|e| Stop::invalid(format_args!("in its header, {e}")))?;
+    let Directory { mut records, metadata } = parse_json(&file.first(data_start)?[8..])
+        .map_err(|error| Stop::invalid(format_args!("in its header, {error}")))?;
 
     records.sort_by_key(|(_, record)| record.data_offsets);
-    let (mut header, mut end) = (Header { metadata, len, ..Header::default() }, data_start);
+    let mut header = Header { metadata, len, ..Header::default() };
+    let mut end = data_start;
     for (name, Record { dtype, shape, data_offsets: (from, to) }) in records {
         let dtype = dtype_named(&name, &dtype)?;
-        let info = describe(name, dtype, shape.0)?;
-        let fault = |what| Stop::invalid(format_args!("tensor `{}` {what}", info.name));
+        let info = checked_info(name, dtype, shape.0)?;
+        let invalid = |what| Stop::invalid(format_args!("tensor `{}` {what}", info.name));
         if from != end - data_start {
-            return Err(fault("does not start where the one before it ends"));
+            return Err(invalid("does not start where the one before it ends"));
         }
         if to.checked_sub(from) != Some(info.size) {
-            return Err(fault("has offsets that do not fit its shape and dtype"));
+            return Err(invalid("has offsets that do not fit its shape and dtype"));
         }
-        end = end.checked_add(info.size).ok_or_else(|| fault("is impossibly large"))?;
+        end = end.checked_add(info.size).ok_or_else(|| invalid("is impossibly large"))?;
         header.push(info, [Extent::plain(from, to - from)]);
     }
-    if end > edges.size {
-        return Err(Stop::truncated(end, edges.size));
+    if end > file.size {
+        return Err(Stop::truncated(end, file.size));
     }
-    if end < edges.size {
-        return Err(Stop::invalid(format_args!("its header accounts for {end} bytes, and it has {}", edges.size)));
+    if end < file.size {
+        return Err(Stop::invalid(format_args!("its header accounts for {end} bytes, and it has {}", file.size)));
     }
     header.finish(data_start..end)
 }
 
-/// The start of a file that has `tensors` in this order. It ends on 4 KiB, where direct I/O can start.
+fn parse_json(bytes: &[u8]) -> serde_json::Result<Directory> {
+    let mut json = serde_json::Deserializer::from_slice(bytes);
+    let directory = json.deserialize_map(Directory::default())?;
+    json.end()?;
+    Ok(directory)
+}
+
+/// The bytes that come before the tensors, in a file that has `tensors` in this order. They are padded to a multiple of
+/// 4 KiB, so that direct I/O can start at the first tensor.
 pub(crate) fn write_header<'a>(
     tensors: impl Iterator<Item = &'a TensorInfo>,
     metadata: &BTreeMap<String, String>,
@@ -130,7 +142,9 @@ pub(crate) fn write_header<'a>(
     check_tensors(tensors.iter().copied())?;
     // Each entry is a key and a value.
     VALUES.check_to_write(2 * metadata.len() as u64)?;
-    let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!(metadata))]), 0);
+    // The metadata goes in even if it is empty, so that no tensor can take its key.
+    let mut header = Map::from_iter([(METADATA_KEY.into(), json!(metadata))]);
+    let mut end = 0;
     for TensorInfo { name, dtype, shape, size } in tensors {
         if dtype.is_quantised() {
             let message = format!("tensor `{name}` is {dtype}, which safetensors cannot hold");
@@ -142,7 +156,9 @@ pub(crate) fn write_header<'a>(
         }
         end += size;
     }
-    header.retain(|name, _| name != "__metadata__" || !metadata.is_empty());
+    if metadata.is_empty() {
+        header.shift_remove(METADATA_KEY);
+    }
     let mut json = Value::Object(header).to_string().into_bytes();
     json.resize((8 + json.len()).next_multiple_of(4096) - 8, b' ');
     check_header_len(json.len())?;

@@ -1,21 +1,26 @@
 //! Which bytes of a storage make up a tensor, or a slice of one, and in what order.
+//!
+//! A [`View`] is an offset and a stride for each dimension, as in NumPy or PyTorch, but counted in bytes. Reading one
+//! takes two steps: [`View::spans`] says which ranges of the storage are needed, and [`View::gather`] copies the
+//! elements out of them in row-major order.
 
 use std::ops::Range;
 
+use super::TensorInfo;
+use crate::Dtype;
 use crate::base::ranges::length;
-use crate::{Dtype, TensorInfo};
 
-/// A gap that is no larger than a page is cheaper to read than to pass over.
+/// A gap that is no larger than a page is cheaper to read than to skip.
 pub(crate) const SMALL_GAP: u64 = 4096;
 
-/// The indices from `start` up to `stop`, `step` apart.
+/// A slice of one dimension: the indices from `start` up to `stop`, `step` apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cut {
     /// The first index.
     pub start: u64,
-    /// One past the last, at most.
+    /// All indices are below this.
     pub stop: u64,
-    /// At least 1.
+    /// The distance between indices, at least 1.
     pub step: u64,
 }
 
@@ -25,41 +30,47 @@ impl From<Range<u64>> for Cut {
     }
 }
 
+/// One dimension of a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Axis {
+    /// The number of units along it.
     pub len: u64,
-    /// In bytes.
+    /// The bytes from one of those to the next.
     pub stride: u64,
 }
 
-/// A grid of units: elements, or for a packed dtype the blocks along the last dimension.
+/// A grid of units in a storage. A unit is an element, or for a packed dtype a block along the last dimension.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct View {
-    /// Of the first unit, in bytes.
+    /// Where the first unit is in the storage, in bytes.
     pub(super) offset: u64,
-    /// Outermost first.
+    /// The dimensions, outermost first.
     pub(super) axes: Vec<Axis>,
-    /// Bytes of a unit.
+    /// The bytes in a unit.
     pub(super) width: u64,
     /// Bits to flip in each unit, for a view that PyTorch has marked as negated or conjugated.
     pub(super) flip: u64,
 }
 
 impl View {
+    /// The bytes of a storage in `range`, as one dimension.
     pub fn bytes(range: Range<u64>) -> Self {
         Self { offset: range.start, axes: vec![Axis { len: length(&range), stride: 1 }], width: 1, flip: 0 }
     }
 
-    /// All of a storage. If rows do not end on whole bytes, it has no grid but the bytes.
+    /// The view of a tensor that fills its storage in row-major order. If its rows do not end on whole bytes, it is
+    /// viewed as plain bytes.
     pub(super) fn row_major(info: &TensorInfo) -> Self {
-        let (Some(lens), (_, width)) = (units(info.dtype, &info.shape), info.dtype.block()) else {
+        let Some(lens) = shape_in_units(info.dtype, &info.shape) else {
             return Self::bytes(0..info.size);
         };
-        let strides = lens
-            .iter()
-            .rev()
-            .scan(width, |stride, &len| Some(Axis { len, stride: std::mem::replace(stride, *stride * len.max(1)) }));
-        let mut axes: Vec<_> = strides.collect();
+        let (_, width) = info.dtype.block();
+        let mut axes = Vec::with_capacity(lens.len());
+        let mut stride = width;
+        for &len in lens.iter().rev() {
+            axes.push(Axis { len, stride });
+            stride *= len.max(1);
+        }
         axes.reverse();
         Self { offset: 0, axes, width, flip: 0 }
     }
@@ -68,115 +79,150 @@ impl View {
         self.axes.iter().any(|axis| axis.len == 0)
     }
 
-    /// One past its last byte in the storage, unless that overflows.
+    /// The offset just past its last byte in the storage. `None` if that overflows.
     pub(super) fn end(&self) -> Option<u64> {
         if self.is_empty() {
             return Some(0);
         }
-        let reach = |end: u64, axis: &Axis| end.checked_add((axis.len - 1).checked_mul(axis.stride)?);
-        self.axes.iter().try_fold(self.offset.checked_add(self.width)?, reach)
+        let mut end = self.offset.checked_add(self.width)?;
+        for axis in &self.axes {
+            end = end.checked_add((axis.len - 1).checked_mul(axis.stride)?)?;
+        }
+        Some(end)
     }
 
-    /// The part of this view of `info` that `cuts` choose, with its shape. Dimensions past the cuts are taken whole.
+    /// Slices this view of the tensor `info`, with one of `cuts` for each of its first dimensions. Returns the slice's
+    /// view and shape, or the reason why the tensor cannot be sliced so.
     pub fn cut(mut self, info: &TensorInfo, cuts: &[Cut]) -> Result<(Self, Vec<u64>), String> {
-        let (mut shape, (block, _)) = (info.shape.clone(), info.dtype.block());
+        let mut shape = info.shape.clone();
+        let (block_elements, _) = info.dtype.block();
         if cuts.len() > shape.len() {
             return Err(format!("it has {} dimensions, not {}", shape.len(), cuts.len()));
         }
-        if units(info.dtype, &shape).is_none() && !cuts.is_empty() {
+        if shape_in_units(info.dtype, &shape).is_none() && !cuts.is_empty() {
             return Err("its rows do not end on whole bytes".into());
         }
-        for (number, (&Cut { start, stop, step }, axis)) in cuts.iter().zip(&mut self.axes).enumerate() {
-            if start > stop || stop > shape[number] || step == 0 {
-                return Err(format!("{start}:{stop}:{step} does not fit a dimension of {}", shape[number]));
+        for (dimension, (&Cut { start, stop, step }, axis)) in cuts.iter().zip(&mut self.axes).enumerate() {
+            if start > stop || stop > shape[dimension] || step == 0 {
+                return Err(format!("{start}:{stop}:{step} does not fit a dimension of {}", shape[dimension]));
             }
-            let unit = if number + 1 == shape.len() { block } else { 1 };
+            let unit = if dimension + 1 == shape.len() { block_elements } else { 1 };
             if unit > 1 && (step > 1 || !start.is_multiple_of(unit) || !stop.is_multiple_of(unit)) {
                 return Err(format!("{} is packed in blocks of {unit} along the last dimension", info.dtype));
             }
-            shape[number] = (stop - start).div_ceil(step);
+            shape[dimension] = (stop - start).div_ceil(step);
             self.offset = self.offset.saturating_add((start / unit).saturating_mul(axis.stride));
-            *axis = Axis { len: shape[number] / unit, stride: axis.stride.saturating_mul(step) };
+            *axis = Axis { len: shape[dimension] / unit, stride: axis.stride.saturating_mul(step) };
         }
         Ok((self, shape))
     }
 
-    /// The length of the runs that lie in the storage as they will in memory, and the fewest axes that place them.
+    /// The view as a grid of runs. A run is a range of bytes that lie in the storage just as they will in memory.
+    /// Returns the length of a run, and the fewest axes that say where the runs are.
     fn runs(&self) -> (u64, Vec<Axis>) {
         let mut axes: Vec<_> = self.axes.iter().copied().filter(|axis| axis.len != 1).collect();
         axes.dedup_by(|inner, outer| {
-            let joins = inner.stride.checked_mul(inner.len) == Some(outer.stride);
-            *outer = if joins { Axis { len: outer.len * inner.len, stride: inner.stride } } else { *outer };
-            joins
+            let are_one_axis = inner.stride.checked_mul(inner.len) == Some(outer.stride);
+            if are_one_axis {
+                *outer = Axis { len: outer.len * inner.len, stride: inner.stride };
+            }
+            are_one_axis
         });
-        let run = axes.pop_if(|axis| axis.stride == self.width).map_or(1, |axis| axis.len);
-        (run * self.width, axes)
+        let units_in_run = axes.pop_if(|axis| axis.stride == self.width).map_or(1, |axis| axis.len);
+        (units_in_run * self.width, axes)
     }
 
-    /// Its range of the storage, if that needs only to be copied.
+    /// Its range of the storage, if a plain copy of that range yields the tensor.
     pub fn contiguous(&self) -> Option<Range<u64>> {
         if self.is_empty() {
             return Some(0..0);
         }
-        let (run, axes) = self.runs();
-        (axes.is_empty() && self.flip == 0).then(|| self.offset..self.offset + run)
+        let (run_len, axes) = self.runs();
+        (axes.is_empty() && self.flip == 0).then(|| self.offset..self.offset + run_len)
     }
 
-    /// Ranges of the storage that hold all its bytes, in order and apart.
+    /// Ranges of the storage that hold all its bytes. They are in order and do not overlap, and may include small gaps.
     pub fn spans(&self) -> Vec<Range<u64>> {
         if self.is_empty() {
             return Vec::new();
         }
-        let (mut span, mut axes) = self.runs();
+        let (mut span_len, mut axes) = self.runs();
         axes.sort_by_key(|axis| axis.stride);
-        // From the inside out. An axis whose steps leave no gap worth passing over joins all that is inside it.
-        let (mut reach, mut apart) = (span, Vec::new());
+        // Go from the smallest stride to the largest. `covered` is the distance from the first byte to the last, for
+        // the axes so far. Those along which the spans stay separate are kept, outermost first.
+        let mut covered = span_len;
+        let mut separate_axes = Vec::new();
         for axis in axes {
-            let joins = axis.stride <= if apart.is_empty() { reach + SMALL_GAP } else { reach };
-            reach += (axis.len - 1) * axis.stride;
-            (span, apart) = if joins { (reach, Vec::new()) } else { (span, [vec![axis], apart].concat()) };
+            // An axis whose steps overlap, or leave no gap worth skipping, makes one span of all that is inside it.
+            let allowed_gap = if separate_axes.is_empty() { SMALL_GAP } else { 0 };
+            let merges = axis.stride <= covered + allowed_gap;
+            covered += (axis.len - 1) * axis.stride;
+            if merges {
+                span_len = covered;
+                separate_axes.clear();
+            } else {
+                separate_axes.insert(0, axis);
+            }
         }
         let mut starts = vec![self.offset];
-        for axis in apart {
+        for axis in separate_axes {
             starts = starts.iter().flat_map(|start| (0..axis.len).map(move |at| start + at * axis.stride)).collect();
         }
-        starts.into_iter().map(|start| start..start + span).collect()
+        starts.into_iter().map(|start| start..start + span_len).collect()
     }
 
-    /// Fills `out`, which has the tensor's size, from `storage`, which starts at the offset `base` and has the spans.
+    /// Copies the tensor's elements to `out`, which has its size. `storage` is the part of the storage from the offset
+    /// `base` on, in which at least the [spans](Self::spans) have been read.
     pub fn gather(&self, storage: &[u8], base: u64, out: &mut [u8]) {
         if !self.is_empty() {
-            copy(&self.runs().1, &storage[(self.offset - base) as usize..], out);
+            let (_, axes) = self.runs();
+            copy_runs(&axes, &storage[(self.offset - base) as usize..], out);
         }
         if self.flip != 0 {
             let flip = &self.flip.to_le_bytes()[..self.width as usize];
-            out.iter_mut().zip(flip.iter().cycle()).for_each(|(byte, bits)| *byte ^= bits);
+            for (byte, bits) in out.iter_mut().zip(flip.iter().cycle()) {
+                *byte ^= bits;
+            }
         }
     }
 }
 
-/// `shape` in units, if its rows are whole blocks.
-fn units(dtype: Dtype, shape: &[u64]) -> Option<Vec<u64>> {
-    let (block, mut lens) = (dtype.block().0, shape.to_vec());
-    let last = lens.last().copied().unwrap_or(1);
-    lens.last_mut().into_iter().for_each(|last| *last /= block);
-    last.is_multiple_of(block).then_some(lens)
+/// `shape` with its last dimension counted in blocks of `dtype`. `None` if its rows are not whole blocks.
+fn shape_in_units(dtype: Dtype, shape: &[u64]) -> Option<Vec<u64>> {
+    let (block_elements, _) = dtype.block();
+    if !shape.last().unwrap_or(&1).is_multiple_of(block_elements) {
+        return None;
+    }
+    let mut lens = shape.to_vec();
+    if let Some(last) = lens.last_mut() {
+        *last /= block_elements;
+    }
+    Some(lens)
 }
 
-fn copy(axes: &[Axis], from: &[u8], out: &mut [u8]) {
-    /// With the width known, each element is one move.
-    fn elements<const N: usize>(from: &[u8], stride: usize, out: &mut [u8]) {
-        for (at, element) in out.as_chunks_mut::<N>().0.iter_mut().enumerate() {
-            element.copy_from_slice(&from[at * stride..][..N]);
+/// Copies the runs that `axes` find in `from` to `out`, back to back.
+fn copy_runs(axes: &[Axis], from: &[u8], out: &mut [u8]) {
+    /// With the length known when compiling, each run is one move instead of a call.
+    fn copy_short_runs<const N: usize>(from: &[u8], stride: usize, out: &mut [u8]) {
+        for (at, run) in out.as_chunks_mut::<N>().0.iter_mut().enumerate() {
+            run.copy_from_slice(&from[at * stride..][..N]);
         }
     }
-    let [outer, inner @ ..] = axes else { return out.copy_from_slice(&from[..out.len()]) };
-    let (part, stride) = (out.len() / outer.len as usize, outer.stride as usize);
-    match (inner, part) {
-        ([], 1) => elements::<1>(from, stride, out),
-        ([], 2) => elements::<2>(from, stride, out),
-        ([], 4) => elements::<4>(from, stride, out),
-        _ => out.chunks_exact_mut(part).enumerate().for_each(|(at, out)| copy(inner, &from[at * stride..], out)),
+    let [outer, inner @ ..] = axes else {
+        out.copy_from_slice(&from[..out.len()]);
+        return;
+    };
+    let part_len = out.len() / outer.len as usize;
+    let stride = outer.stride as usize;
+    match (inner, part_len) {
+        ([], 1) => copy_short_runs::<1>(from, stride, out),
+        ([], 2) => copy_short_runs::<2>(from, stride, out),
+        ([], 4) => copy_short_runs::<4>(from, stride, out),
+        _ => {
+            for (at, part) in out.chunks_exact_mut(part_len).enumerate() {
+                copy_runs(inner, &from[at * stride..], part);
+            }
+        }
     }
 }
 

@@ -1,16 +1,18 @@
-//! A tensor's memory, wherever it is. While it is being filled, it is cut into [`Window`]s that threads own.
+//! [`Memory`]: the bytes of one tensor, on the host or on a GPU.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use mega_drivers::cuda::{DeviceMemory, Gpu, Idle};
 use mega_drivers::{Room, Staged};
 
+use super::device::Device;
 use super::host::Buffer;
+pub(crate) use super::window::{PendingMemory as Filling, Window}; // SHIM
+use crate::Result;
 use crate::base::ranges::length;
-use crate::{Device, Result};
 
+/// The bytes of one tensor, which this owns.
 #[derive(Debug)]
 pub(crate) enum Memory {
     Host(Buffer),
@@ -18,11 +20,12 @@ pub(crate) enum Memory {
 }
 
 impl Memory {
-    /// Host memory, for a GPU that shares the host's page tables.
+    /// Presents `buffer` as memory of `gpu`, without a copy. The GPU must be one that shares the host's page tables.
     pub fn shared_with(gpu: &'static Gpu, buffer: Buffer) -> Self {
         assert!(gpu.shares_host_memory());
-        let (address, len) = (buffer.start.expose_provenance() as u64, buffer.len);
-        // SAFETY: such a GPU reaches all host memory, and the buffer, now boxed away, is never dereferenced again.
+        let address = buffer.start.expose_provenance() as u64;
+        let len = buffer.len;
+        // SAFETY: such a GPU reaches all host memory, and the buffer, once boxed as the owner, is never dereferenced.
         Self::Gpu(unsafe { DeviceMemory::foreign(gpu, address, len, Box::new((Idle(gpu), buffer))) })
     }
 
@@ -33,6 +36,7 @@ impl Memory {
         }
     }
 
+    /// The addresses of its bytes, on its own device.
     pub fn addresses(&self) -> Range<u64> {
         match self {
             Self::Host(buffer) => {
@@ -47,6 +51,7 @@ impl Memory {
         length(&self.addresses()) as usize
     }
 
+    /// The bytes in `range`, for reading.
     pub fn part(&self, range: Range<usize>) -> Staged<'_> {
         match self {
             Self::Host(buffer) => Staged::Host(&buffer[range]),
@@ -54,102 +59,36 @@ impl Memory {
         }
     }
 
-    /// For memory that was allocated on the host.
+    /// Its buffer. Panics if it is on a GPU.
     pub fn into_host(self) -> Buffer {
         let Self::Host(buffer) = self else { unreachable!("the memory is on a GPU") };
         buffer
     }
 
-    /// Overwrites it with `bytes`, of the same length, and waits.
+    /// Overwrites it with `bytes`, of the same length, and waits until they have arrived.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        let room = match self {
+        let destination = match self {
             Self::Host(buffer) => Room::Host(buffer),
             Self::Gpu(memory) => Room::Device(memory.all()),
         };
-        Ok(room.fill(Staged::Host(bytes))?)
+        Ok(destination.fill(Staged::Host(bytes))?)
     }
 
-    /// Shows all the bytes to `see`, in order.
-    pub fn visit(&self, mut see: impl FnMut(&[u8])) -> Result<()> {
+    /// Calls `inspect` with all its bytes, in order, a piece at a time. Those on a GPU are first copied to the host.
+    pub fn visit(&self, mut inspect: impl FnMut(&[u8])) -> Result<()> {
         const PIECE: usize = 4 << 20;
         let mut copy = Vec::new();
         for start in (0..self.len()).step_by(PIECE) {
             let range = start..self.len().min(start + PIECE);
             match self.part(range.clone()) {
-                Staged::Host(bytes) => see(bytes),
+                Staged::Host(bytes) => inspect(bytes),
                 Staged::Device(slice) => {
                     copy.resize(range.len(), 0);
                     slice.read(&mut copy)?;
-                    see(&copy);
+                    inspect(&copy);
                 }
             }
         }
         Ok(())
-    }
-}
-
-/// Memory that is being filled. It cannot be read until all its windows are gone.
-#[derive(Debug)]
-pub(crate) struct Filling {
-    memory: Arc<Memory>,
-}
-
-impl Filling {
-    pub fn new(memory: Memory) -> Self {
-        Self { memory: Arc::new(memory) }
-    }
-
-    /// All of it. Earlier windows must be gone.
-    pub fn window(&mut self) -> Window {
-        let len = Arc::get_mut(&mut self.memory).expect("a finished transfer holds no windows").len();
-        Window { memory: self.memory.clone(), range: 0..len }
-    }
-
-    pub fn finish(self) -> Memory {
-        Arc::into_inner(self.memory).expect("a finished transfer holds no windows")
-    }
-}
-
-/// Sole access to a part of some memory.
-#[derive(Debug)]
-pub(crate) struct Window {
-    memory: Arc<Memory>,
-    range: Range<usize>,
-}
-
-impl Window {
-    pub fn len(&self) -> usize {
-        self.range.len()
-    }
-
-    /// Cuts the first `len` bytes off.
-    pub fn take(&mut self, len: usize) -> Self {
-        assert!(len <= self.len(), "a window past the end of its memory");
-        self.range.start += len;
-        Self { memory: self.memory.clone(), range: self.range.start - len..self.range.start }
-    }
-
-    /// Where it is, if it is on the host.
-    pub fn host_addresses(&self) -> Option<Range<usize>> {
-        let Memory::Host(buffer) = &*self.memory else { return None };
-        Some(buffer.start.addr() + self.range.start..buffer.start.addr() + self.range.end)
-    }
-
-    /// All of a window on memory that was allocated on the host.
-    pub fn host(&mut self) -> &mut [u8] {
-        let Room::Host(bytes) = self.room(0..self.len()) else { unreachable!("the memory is on a GPU") };
-        bytes
-    }
-
-    pub fn room(&mut self, part: Range<usize>) -> Room<'_> {
-        assert!(part.start <= part.end && part.end <= self.len());
-        let start = self.range.start + part.start;
-        match &*self.memory {
-            Memory::Host(buffer) => {
-                // SAFETY: windows never overlap, and their `Filling` does not dereference the buffer while one lives.
-                Room::Host(unsafe { std::slice::from_raw_parts_mut(buffer.start.add(start), part.len()) })
-            }
-            Memory::Gpu(memory) => Room::Device(memory.all().part(start..start + part.len())),
-        }
     }
 }

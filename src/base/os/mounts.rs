@@ -2,22 +2,34 @@
 
 use std::path::{Path, PathBuf};
 
-/// Each mount point and its type, in the order of mounting.
-fn mounts() -> Vec<(PathBuf, String)> {
+struct Mount {
+    point: PathBuf,
+    filesystem: String,
+}
+
+/// All mounts, in the order in which they were made.
+fn mounts() -> Vec<Mount> {
     let table = std::fs::read("/proc/self/mounts").unwrap_or_default();
-    let mount = |line: &str| {
+    // A line starts with the device, the mount point and the type. A space in a path is written in octal.
+    let parse = |line: &str| {
         let mut fields = line.split(' ').skip(1);
-        Some((fields.next()?.replace("\\040", " ").into(), fields.next()?.into()))
+        let point = fields.next()?.replace("\\040", " ").into();
+        Some(Mount { point, filesystem: fields.next()?.into() })
     };
-    String::from_utf8_lossy(&table).lines().filter_map(mount).collect()
+    String::from_utf8_lossy(&table).lines().filter_map(parse).collect()
 }
 
+/// The mount points of all filesystems of the type `wanted`.
 pub(crate) fn mounts_of_type(wanted: &str) -> impl Iterator<Item = PathBuf> {
-    mounts().into_iter().filter(move |(_, kind)| kind == wanted).map(|(point, _)| point)
+    mounts().into_iter().filter(move |mount| mount.filesystem == wanted).map(|mount| mount.point)
 }
 
+/// The type of the filesystem that holds `path`, such as `ext4`, or the words "an unknown filesystem".
 pub(crate) fn filesystem_type(path: &Path) -> String {
     let path = path.canonicalize().unwrap_or(path.into());
-    let above = mounts().into_iter().filter(|(point, _)| path.starts_with(point));
-    above.max_by_key(|(point, _)| point.as_os_str().len()).map_or("an unknown filesystem".into(), |(_, kind)| kind)
+    let above = mounts().into_iter().filter(|mount| path.starts_with(&mount.point));
+    match above.max_by_key(|mount| mount.point.as_os_str().len()) {
+        Some(nearest) => nearest.filesystem,
+        None => "an unknown filesystem".into(),
+    }
 }

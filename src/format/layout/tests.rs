@@ -1,6 +1,7 @@
-use super::*;
+use super::numbering::gguf_parts;
+use super::{base_name, choose, single_beside};
 
-/// `names` may end in `--` and a variant.
+/// The names that are chosen among `names`, or the kind of the error. `names` may end in `--` and a variant.
 fn chosen(names: &str) -> String {
     let (names, variant) = names.split_once(" -- ").map_or((names, None), |(names, variant)| (names, Some(variant)));
     match choose("f", &names.split_whitespace().collect::<Vec<_>>(), variant) {
@@ -71,8 +72,8 @@ fn the_absent_parts_of_a_numbered_set_are_named() {
         ("m-0-of-2.mega", "m-0-of-2.mega m-1-of-2.mega"),
         ("m-0-of-1.mega m-1-of-1.mega", "m-0-of-1.mega m-1-of-1.mega"),
     ]);
-    assert_eq!(parts("m-02-of-02.gguf"), ["m-01-of-02.gguf", "m-02-of-02.gguf"]);
-    assert_eq!(parts("m-02-of-02.safetensors"), ["m-02-of-02.safetensors"]);
+    assert_eq!(gguf_parts("m-02-of-02.gguf"), ["m-01-of-02.gguf", "m-02-of-02.gguf"]);
+    assert_eq!(gguf_parts("m-02-of-02.safetensors"), ["m-02-of-02.safetensors"]);
 }
 
 #[test]
@@ -111,4 +112,11 @@ fn an_unclear_or_absent_model_is_refused() {
         ("config.json training_args.bin llama/", "not_found"),
         ("", "not_found"),
     ]);
+}
+
+#[test]
+fn an_empty_folder_is_told_from_one_that_only_lacks_weights() {
+    assert!(choose("f", &[], None).unwrap_err().is_empty_folder());
+    assert!(choose("f", &[".DS_Store"], Some("fp16")).unwrap_err().is_empty_folder());
+    assert!(!choose("f", &["config.json"], None).unwrap_err().is_empty_folder());
 }

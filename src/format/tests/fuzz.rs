@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::tests::parse;
-use super::*;
+use super::parse;
+use crate::format::{HeaderBytes, TensorLayout, parse_index, unshuffle};
 
 const SAMPLES: [&str; 14] = [
     "mega/edge-shapes/model.mega",
@@ -31,8 +31,10 @@ const SAMPLES: [&str; 14] = [
 /// The samples have a few KiB. Deflate can make a thousand times that of them.
 const LARGEST_ALLOCATION: usize = 8 << 20;
 
+// The largest allocation that this thread has made.
 thread_local!(static LARGEST: Cell<usize> = const { Cell::new(0) });
 
+/// The system's allocator, which also keeps `LARGEST` up to date.
 struct Watched;
 
 // SAFETY: every call is passed on as it is.
@@ -52,6 +54,7 @@ unsafe impl GlobalAlloc for Watched {
 #[global_allocator]
 static ALLOCATOR: Watched = Watched;
 
+/// Damages `file` in one place: cuts it, moves bytes, or writes extreme numbers into it.
 fn mutate(rng: &mut Rng, file: &mut Vec<u8>) {
     // Headers are at the start, and footers and directories at the end.
     let near = rng.usize(..file.len().min(2500));
@@ -72,27 +75,29 @@ fn mutate(rng: &mut Rng, file: &mut Vec<u8>) {
     }
 }
 
-/// Does what a read would, to each tensor that is small. Returns how many that were.
+/// Parses `file` and reads each of its small tensors. Returns how many it read, or 1 for a valid index.
 fn exercise(file: &[u8]) -> usize {
     let indexes = parse_index(&HeaderBytes::whole(file.into())).map_or(0, |index| {
         assert!(index.shards.iter().all(|name| !name.starts_with('/') && !name.split('/').any(|part| part == "..")));
         1
     });
     let Ok(header) = parse(file) else { return indexes };
-    let read = |stored: &&TensorLayout| {
-        let (extents, view) = (&header.extents[stored.extents.clone()], stored.view());
+    let read = |tensor: &&TensorLayout| {
+        let (extents, view) = (&header.extents[tensor.extents.clone()], tensor.view());
         let size = extents.last().map_or(0, |last| last.decoded().end);
         assert!(view.spans().iter().all(|span| span.end <= size));
-        if size.max(stored.info.size) > 1 << 20 {
+        if size.max(tensor.info.size) > 1 << 20 {
             return false;
         }
         let mut storage = vec![0; size as usize];
         for extent in extents {
             let out = &mut storage[extent.at as usize..][..extent.size as usize];
             extent.decompress(&file[extent.range.start as usize..extent.range.end as usize], out);
-            extent.shuffle.into_iter().for_each(|width| unshuffle(width as usize, &Vec::from(&*out), out));
+            if let Some(width) = extent.shuffle {
+                unshuffle(width as usize, &Vec::from(&*out), out);
+            }
         }
-        view.gather(&storage, 0, &mut vec![0; stored.info.size as usize]);
+        view.gather(&storage, 0, &mut vec![0; tensor.info.size as usize]);
         true
     };
     header.tensors.iter().filter(read).count()

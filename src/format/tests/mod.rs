@@ -1,26 +1,32 @@
+//! Tests of the parsers together, through [`parse_header`].
+
+mod fuzz;
+
+use super::limits::MAX_HEADER;
 use super::*;
+use crate::Error;
 
 /// Parses `file` as the transfer does, giving only the bytes that are asked for.
-pub(super) fn parse(file: &[u8]) -> Result<Header, Error> {
-    let mut edges = HeaderBytes::new(file.len() as u64);
+fn parse(file: &[u8]) -> Result<Header, Error> {
+    let mut read = HeaderBytes::new(file.len() as u64);
     loop {
-        match parse_header(&edges) {
+        match parse_header(&read) {
             Ok(header) => return Ok(header),
             Err(Stop::Refused(refusal)) => return Err(refusal.about("f")),
             Err(Stop::NeedHead(len)) => {
-                assert!(len as usize > edges.head.len());
-                edges.head = file[..len as usize].into();
+                assert!(len as usize > read.head.len());
+                read.head = file[..len as usize].into();
             }
             Err(Stop::NeedTail(len)) => {
-                assert!(len as usize > edges.tail.len());
-                edges.tail = file[file.len() - len as usize..].into();
+                assert!(len as usize > read.tail.len());
+                read.tail = file[file.len() - len as usize..].into();
             }
             Err(Stop::NeedPieces(ranges)) => {
                 assert!(
-                    !ranges.is_empty() && ranges.iter().all(|range| !range.is_empty() && edges.get(range).is_none())
+                    !ranges.is_empty() && ranges.iter().all(|range| !range.is_empty() && read.get(range).is_none())
                 );
                 for range in ranges {
-                    edges.add_piece(range.start, file[range.start as usize..range.end as usize].into());
+                    read.add_piece(range.start, file[range.start as usize..range.end as usize].into());
                 }
             }
         }
@@ -62,4 +68,14 @@ fn a_huge_header_is_refused_before_it_is_read() {
         panic!()
     };
     assert!(refusal.what.contains("limit"));
+}
+
+#[test]
+fn a_pointer_and_a_web_page_are_told_from_other_invalid_files() {
+    let pointer = parse(b"version https://git-lfs.github.com/spec/v1\n").unwrap_err();
+    assert!(pointer.is_placeholder() && pointer.is_lfs_pointer());
+    let page = parse(b"<!DOCTYPE html><html><body>Sign in</body></html>").unwrap_err();
+    assert!(page.is_placeholder() && !page.is_lfs_pointer());
+    let other = parse(b"neither weights nor a placeholder").unwrap_err();
+    assert!(!other.is_placeholder() && other.kind() == page.kind());
 }

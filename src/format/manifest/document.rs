@@ -1,0 +1,124 @@
+//! `mega.manifest.json`: the checksums of a folder's files.
+//!
+//! A parsed manifest has passed its own checksum, and none of its names leads out of the folder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use mega_cache::is_safe_name;
+use serde::{Deserialize, Serialize};
+
+use super::checksums::FileChecksums;
+use super::hash::Sha;
+use super::journal::JOURNAL;
+use crate::base::text::decode_text;
+use crate::{Error, ErrorKind, Result};
+
+/// The name of the manifest in its folder.
+pub(crate) const MANIFEST: &str = "mega.manifest.json";
+/// The most bytes in a manifest. It is enough to describe 8 TB.
+pub(crate) const MAX_MANIFEST_SIZE: u64 = 256 << 20;
+const FORMAT: &str = "mega-manifest";
+const VERSION: u32 = 1;
+
+/// The checksums of files, by their paths from the manifest's folder.
+pub(crate) type Entries = BTreeMap<String, Arc<FileChecksums>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    format: String,
+    version: u32,
+    /// The `s3://` folder that it was written to, if it was written to one.
+    pub location: Option<String>,
+    pub files: Entries,
+    /// The hash of `location` and `files`, since a manifest can be damaged like any other file.
+    pub checksum: Sha,
+    /// Those of `files` that a push wrote, which `--delete` may remove. `None` if the manifest does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pushed: Option<BTreeSet<String>>,
+}
+
+impl Manifest {
+    /// A manifest of `files`, none of which is marked as pushed.
+    pub fn new(location: Option<String>, files: Entries) -> Self {
+        let checksum = checksum(&location, &files);
+        Self { format: FORMAT.into(), version: VERSION, location, files, checksum, pushed: Some(BTreeSet::new()) }
+    }
+
+    /// Whether a push is known to have written the file `name`, with the content that is listed.
+    pub fn was_pushed(&self, name: &str) -> bool {
+        self.pushed.as_ref().is_some_and(|pushed| pushed.contains(name))
+    }
+
+    /// The content of its file.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = serde_json::to_vec(self).expect("a manifest is plain data");
+        bytes.push(b'\n');
+        bytes
+    }
+
+    /// The content of its file, or an error if that is too large for a reader to accept.
+    pub fn to_checked_bytes(&self) -> Result<Vec<u8>> {
+        let bytes = self.to_bytes();
+        if bytes.len() as u64 > MAX_MANIFEST_SIZE {
+            let message = "the manifest would be past the limit of 256 MiB";
+            return Err(Error::new(ErrorKind::Unsupported, message, "split the folder"));
+        }
+        Ok(bytes)
+    }
+
+    /// Parses and checks the file that messages call `label`.
+    ///
+    /// The error is `InvalidFormat` if it is no manifest at all, `Unsupported` if it is one of a later version, and
+    /// `Corrupt` if it is a damaged one.
+    pub fn parse(bytes: &[u8], label: &str) -> Result<Self> {
+        let refuse =
+            |kind, what: &str| Error::new(kind, format!("`{label}` {what}"), "write it again with `mega manifest`");
+        let text = decode_text(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes).into());
+        match serde_json::from_str::<Self>(&text) {
+            Ok(manifest) if manifest.format == FORMAT && manifest.version == VERSION => match manifest.damage() {
+                None => Ok(manifest),
+                Some(damage) => Err(refuse(ErrorKind::Corrupt, &format!("is damaged: {damage}"))),
+            },
+            _ if is_of_later_version(&text) => Err(refuse(ErrorKind::Unsupported, "is from a later version of mega")),
+            // A damaged manifest most likely still has one of these words.
+            _ if !text.contains(FORMAT) && !text.contains("\"chunks\"") => {
+                Err(refuse(ErrorKind::InvalidFormat, "is not a manifest"))
+            }
+            Ok(_) => Err(refuse(ErrorKind::Corrupt, "is damaged: its format or version is wrong")),
+            Err(error) => Err(refuse(ErrorKind::Corrupt, &format!("is damaged: {error}")).with_source(error)),
+        }
+    }
+
+    /// What is wrong with it, if anything is.
+    fn damage(&self) -> Option<String> {
+        if self.checksum != checksum(&self.location, &self.files) {
+            return Some("it fails its own checksum".into());
+        }
+        let is_valid = |name: &str, checksums: &FileChecksums| {
+            is_safe_name(name) && ![MANIFEST, JOURNAL].contains(&name) && checksums.is_consistent()
+        };
+        let (name, _) = self.files.iter().find(|(name, checksums)| !is_valid(name, checksums))?;
+        Some(format!("its entry for `{name}` is not valid"))
+    }
+
+    /// The names directly in the folder `prefix`. That of a subfolder ends in a slash, and comes once for each file in it.
+    pub fn names<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        let below = self.files.range(prefix.to_owned()..).map_while(move |(name, _)| name.strip_prefix(prefix));
+        below.filter_map(|name| name.split_inclusive('/').next())
+    }
+}
+
+fn checksum(location: &Option<String>, files: &Entries) -> Sha {
+    Sha::of(&serde_json::to_vec(&(location, files)).expect("a manifest is plain data"))
+}
+
+/// Whether `text` is a manifest of a later version, whatever its other fields are.
+fn is_of_later_version(text: &str) -> bool {
+    #[derive(Deserialize)]
+    struct Preamble {
+        format: String,
+        version: u32,
+    }
+    serde_json::from_str::<Preamble>(text).is_ok_and(|preamble| preamble.format == FORMAT && preamble.version > VERSION)
+}
