@@ -13,7 +13,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let show = |view: &str, bytes: &[u8]| println!("{view} {}", hex::encode(Sha256::digest(bytes)));
 
     let model = block_on(Loader::new(Options::from_env()?)?.open(&source))?;
-    let mapping = block_on(model.map())?;
+    let mut mapping = block_on(model.map())?;
+    // SAFETY: this program is run on a model that nothing writes to. One from a store needs no such promise.
+    unsafe { mapping.assume_unchanging() };
     let location = mapping.locate(&name)?;
     show("host", mapping.host(location)?);
 
@@ -26,7 +28,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     drop(on_gpu);
 
     // An engine with a format of its own gives its own list.
-    let own = Mapping::new([("first".to_owned(), location.clone())])?;
+    let mut own = Mapping::new([("first".to_owned(), location.clone())])?;
+    // SAFETY: it is the same file.
+    unsafe { own.assume_unchanging() };
     show("own list", own.host(own.locate("first")?)?);
 
     let cost = mapping.registrations();

@@ -60,6 +60,31 @@ fn each_verify_reads_the_files() {
 }
 
 #[test]
+#[allow(unsafe_code)]
+fn a_file_that_could_change_is_viewed_only_on_a_promise() {
+    let folder = tempfile::tempdir().unwrap();
+    let header = br#"{"t":{"dtype":"U8","shape":[3],"data_offsets":[0,3]}}"#;
+    let path = folder.path().join("model.safetensors");
+    std::fs::write(&path, [&(header.len() as u64).to_le_bytes()[..], header, &[1, 2, 3]].concat()).unwrap();
+    let map = |cache_local| {
+        let mut options = Options::default();
+        options.cache_dir = Some(folder.path().join("cache"));
+        options.cache_local = cache_local;
+        block_on(block_on(Loader::new(options).unwrap().open(&path)).unwrap().map()).unwrap()
+    };
+
+    let cached = map(true);
+    assert_eq!(cached.host(cached.locate("t").unwrap()).unwrap(), [1, 2, 3]);
+
+    let mut in_place = map(false);
+    let location = in_place.locate("t").unwrap().clone();
+    assert_eq!(in_place.host(&location).unwrap_err().kind(), ErrorKind::InvalidArgument);
+    // SAFETY: nothing else knows of the file.
+    unsafe { in_place.assume_unchanging() };
+    assert_eq!(in_place.host(&location).unwrap(), [1, 2, 3]);
+}
+
+#[test]
 fn unknown_and_repeated_names_are_refused() {
     let model = block_on(loader().open(fixture("single"))).unwrap();
     let name = &*model.tensors().next().unwrap().name;

@@ -1,4 +1,9 @@
 //! Views of weight files, for engines that place weights themselves.
+//!
+//! A mapping shows whatever its file holds at the moment, so writing to the file would change bytes that Rust takes to be
+//! immutable. The cache never changes a sealed file. For any other file, the caller must promise the same before it gets
+//! a slice.
+#![allow(unsafe_code)]
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -7,8 +12,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use mega_drivers::cuda::{Gpu, Idle};
-use mega_drivers::mapping::{self, Meter, Registered};
-use memmap2::Mmap;
+use mega_drivers::mapping::{Meter, Registered};
+use memmap2::{MmapOptions, MmapRaw};
 
 use super::checksums::Thoroughness;
 use super::reader::ModelReader;
@@ -27,13 +32,20 @@ pub struct Location {
     pub range: Range<u64>,
 }
 
-/// Files, mapped read-only. Their bytes are not checked again, and they must not be written to or truncated while this or a
-/// view of it lives. The cache's never are.
+/// Files, mapped read-only. Their bytes are not checked again.
 #[derive(Debug, Default)]
 pub struct Mapping {
-    files: HashMap<PathBuf, (File, Mmap)>,
+    files: HashMap<PathBuf, MappedFile>,
     locations: HashMap<String, Location>,
     meter: Meter,
+}
+
+#[derive(Debug)]
+struct MappedFile {
+    file: File,
+    map: MmapRaw,
+    /// Whether nothing writes to the file or truncates it: it is sealed in the cache, or the caller has promised that.
+    is_immutable: bool,
 }
 
 /// Bytes of a file that a GPU can read in place. Dropping it waits for the GPU, then unregisters and discards its pages.
@@ -94,7 +106,7 @@ impl Mapping {
                 let file = File::open(&location.path).map_err(|e| Error::io("open", location.path.display(), &e))?;
                 mapping.add(location.path.clone(), file)?;
             }
-            mapping.host(&location)?;
+            mapping.file_with(&location)?;
             if mapping.locations.insert(name.clone(), location).is_some() {
                 return Err(Error::argument(format!("`{name}` has two locations"), "give each name once"));
             }
@@ -103,11 +115,33 @@ impl Mapping {
     }
 
     fn add(&mut self, path: PathBuf, file: File) -> Result<()> {
-        let len = file.metadata().map_err(|error| Error::io("map", path.display(), &error))?.len();
         let map =
-            mapping::map(&file, 0..len).map_err(|error| Error::from(error).and(&format!(" (`{}`)", path.display())))?;
-        self.files.insert(path, (file, map));
+            MmapOptions::new().map_raw_read_only(&file).map_err(|error| Error::io("map", path.display(), &error))?;
+        let is_immutable = path.canonicalize().is_ok_and(|real| mega_cache::Cache::root_above(&real).is_some());
+        self.files.insert(path, MappedFile { file, map, is_immutable });
         Ok(())
+    }
+
+    /// Allows [`host`](Self::host) views of files that are not in mega's cache, such as those of a local model.
+    ///
+    /// # Safety
+    /// Nothing may write to those files or truncate them while this mapping lives.
+    pub unsafe fn assume_unchanging(&mut self) {
+        for file in self.files.values_mut() {
+            file.is_immutable = true;
+        }
+    }
+
+    /// The file that holds all of `location`.
+    fn file_with(&self, location: &Location) -> Result<&MappedFile> {
+        let Location { path, range } = location;
+        match self.files.get(path) {
+            Some(file) if range.start <= range.end && range.end <= file.map.len() as u64 => Ok(file),
+            _ => {
+                let message = format!("bytes {range:?} of `{}` are not in the mapping", path.display());
+                Err(Error::argument(message, "give a range inside one of its files"))
+            }
+        }
     }
 
     /// Where the tensor `name` is. Change the range of a copy to view other bytes of its file.
@@ -117,21 +151,28 @@ impl Mapping {
         self.locations.get(name).ok_or_else(unknown)
     }
 
-    /// The bytes at `location`, for the host.
+    /// The bytes at `location`, for the host. A file that is not in mega's cache needs
+    /// [`assume_unchanging`](Self::assume_unchanging) first.
     pub fn host(&self, location: &Location) -> Result<&[u8]> {
-        let Location { path, range } = location;
-        self.files.get(path).and_then(|(_, map)| map.get(range.start as usize..range.end as usize)).ok_or_else(|| {
-            let message = format!("bytes {range:?} of `{}` are not in the mapping", path.display());
-            Error::argument(message, "give a range inside one of its files")
-        })
+        let file = self.file_with(location)?;
+        if !file.is_immutable {
+            let message = format!("`{}` is not in the cache, so it could change under a view", location.path.display());
+            let hint = "call `Mapping::assume_unchanging` if nothing writes to it, or set `Options::cache_local`";
+            return Err(Error::argument(message, hint));
+        }
+        // SAFETY: the mapping has this length, lives as long as `self`, and its file does not change.
+        let bytes = unsafe { std::slice::from_raw_parts(file.map.as_ptr(), file.map.len()) };
+        Ok(&bytes[location.range.start as usize..location.range.end as usize])
     }
 
-    /// Registers the pages of `location` with a GPU. Views may overlap.
+    /// Registers the pages of `location` with a GPU. Views may overlap. The file must not change while the GPU reads it.
     pub fn device(&self, location: &Location, device: Device) -> Result<DeviceView> {
-        let (len, Device::Cuda(ordinal)) = (self.host(location)?.len() as u64, device) else {
+        let file = &self.file_with(location)?.file;
+        let Device::Cuda(ordinal) = device else {
             return Err(Error::argument("a device view needs a GPU", "use `Mapping::host` for the host"));
         };
-        let (gpu, (file, _)) = (Gpu::get(ordinal)?, &self.files[&location.path]);
+        let gpu = Gpu::get(ordinal)?;
+        let len = location.range.end - location.range.start;
         let pages = (len > 0).then(|| Registered::new(gpu, file, location.range.clone(), &self.meter)).transpose()?;
         let start = pages.as_ref().map_or(Ok(0), Registered::device_address)?;
         Ok(DeviceView { _idle: Idle(gpu), addresses: start..start + len, _pages: pages })
