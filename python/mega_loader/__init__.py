@@ -1,10 +1,11 @@
 """Load model weights from object storage into memory, through a checked cache on local disk."""
 
+# Each sub-package imports only those before it: `_core`, `_megatensors`, `_engines`, `_distributed`. The public modules
+# beside them import whichever they need.
+
 from . import cache
-from ._artifact import MegaTensorsMetadata, resolve_artifacts
-from ._convert import ConvertResult, convert_model
-from ._dtypes import DType
-from ._errors import (
+from ._core.dtypes import DType
+from ._core.errors import (
     AccessDeniedError,
     ChangedError,
     ConflictError,
@@ -22,18 +23,21 @@ from ._errors import (
     UnreachableError,
     UnsupportedError,
 )
-from ._file import File, open_file
-from ._footer import append_footer_overlay
-from ._functions import BorrowedStateDict, iter_tensors, load_state_dict, load_tensor, prefetch
-from ._kv_cache import load_kv_tensor, open_kv_cache, write_kv_cache
-from ._model import Model, mega_open
-from ._modules import load_model
+from ._core.file import File, open_file
+from ._core.folders import prefetch, push
+from ._core.in_place import load_into, save_file
+from ._core.loading import BorrowedStateDict, iter_tensors, load_state_dict, load_tensor
+from ._core.model import Model
+from ._engines.pretrained import from_pretrained
+from ._megatensors.convert import ConvertResult, convert_model
+from ._megatensors.footer import append_footer_overlay
+from ._megatensors.kv_cache import load_kv_tensor, open_kv_cache, write_kv_cache
+from ._megatensors.metadata import MegaTensorsMetadata, resolve_artifacts
+from ._megatensors.modules import load_model
+from ._megatensors.signing import SigningConfig, sign_artifact
+from ._megatensors.tokenizer import load_tokenizer
 from ._native import VERSION as __version__
-from ._placing import load_into, save_file
-from ._pretrained import from_pretrained
-from ._publishing import push
-from ._signing import SigningConfig, sign_artifact
-from ._tokenizer import load_tokenizer
+from ._open import mega_open
 
 __all__ = [
     "AccessDeniedError",

@@ -16,9 +16,10 @@ from typing import Any, NoReturn, cast
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from fsspec.utils import stringify_path
 
-from ._errors import AccessDeniedError, InvalidArgumentError, NotFoundError, UnsupportedError
-from ._file import READERS, File
-from ._session import Session, Settings
+from ._core.arguments import Settings
+from ._core.errors import AccessDeniedError, InvalidArgumentError, NotFoundError, UnsupportedError
+from ._core.file import READERS, File
+from ._core.session import Session
 
 __all__ = ["MegaFileSystem"]
 
@@ -59,8 +60,9 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         super().__init__(**{name: options.pop(name) for name in _FSSPEC_OPTIONS if name in options})
         # fsspec shares and pickles instances, and never closes them.
-        for name in options.keys() & {"stats", "trace"}:
-            raise InvalidArgumentError(f"a filesystem takes no `{name}`", "call its stats(), or use `open_file`")
+        for name in ("stats", "trace"):
+            if name in options:
+                raise InvalidArgumentError(f"a filesystem takes no `{name}`", "call its stats(), or use `open_file`")
         self._settings = cast(Settings, options)
         self._sessions = {os.getpid(): Session(self._settings)}
 
@@ -79,7 +81,7 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: Any, **_: Any) -> dict[str, Any]:
         path = self._strip_protocol(path)
         try:
-            with self._pin(path) as file:
+            with self._open_file(path) as file:
                 return _entry(path, file.size)
         except NotFoundError as absent:
             try:
@@ -98,13 +100,13 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 raise
             entries = None
         if entries is None:
-            with self._pin(path) as file:
+            with self._open_file(path) as file:
                 entries = [_entry(path, file.size)]
         return entries if detail else [entry["name"] for entry in entries]
 
     def ukey(self, path: Any) -> str:
         """Changes with the file's version, so that caches above this one see a replacement of the same size."""
-        with self._pin(path) as file:
+        with self._open_file(path) as file:
             return file._version
 
     def checksum(self, path: Any) -> int:
@@ -125,7 +127,7 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def isfile(self, path: Any) -> bool:
         try:
-            self._pin(path).close()
+            self._open_file(path).close()
         except NotFoundError:
             return False
         return True
@@ -141,7 +143,7 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
         yield from super().walk(path, maxdepth, topdown, on_error, **kwargs)
 
     def cat_file(self, path: Any, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
-        with self._pin(path) as file:
+        with self._open_file(path) as file:
             return _read_slice(file, start, end)
 
     def cat_ranges(
@@ -160,7 +162,7 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
             def read_all(path: str) -> None:
                 try:
-                    with self._pin(path) as file:
+                    with self._open_file(path) as file:
                         reads = {at: readers.submit(_read_slice, file, starts[at], ends[at]) for at in places[path]}
                         for at, read in reads.items():
                             results[at] = cast("Exception | None", read.exception()) or read.result()
@@ -177,7 +179,7 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any) -> _BufferedFile:
         if mode != "rb":
             self._refuse_write()
-        return _BufferedFile(self, path, self._pin(path), block_size, kwargs)
+        return _BufferedFile(self, path, self._open_file(path), block_size, kwargs)
 
     def _refuse_write(self, *_: Any, **__: Any) -> NoReturn:
         raise AccessDeniedError("`mega://` is read-only", "write through the store's own filesystem, such as s3://")
@@ -186,19 +188,20 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
     pipe_file = put = put_file = copy = cp_file = mv = _refuse_write
 
     def _session(self) -> Session:
+        """This process's own. A forked child cannot use its parent's connections."""
         process = os.getpid()
         return self._sessions.get(process) or self._sessions.setdefault(process, Session(self._settings))
 
-    def _pin(self, path: Any) -> File:
+    def _open_file(self, path: Any) -> File:
         return File(self._session(), _source(self._strip_protocol(path)), owns_session=False)
 
     def _list(self, path: str) -> list[dict[str, Any]] | None:
         """`None` if it is not a folder. Only a local folder can be empty."""
         with self._session() as loader:
-            names = loader.list(_source(path))
-        if not names and not (path.startswith("/") and os.path.isdir(path)):
+            entries = sorted(loader.list(_source(path)), key=lambda entry: entry.name)
+        if not entries and not (path.startswith("/") and os.path.isdir(path)):
             return None
-        return [_entry(f"{path.rstrip('/')}/{name}", size) for name, size in sorted(names, key=lambda pair: pair[0])]
+        return [_entry(f"{path.rstrip('/')}/{entry.name}", entry.size) for entry in entries]
 
     def _type(self, path: Any) -> str | None:
         try:

@@ -12,9 +12,10 @@ from urllib.parse import quote
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
-from ._errors import InvalidArgumentError
-from ._functions import iter_tensors, prefetch
-from ._session import Settings
+from ._core.arguments import Settings
+from ._core.errors import InvalidArgumentError
+from ._core.folders import prefetch
+from ._core.loading import iter_tensors
 
 __all__ = ["MegaModelLoader", "register"]
 

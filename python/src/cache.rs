@@ -1,4 +1,4 @@
-//! The cache's commands. Each gives the JSON of its namesake.
+//! The cache's commands. Each returns the JSON of its namesake in `mega cache`.
 
 use std::path::PathBuf;
 
@@ -6,17 +6,29 @@ use mega_loader::{PruneOptions, Source};
 use pyo3::prelude::*;
 use serde_json::json;
 
-use crate::{Unforked, exception, wait};
+use crate::error::Result;
+use crate::fork::ProcessOwned;
+use crate::values::{Report, report};
+use crate::waiting::wait;
 
+/// A loader's cache. Its methods take a model as a source, or as a version from `list`.
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Cache {
-    pub cache: Unforked<mega_loader::Cache>,
-    pub variant: String,
+    cache: ProcessOwned<mega_loader::Cache>,
+    variant: String,
 }
 
 impl Cache {
+    pub fn new(cache: mega_loader::Cache, variant: String) -> Self {
+        Self { cache: ProcessOwned::new(cache), variant }
+    }
+
+    fn source(&self, model: PathBuf) -> Source {
+        Source::from(model).variant(&self.variant)
+    }
+
     fn sources(&self, models: Vec<PathBuf>) -> Vec<Source> {
-        models.into_iter().map(|model| Source::from(model).variant(&self.variant)).collect()
+        models.into_iter().map(|model| self.source(model)).collect()
     }
 }
 
@@ -26,36 +38,50 @@ impl Cache {
         self.cache.dir().into()
     }
 
-    fn list(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(wait(py, self.cache.list())?.to_json(self.cache.dir()).to_string())
+    fn list<'py>(&self, py: Python<'py>) -> Result<Report<'py>> {
+        let listing = wait(py, self.cache.list())?;
+        report(py, listing.to_json(self.cache.dir()))
     }
 
-    fn versions(&self, py: Python<'_>, source: PathBuf) -> PyResult<String> {
-        Ok(json!(wait(py, self.cache.versions(Source::from(source).variant(&self.variant)))?).to_string())
+    /// The rows of `list` for one source.
+    fn versions<'py>(&self, py: Python<'py>, source: PathBuf) -> Result<Report<'py>> {
+        report(py, wait(py, self.cache.versions(self.source(source)))?)
     }
 
-    fn remove(&self, py: Python<'_>, models: Vec<PathBuf>, force: bool) -> PyResult<String> {
-        Ok(json!(wait(py, self.cache.remove(self.sources(models), force))?).to_string())
+    #[pyo3(signature = (models, *, force))]
+    fn remove<'py>(&self, py: Python<'py>, models: Vec<PathBuf>, force: bool) -> Result<Report<'py>> {
+        report(py, wait(py, self.cache.remove(self.sources(models), force))?)
     }
 
-    fn prune(&self, py: Python<'_>, to: Option<&str>, older_than: Option<&str>, dry_run: bool) -> PyResult<String> {
-        let options = PruneOptions::parse(to, older_than, dry_run).map_err(exception)?;
-        Ok(json!(wait(py, self.cache.prune(options))?).to_string())
+    #[pyo3(signature = (*, to, older_than, dry_run))]
+    fn prune<'py>(
+        &self,
+        py: Python<'py>,
+        to: Option<&str>,
+        older_than: Option<&str>,
+        dry_run: bool,
+    ) -> Result<Report<'py>> {
+        let options = PruneOptions::parse(to, older_than, dry_run)?;
+        report(py, wait(py, self.cache.prune(options))?)
     }
 
-    fn pin(&self, py: Python<'_>, models: Vec<PathBuf>) -> PyResult<String> {
-        Ok(json!({"models": wait(py, self.cache.pin(self.sources(models)))?}).to_string())
+    fn pin<'py>(&self, py: Python<'py>, models: Vec<PathBuf>) -> Result<Report<'py>> {
+        let pinned = wait(py, self.cache.pin(self.sources(models)))?;
+        report(py, json!({"models": pinned}))
     }
 
-    fn unpin(&self, py: Python<'_>, models: Vec<PathBuf>) -> PyResult<String> {
-        Ok(json!({"models": wait(py, self.cache.unpin(self.sources(models)))?}).to_string())
+    fn unpin<'py>(&self, py: Python<'py>, models: Vec<PathBuf>) -> Result<Report<'py>> {
+        let unpinned = wait(py, self.cache.unpin(self.sources(models)))?;
+        report(py, json!({"models": unpinned}))
     }
 
-    fn verify(&self, py: Python<'_>, models: Vec<PathBuf>, repair: bool) -> PyResult<String> {
-        Ok(json!(wait(py, self.cache.verify(self.sources(models), repair))?).to_string())
+    #[pyo3(signature = (models, *, repair))]
+    fn verify<'py>(&self, py: Python<'py>, models: Vec<PathBuf>, repair: bool) -> Result<Report<'py>> {
+        report(py, wait(py, self.cache.verify(self.sources(models), repair))?)
     }
 
-    fn metrics(&self, py: Python<'_>) -> PyResult<String> {
+    /// In Prometheus's text format.
+    fn metrics(&self, py: Python<'_>) -> Result<String> {
         Ok(wait(py, self.cache.metrics())?.to_string())
     }
 }

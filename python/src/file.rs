@@ -1,74 +1,43 @@
-//! Files that are read by ranges, and folders that are held.
+//! Any one file, read by ranges.
 
-use std::path::PathBuf;
-use std::sync::Mutex;
-
-use mega_loader::{HeldFolder, ReadOptions};
+use mega_loader::ReadOptions;
 use pyo3::prelude::*;
 
-use crate::tensor::Memory;
-use crate::{Unforked, lend};
+use crate::error::Result;
+use crate::fork::ProcessOwned;
+use crate::memory::{Memory, lend};
 
+/// One version of a file.
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct File {
-    pub file: Unforked<mega_loader::File>,
-    pub reading: ReadOptions,
+    file: ProcessOwned<mega_loader::File>,
+    read_options: ReadOptions,
+}
+
+impl File {
+    pub fn new(file: mega_loader::File, read_options: ReadOptions) -> Self {
+        Self { file: ProcessOwned::new(file), read_options }
+    }
 }
 
 #[pymethods]
 impl File {
+    /// In bytes.
+    #[getter]
     fn size(&self) -> u64 {
         self.file.size()
     }
 
+    /// Hexadecimal digits that change when the file does.
+    #[getter]
     fn version(&self) -> String {
         self.file.version()
     }
 
-    fn read_into(&self, py: Python<'_>, memory: Memory, offset: u64) -> PyResult<()> {
+    /// Fills `memory` with the file's bytes from `offset` on.
+    fn read_into(&self, py: Python<'_>, memory: Memory, offset: u64) -> Result<()> {
         lend(py, vec![memory], |mut buffers| async move {
-            self.file.pread_with(buffers.remove(0), offset, self.reading).await.map(drop)
+            self.file.pread_with(buffers.remove(0), offset, self.read_options).await.map(drop)
         })
-    }
-}
-
-#[pyclass(frozen, module = "mega_loader._native")]
-pub(crate) struct Held {
-    path: PathBuf,
-    shards: Vec<String>,
-    indexes: Vec<String>,
-    left_out: Vec<String>,
-    folder: Mutex<Option<HeldFolder>>,
-}
-
-impl From<HeldFolder> for Held {
-    fn from(folder: HeldFolder) -> Self {
-        let (shards, indexes) = folder.weights();
-        Self {
-            path: folder.path().into(),
-            shards: shards.into(),
-            indexes: indexes.into(),
-            left_out: folder.left_out().into(),
-            folder: Some(folder).into(),
-        }
-    }
-}
-
-#[pymethods]
-impl Held {
-    fn path(&self) -> PathBuf {
-        self.path.clone()
-    }
-
-    fn weights(&self) -> (Vec<String>, Vec<String>) {
-        (self.shards.clone(), self.indexes.clone())
-    }
-
-    fn left_out(&self) -> Vec<String> {
-        self.left_out.clone()
-    }
-
-    fn release(&self) {
-        self.folder.lock().map(|mut folder| folder.take()).ok();
     }
 }

@@ -1,25 +1,45 @@
-//! Hands a tensor's memory to a framework, or takes it from one, with no copy.
+//! Hands a loaded tensor's memory to a framework, with no copy.
 //!
-//! It goes out as integers of the element's width, or as flat bytes if the elements are narrower than a byte. Python
-//! then views it as its own dtype, since frameworks know more dtypes than their importers accept.
+//! It goes out as integers of the element's width, or as flat bytes if the elements have no whole width. Python then
+//! views it as its own dtype, since frameworks know more dtypes than their importers accept.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLManagedTensor, DLManagedTensorVersioned};
 use dlpark::metadata::Dynamic;
 use dlpark::python::{DlpackExporter, ExportRequest, export_dlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use mega_loader::{Device, TensorInfo};
+use mega_loader::Device;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
+/// What a header says of a tensor.
+#[derive(PartialEq)]
+#[pyclass(frozen, eq, get_all, module = "mega_loader._native")]
+pub(crate) struct TensorInfo {
+    name: String,
+    /// Spelled as in safetensors or ggml.
+    dtype: &'static str,
+    /// Counted in values, even where they are packed. Each access gives a new list.
+    shape: Vec<u64>,
+    /// In bytes.
+    size: u64,
+}
+
+impl From<&mega_loader::TensorInfo> for TensorInfo {
+    fn from(info: &mega_loader::TensorInfo) -> Self {
+        Self { name: info.name.clone(), dtype: info.dtype.name(), shape: info.shape.clone(), size: info.size }
+    }
+}
+
+/// A tensor that has been read. Frameworks take it by DLPack or by NumPy's array interface.
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Tensor {
     /// Rust never reads the bytes again: they are the framework's to change.
     owner: Arc<mega_loader::Tensor>,
+    /// The shape that is exported.
     shape: Vec<i64>,
     /// Bytes of one exported element.
     width: u8,
@@ -28,12 +48,13 @@ pub(crate) struct Tensor {
 impl Tensor {
     pub fn new(tensor: mega_loader::Tensor) -> Self {
         let info = tensor.info();
-        let (shape, width) = match info.size.checked_div(info.shape.iter().product()) {
-            // ggml has blocks that take more than a byte for each element.
-            Some(width @ 1..) if info.size == width * info.shape.iter().product::<u64>() => {
-                (info.shape.iter().map(|length| *length as i64).collect(), width as u8)
-            }
-            _ => (vec![info.size as i64], 1),
+        let count: u64 = info.shape.iter().product();
+        // ggml has blocks that take more than a byte for each element, but no whole number of them.
+        let has_whole_width = info.size > 0 && info.size.is_multiple_of(count);
+        let (shape, width) = if has_whole_width {
+            (info.shape.iter().map(|length| *length as i64).collect(), (info.size / count) as u8)
+        } else {
+            (vec![info.size as i64], 1)
         };
         Self { owner: Arc::new(tensor), shape, width }
     }
@@ -77,8 +98,9 @@ impl DlpackExporter for Tensor {
 
 #[pymethods]
 impl Tensor {
-    fn describe(&self) -> crate::Description {
-        crate::describe(self.owner.info())
+    #[getter]
+    fn info(&self) -> TensorInfo {
+        self.owner.info().into()
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -109,22 +131,5 @@ impl Tensor {
         interface.set_item("typestr", format!("<i{}", self.width))?;
         interface.set_item("data", (self.owner.address(), false))?;
         Ok(interface)
-    }
-}
-
-/// A framework's tensor: name, dtype, shape, device, address, and the tensor itself.
-#[derive(FromPyObject)]
-pub(crate) struct Memory(String, String, Vec<u64>, String, u64, Py<PyAny>);
-
-impl Memory {
-    /// Each tensor holds a clone of `loan`.
-    pub fn borrow_all(memories: Vec<Self>, loan: Sender<()>) -> mega_loader::Result<Vec<mega_loader::Tensor>> {
-        let borrow = |Self(name, dtype, shape, device, address, owner)| {
-            let (info, device) = (TensorInfo::new(name, dtype.parse()?, shape)?, device.parse()?);
-            // SAFETY: `_placing.py` takes all this from a contiguous tensor, which `owner` keeps alive. As with any of
-            // a framework's own operations, the user must not use or resize it from another thread meanwhile.
-            unsafe { mega_loader::Tensor::from_raw(info, device, address, (owner, loan.clone())) }
-        };
-        memories.into_iter().map(borrow).collect()
     }
 }

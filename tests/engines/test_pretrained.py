@@ -12,7 +12,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from mega_loader import _pretrained, convert_model, from_pretrained, load_tokenizer
+from mega_loader import convert_model, from_pretrained, load_tokenizer
+from mega_loader._engines import pretrained
 from servers.stores import published
 from support.command import ROOT
 from support.llamas import write_gguf_llama, write_llama
@@ -104,13 +105,13 @@ def test_a_config_can_be_given_and_an_old_one_holds_the_generation_config(llama)
 
 @both_formats
 def test_with_a_device_no_parameter_is_a_mapping_of_the_cache(llama, monkeypatch):
-    placed, load_into = {}, _pretrained.load_into
+    placed, load_into = {}, pretrained.load_into
 
     def watch(path, tensors, **options):
         placed.update(tensors)
         return load_into(path, tensors, **options)
 
-    monkeypatch.setattr(_pretrained, "load_into", watch)
+    monkeypatch.setattr(pretrained, "load_into", watch)
     model = from_pretrained(AutoModelForCausalLM, URL, device="cpu")
     assert {one.data_ptr() for one in placed.values()} == {one.data_ptr() for one in model.parameters()}
 

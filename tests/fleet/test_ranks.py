@@ -23,7 +23,7 @@ from mega_loader import (
     UnsupportedError,
     mega_open,
 )
-from mega_loader._pieces import Pieces
+from mega_loader._distributed.peer import Peer
 from support import ranks as harness
 from support.command import load, mega
 from support.models import BLOCK, read_digests, size_of, write_model
@@ -307,16 +307,16 @@ def test_one_rank_alone_may_ask_to_verify(ranks, heavy):
 
 def damage_pieces(method):
     def send(self, piece):
-        data, seal = original(self, piece)
+        data, crc = original(self, piece)
         np.asarray(data)[-1] ^= 1
-        return data, seal
+        return data, crc
 
-    def receive(self, piece, data, seal):
+    def receive(self, piece, data, crc):
         data[-1] ^= 1
-        return original(self, piece, data, seal)
+        return original(self, piece, data, crc)
 
-    original = getattr(Pieces, method)
-    setattr(Pieces, method, send if method == "read" else receive)
+    original = getattr(Peer, method)
+    setattr(Peer, method, send if method == "read" else receive)
 
 
 @pytest.mark.parametrize(("method", "refused"), [("read", [1, 0, 1]), ("write", [0, 2, 0])], ids=["sent", "received"])

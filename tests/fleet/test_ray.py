@@ -41,26 +41,26 @@ import os, pathlib, signal, sys, time
 
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import numpy
-    from mega_loader._pieces import Pieces
+    from mega_loader._distributed.peer import Peer
 
-    folder, read, write = pathlib.Path(os.environ["MEGA_CACHE_DIR"]).parent, Pieces.read, Pieces.write
+    folder, read, write = pathlib.Path(os.environ["MEGA_CACHE_DIR"]).parent, Peer.read, Peer.write
 
     def faulty_read(self, piece):
         while (folder / "fault.hang").exists():
             time.sleep(0.1)
-        data, seal = read(self, piece)
+        data, crc = read(self, piece)
         if (folder / "fault.flip").exists():
             data = numpy.array(data)
             data[len(data) // 2] ^= 1
-        return data, seal
+        return data, crc
 
-    def faulty_write(self, piece, data, seal):
+    def faulty_write(self, piece, data, crc):
         if (folder / "fault.freeze").exists():
             (folder / f"fault.frozen.{os.getpid()}").touch()
             os.kill(os.getpid(), signal.SIGSTOP)
-        return write(self, piece, data, seal)
+        return write(self, piece, data, crc)
 
-    Pieces.read, Pieces.write = faulty_read, faulty_write
+    Peer.read, Peer.write = faulty_read, faulty_write
 """
 
 

@@ -89,7 +89,7 @@ def check_jax():
     check_packed()
     check_no_copy("jax", lambda array: array.unsafe_buffer_pointer())
     # The route that a tensor on a GPU takes.
-    with mock.patch("mega_loader._frameworks._is_on_host", return_value=False):
+    with mock.patch("mega_loader._core.frameworks._is_on_host", return_value=False):
         assert load_tensor(wide, "w", framework="jax", dtype=DType.F32).tolist() == [1 << 40]
         check_dtypes("jax", {name: COMMON[name] for name in ("I8", "F32", "BOOL")}, describe)
         check_packed()

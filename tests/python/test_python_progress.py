@@ -16,7 +16,7 @@ from pathlib import Path
 
 import mega_loader
 import pytest
-from mega_loader import _progress
+from mega_loader._core import progress
 
 CALLS = {
     "prefetch": mega_loader.prefetch,
@@ -34,7 +34,7 @@ class Terminal(io.StringIO):
 @pytest.fixture
 def slow(store, model, monkeypatch):
     """The URL of a model whose load takes long enough for a bar."""
-    monkeypatch.setattr(_progress, "_SHOW_AFTER", 0)
+    monkeypatch.setattr(progress, "_SHOW_AFTER", 0)
     store.set(latency_ms=120)
     return model.url
 
@@ -67,7 +67,7 @@ def test_each_long_call_shows_a_bar(slow, call):
 
 
 def test_a_push_shows_a_bar(model, site, monkeypatch):
-    monkeypatch.setattr(_progress, "_SHOW_AFTER", 0)
+    monkeypatch.setattr(progress, "_SHOW_AFTER", 0)
     site.script = lambda exchange: time.sleep(0.1)
     assert "mega: sending" in shown(lambda: mega_loader.push(model.folder, site.source), Terminal())
 
@@ -81,7 +81,7 @@ def test_a_notebook_gets_a_bar_though_it_is_no_terminal(slow, monkeypatch):
 @pytest.mark.parametrize("reason", ["no terminal", "short", "variable", "key"])
 def test_no_bar_is_shown_where_it_is_unwanted(slow, monkeypatch, reason):
     if reason == "short":
-        monkeypatch.setattr(_progress, "_SHOW_AFTER", 600)
+        monkeypatch.setattr(progress, "_SHOW_AFTER", 600)
     elif reason == "variable":
         monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     elif reason == "key":

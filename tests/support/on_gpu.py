@@ -76,14 +76,19 @@ def address_of(capsule):
 
 
 def load(source, device="cuda:0"):
-    return _native.Loader(device, False).load([source], lambda offered: [name for name, *_ in offered], True)
+    loader = _native.Loader(device=device)
+    return loader.load([source], choose=lambda offered: [info.name for info in offered], chooses_all=True)
+
+
+def tensors_of(source):
+    return _native.Loader(device="cpu").open([source]).tensors()
 
 
 def export(source):
     """Hashes each tensor through its capsule, after the loader, the cache and the tensor itself are gone."""
-    capsules = [(tensor.describe(), tensor.__dlpack__(stream=STREAM.value)) for tensor in load(source)]
+    capsules = [(tensor.info, tensor.__dlpack__(stream=STREAM.value)) for tensor in load(source)]
     shutil.rmtree(os.environ["MEGA_CACHE_DIR"])
-    return {name: hashlib.sha256(download(address_of(held), size)).hexdigest() for (name, *_, size), held in capsules}
+    return {info.name: hashlib.sha256(download(address_of(held), info.size)).hexdigest() for info, held in capsules}
 
 
 def free_one_by_one(source):
@@ -97,8 +102,7 @@ def free_one_by_one(source):
 
 
 def load_into(source):
-    tensors = _native.Loader("cpu", False).open([source]).tensors()
-    arrays = {name: Array(bytes(size)) for name, *_, size in tensors}
+    arrays = {info.name: Array(bytes(info.size)) for info in tensors_of(source)}
     mega_loader.load_into(source, arrays)
     return {name: array.free() for name, array in arrays.items()}
 
@@ -116,9 +120,7 @@ def interrupt(source):
     import numpy as np
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    arrays = {
-        name: np.zeros(shape, np.int16) for name, _, shape, _ in _native.Loader("cpu", False).open([source]).tensors()
-    }
+    arrays = {info.name: np.zeros(info.shape, np.int16) for info in tensors_of(source)}
     try:
         mega_loader.load_into(source, arrays)
     except KeyboardInterrupt:

@@ -1,0 +1,92 @@
+"""Moving a model's whole folder: onto local disk with `prefetch`, and into a store with `push`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .arguments import Settings, Source, file_choice, globs, one_source
+from .session import Session
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def prefetch(
+    source: Source,
+    *,
+    to: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    all: bool = False,
+    files: str | Iterable[str] = (),
+    exclude_files: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
+    verify: bool = True,
+    no_verify: bool = False,
+    pin: bool = False,
+    max_bandwidth: str | int | None = None,
+    **settings: Unpack[Settings],
+) -> Path:
+    """Brings a model's folder onto local disk, and returns one that any tool can read.
+
+    The folder is in the cache, with read-only files, unless `to` names one to copy into. There, files that mega did
+    not write, or that have been edited, are replaced only with `force`. Other copies of the weights, training leftovers
+    and hidden files are left out, unless `all` is set. `files` and `exclude_files` hold globs of the paths to take and
+    to leave out, and `include` of the tensors to fetch. What is cached already is read, and fetched again if it is
+    damaged, unless `no_verify` is set (or `verify` is false). `pin` keeps the model from eviction. `max_bandwidth` is
+    bytes a second, or a rate such as `"200MB/s"`.
+    """
+    address = one_source(source)
+    session = Session(settings, max_bandwidth=max_bandwidth)
+    with session as loader:
+        folder = loader.prefetch(
+            address,
+            to=to,
+            force=bool(force),
+            choice=file_choice(all, files, exclude_files),
+            include=globs(include),
+            verify=bool(verify and not no_verify),
+            pin=bool(pin),
+        )
+    session.note_left_out(address, folder.left_out)
+    return folder.path
+
+
+def push(
+    folder: Source,
+    dest: Source,
+    *,
+    base: Source | None = None,
+    dry_run: bool = False,
+    all: bool = False,
+    files: str | Iterable[str] = (),
+    exclude_files: str | Iterable[str] = (),
+    delete: bool = False,
+    force: bool = False,
+    follow_links: bool = False,
+    **settings: Unpack[Settings],
+) -> dict[str, Any]:
+    """Publishes a local folder to a bucket or to another folder, with a manifest, moving only what has changed.
+
+    `base` is an earlier version in the store to copy unchanged data from. Hidden files and training leftovers are left
+    out, unless `all` is set; `files` and `exclude_files` hold globs of the paths to take and to leave out. `delete`
+    removes what an earlier push wrote and the folder lacks. `force` replaces files that the manifest does not know as
+    they are now. `follow_links` follows links that lead out of the folder. Returns the JSON of `mega push`.
+    """
+    source = one_source(folder)
+    session = Session(settings)
+    with session as loader:
+        report = loader.push(
+            source,
+            one_source(dest),
+            base=None if base is None else one_source(base),
+            dry_run=bool(dry_run),
+            choice=file_choice(all, files, exclude_files),
+            delete=bool(delete),
+            force=bool(force),
+            follow_links=bool(follow_links),
+        )
+    session.note_left_out(source, report["left_out"])
+    return report
