@@ -1,4 +1,6 @@
-//! Blocks, and the table that says how much of each one is on disk.
+//! Blocks, their CRCs, and the table that says how much of each block is on disk.
+//!
+//! An entry's table has one row for each block. A block is filled from its start, so a length and a CRC describe it.
 
 use std::ops::Range;
 
@@ -7,7 +9,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 /// The unit of checking, claiming and fetching.
 pub const BLOCK_SIZE: u64 = 4 << 20;
 
-/// Bytes of one block's row in the table.
+/// The size in bytes of one row of the table.
 pub(crate) const ROW: usize = 8;
 
 /// How many blocks an object of `size` bytes has.
@@ -26,7 +28,12 @@ pub fn blocks_of(range: &Range<u64>) -> Range<usize> {
     if range.is_empty() { 0..0 } else { (range.start / BLOCK_SIZE) as usize..block_count(range.end) }
 }
 
-/// How many bytes the stored `rows` list.
+/// The total size of `blocks` of an object of `size` bytes.
+pub(crate) fn bytes_in_blocks(size: u64, blocks: impl Iterator<Item = usize>) -> u64 {
+    blocks.map(|block| block_range(size, block)).map(|range| range.end - range.start).sum()
+}
+
+/// How many bytes of an object of `size` bytes are there, according to the stored `rows` of its table.
 pub(crate) fn filled(rows: &[u8], size: u64) -> u64 {
     let rows = rows.as_chunks().0.iter().take(block_count(size)).enumerate();
     rows.map(|(block, row)| u64::from(Fill::decode(*row, &block_range(size, block)).len)).sum()
@@ -64,10 +71,10 @@ impl Crc {
     }
 }
 
-/// A table row: the first `len` bytes of a block were written, and have this CRC.
+/// One row of the table: the first `len` bytes of a block were written, and have this CRC.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fill {
-    /// How many bytes.
+    /// How many bytes of the block are there.
     pub len: u32,
     /// Their CRC-32C.
     pub crc: u32,
@@ -83,7 +90,7 @@ impl Fill {
         (u64::from(self.len) | u64::from(self.crc) << 32).to_le_bytes()
     }
 
-    /// A row that claims more than the block at `range` holds counts as empty.
+    /// Reads the row of the block at `range`. A row that claims more bytes than the block has counts as empty.
     pub(crate) fn decode(row: [u8; ROW], range: &Range<u64>) -> Self {
         let row = u64::from_le_bytes(row);
         let fill = Self { len: row as u32, crc: (row >> 32) as u32 };

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mega_cache::{BLOCK_SIZE, Cache, Claim, Entry, Key, Seal, Writer, block_range, is_safe_name};
+use mega_cache::{BLOCK_SIZE, Cache, Claim, Entry, Key, SealOutcome, Writer, block_range, is_safe_name};
 
 const SIZE: u64 = BLOCK_SIZE * 2 + 1000;
 
@@ -89,12 +89,12 @@ fn only_a_complete_and_unlocked_entry_is_sealed() {
     let fixture = Fixture::new();
     let (entry, other) = (fixture.open(), fixture.open());
     fixture.fill(&entry, &[0, 2]);
-    assert_eq!(entry.seal().unwrap(), Seal::Incomplete);
+    assert_eq!(entry.seal().unwrap(), SealOutcome::Incomplete);
     let mut writer = win(&other, 1);
     writer.append(fixture.block(1)).unwrap();
-    assert_eq!(entry.seal().unwrap(), Seal::Busy);
+    assert_eq!(entry.seal().unwrap(), SealOutcome::Busy);
     drop(writer);
-    assert_eq!(entry.seal().unwrap(), Seal::Done);
+    assert_eq!(entry.seal().unwrap(), SealOutcome::Done);
     assert!(other.is_sealed() && !other.forget(0).unwrap());
     assert!(std::fs::read(fixture.open().data_path().unwrap()).unwrap() == fixture.bytes);
 }
@@ -107,7 +107,7 @@ fn sealed_data_that_is_written_to_while_it_is_lent_does_not_count_but_data_that_
         let entry = fixture.open();
         fixture.fill(&entry, &[0, 1, 2]);
         assert_eq!(entry.with_sealed(|_, _| ()), None);
-        assert_eq!(entry.seal().unwrap(), Seal::Done);
+        assert_eq!(entry.seal().unwrap(), SealOutcome::Done);
         assert_eq!(entry.with_sealed(|_, _| disturb(&entry)).is_some(), counts);
         assert_eq!(entry.with_sealed(|_, _| ()), None);
     }
@@ -119,7 +119,7 @@ fn data_lost_in_a_power_cut_is_found_by_the_sealer_and_left_behind() {
     fixture.fill(&fixture.open(), &[0, 1, 2]);
     let entry = fixture.open();
     entry.file().unwrap().write_all_at(&[0; 4096], BLOCK_SIZE).unwrap();
-    assert_eq!(entry.seal().unwrap(), Seal::Unfit);
+    assert_eq!(entry.seal().unwrap(), SealOutcome::Unfit);
     assert_eq!(entry.replace().unwrap().filled(), SIZE - BLOCK_SIZE);
 }
 
@@ -131,7 +131,7 @@ fn a_stopped_writer_cannot_reach_the_entry_that_replaced_its_own() {
     let mut sleeper = win(&stopped, 1);
     let fresh = waiting.replace().unwrap();
     fixture.fill(&fresh, &[1, 2]);
-    assert_eq!(fresh.seal().unwrap(), Seal::Done);
+    assert_eq!(fresh.seal().unwrap(), SealOutcome::Done);
     sleeper.append(b"late and wrong").unwrap();
     stopped.discard().unwrap();
     assert!(std::fs::read(fixture.open().data_path().unwrap()).unwrap() == fixture.bytes);

@@ -9,15 +9,17 @@ use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use crate::os;
+use super::os;
 
 /// How many descriptors all pools of this process hold.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
-/// Half of a low limit, and this much of a high one, is left for connections and for the rest of the program.
+/// This many descriptors, or half the limit if that is less, are left for connections and the rest of the program.
 const LEFT_FREE: usize = 1024;
 
-/// Open files that may be closed. Each cache has its own, so that a forked child waits for no lock of its parent's.
+/// A set of open files that may be closed when descriptors run short.
+///
+/// Each cache has its own pool, so that a forked child never waits for a mutex that its parent's threads held.
 #[derive(Debug, Default)]
 pub struct DescriptorPool(Mutex<VecDeque<Weak<dyn Closable>>>);
 
@@ -25,17 +27,18 @@ pub struct DescriptorPool(Mutex<VecDeque<Weak<dyn Closable>>>);
 #[derive(Debug)]
 pub struct Pooled<T> {
     pool: Arc<DescriptorPool>,
-    slot: Arc<Slot<T>>,
+    member: Arc<Member<T>>,
 }
 
+/// The part of a [`Pooled`] that its pool can reach.
 #[derive(Debug)]
-struct Slot<T> {
+struct Member<T> {
     files: Mutex<Option<Arc<T>>>,
     descriptors: usize,
 }
 
 trait Closable: Debug + Send + Sync {
-    /// False if it is in use.
+    /// Closes the files, unless they are in use. Returns whether they are closed.
     fn close(&self) -> bool;
 }
 
@@ -43,7 +46,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl<T: Debug + Send + Sync> Closable for Slot<T> {
+impl<T: Debug + Send + Sync> Closable for Member<T> {
     fn close(&self) -> bool {
         let Ok(mut files) = self.files.try_lock() else { return false };
         if files.take_if(|files| Arc::strong_count(files) == 1).is_some() {
@@ -53,7 +56,7 @@ impl<T: Debug + Send + Sync> Closable for Slot<T> {
     }
 }
 
-impl<T> Drop for Slot<T> {
+impl<T> Drop for Member<T> {
     fn drop(&mut self) {
         if locked(&self.files).is_some() {
             OPEN.fetch_sub(self.descriptors, Relaxed);
@@ -62,44 +65,46 @@ impl<T> Drop for Slot<T> {
 }
 
 impl DescriptorPool {
-    fn add(&self, slot: Weak<dyn Closable>) {
+    /// Adds `member`, which has just been opened, and closes the oldest others while too many are open.
+    fn add(&self, member: Weak<dyn Closable>) {
         let limit = os::open_file_limit();
         let room = limit - LEFT_FREE.min(limit / 2);
-        let mut slots = locked(&self.0);
-        for _ in 0..slots.len() {
-            let Some(oldest) = slots.pop_front_if(|_| OPEN.load(Relaxed) > room) else { break };
+        let mut members = locked(&self.0);
+        for _ in 0..members.len() {
+            let Some(oldest) = members.pop_front_if(|_| OPEN.load(Relaxed) > room) else { break };
             if oldest.upgrade().is_some_and(|oldest| !oldest.close()) {
-                slots.push_back(oldest);
+                members.push_back(oldest);
             }
         }
-        if slots.len() > 2 * OPEN.load(Relaxed) + 64 {
-            slots.retain(|slot| slot.strong_count() > 0);
+        // Forget the members that have been dropped, but only now and then, since that takes a pass over all.
+        if members.len() > 2 * OPEN.load(Relaxed) + 64 {
+            members.retain(|member| member.strong_count() > 0);
         }
-        slots.push_back(slot);
+        members.push_back(member);
     }
 }
 
 impl<T: Debug + Send + Sync + 'static> Pooled<T> {
-    /// For a `T` that takes so many `descriptors`. It starts closed.
+    /// Adds a `T` to `pool` that takes this many `descriptors` while it is open. It starts closed.
     pub fn new(pool: &Arc<DescriptorPool>, descriptors: usize) -> Self {
-        Self { pool: pool.clone(), slot: Arc::new(Slot { files: Mutex::new(None), descriptors }) }
+        Self { pool: pool.clone(), member: Arc::new(Member { files: Mutex::new(None), descriptors }) }
     }
 
-    /// The files, from `open` if they are closed. They stay open for as long as the result lives.
+    /// Returns the files, calling `open` if they are closed. They stay open for as long as the result lives.
     pub fn get(&self, open: impl FnOnce() -> io::Result<T>) -> io::Result<Arc<T>> {
-        let mut slot = locked(&self.slot.files);
-        if let Some(files) = &*slot {
+        let mut open_files = locked(&self.member.files);
+        if let Some(files) = &*open_files {
             return Ok(files.clone());
         }
-        let files = slot.insert(Arc::new(open()?)).clone();
-        OPEN.fetch_add(self.slot.descriptors, Relaxed);
-        drop(slot);
-        self.pool.add(Arc::downgrade(&self.slot) as _);
+        let files = open_files.insert(Arc::new(open()?)).clone();
+        OPEN.fetch_add(self.member.descriptors, Relaxed);
+        drop(open_files);
+        self.pool.add(Arc::downgrade(&self.member) as _);
         Ok(files)
     }
 
-    /// Whether `files` came from this.
+    /// Whether `files` came from this value's [`Pooled::get`].
     pub fn holds(&self, files: &Arc<T>) -> bool {
-        locked(&self.slot.files).as_ref().is_some_and(|ours| Arc::ptr_eq(ours, files))
+        locked(&self.member.files).as_ref().is_some_and(|ours| Arc::ptr_eq(ours, files))
     }
 }
