@@ -1,14 +1,16 @@
-//! The checksums that stores publish for whole objects. Computing one is the reader's job.
+//! The checksums that stores publish for whole objects.
+//!
+//! This crate only reads them from replies. Computing one, to compare with, is the caller's job.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-/// A function that a store checks objects with.
+/// A checksum algorithm that some store uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
     /// CRC-64/NVME, which S3 adds to uploads that bring no checksum.
     Crc64Nvme,
-    /// CRC-32C, which every object of Google's has.
+    /// CRC-32C, which every object in Google Cloud Storage has.
     Crc32c,
     /// CRC-32, the default of boto3 and the AWS CLI.
     Crc32,
@@ -18,16 +20,16 @@ pub enum Algorithm {
     Sha1,
     /// MD5.
     Md5,
-    /// Git's name for the bytes as a blob.
+    /// Git's object id for the bytes as a blob.
     GitBlob,
 }
 
-/// What had to be assumed to read a store's checksum. If the bytes do not match, it may be this that is wrong.
+/// What had to be assumed to read a store's checksum. If the bytes do not match, the assumption may be at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Assumption {
     /// All parts but the last are as long as the first.
     EqualParts,
-    /// The ETag is an MD5, as it looks to be.
+    /// The ETag, which looks like an MD5, is the object's MD5.
     EtagIsMd5,
 }
 
@@ -36,19 +38,19 @@ pub enum Assumption {
 pub struct Checksum {
     /// How it is computed.
     pub algorithm: Algorithm,
-    /// A CRC is big-endian.
+    /// The checksum's bytes. A CRC is big-endian.
     pub value: Vec<u8>,
     /// For a composite checksum, the offset at which each part ends. `value` is then the checksum of the parts'
     /// checksums, one after another.
     pub part_ends: Option<Vec<u64>>,
-    /// `None` if the store has said all of the above.
+    /// What was assumed. `None` if the store itself has stated the algorithm, the value and the parts.
     pub assumption: Option<Assumption>,
 }
 
 /// What is known of an object's checksum.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Published {
-    /// Nothing, and the store is not to be asked: the version is one that the cache remembers.
+    /// Nothing is known, and the store is not to be asked, because the version comes from the cache.
     #[default]
     Unknown,
     /// The store has to be asked.
@@ -60,7 +62,8 @@ pub enum Published {
 }
 
 impl Algorithm {
-    fn bytes(self) -> usize {
+    /// The length in bytes of its checksums.
+    fn output_len(self) -> usize {
         match self {
             Self::Crc32c | Self::Crc32 => 4,
             Self::Crc64Nvme => 8,
@@ -72,8 +75,9 @@ impl Algorithm {
 }
 
 impl Checksum {
+    /// `None` if `value` has the wrong length for `algorithm`.
     fn new(algorithm: Algorithm, value: Vec<u8>) -> Option<Self> {
-        (value.len() == algorithm.bytes()).then_some(Self { algorithm, value, part_ends: None, assumption: None })
+        (value.len() == algorithm.output_len()).then_some(Self { algorithm, value, part_ends: None, assumption: None })
     }
 
     pub(crate) fn from_base64(algorithm: Algorithm, text: &str) -> Option<Self> {
@@ -88,5 +92,21 @@ impl Checksum {
 impl From<Option<Checksum>> for Published {
     fn from(checksum: Option<Checksum>) -> Self {
         checksum.map_or(Self::Nothing, Self::Checksum)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checksum_must_have_the_length_of_its_algorithm() {
+        let value = |checksum: Option<Checksum>| checksum.map(|checksum| checksum.value);
+        assert_eq!(value(Checksum::from_base64(Algorithm::Crc32c, " 4waSgw== ")), Some(vec![0xe3, 0x06, 0x92, 0x83]));
+        assert_eq!(value(Checksum::from_hex(Algorithm::Md5, &"aB".repeat(16))), Some(vec![0xab; 16]));
+        assert_eq!(Checksum::from_base64(Algorithm::Crc64Nvme, "4waSgw=="), None);
+        assert_eq!(Checksum::from_base64(Algorithm::Crc32c, "not base64"), None);
+        assert_eq!(Checksum::from_hex(Algorithm::Sha256, &"ab".repeat(20)), None);
+        assert_eq!(Checksum::from_hex(Algorithm::Md5, &"*".repeat(32)), None);
     }
 }

@@ -1,49 +1,52 @@
-//! Bytes of one version of one object. Knows nothing of caches or tensors.
+//! Reads the bytes of one version of one object from a store. This crate knows nothing of caches or tensors.
 //!
-//! A [`Client`] turns a URL into a [`Place`], which can be listed or asked about a file. Either yields an
-//! [`ObjectInfo`] that pins a version, and an [`Object`] delivers ranges of that version or fails. Stores only say how
-//! to address and sign a request and what a refusal means; retries, redirects and the checks on a reply are shared.
-//! An [`Uploader`] writes to a folder in a bucket.
+//! A [`Client`] turns a URL into a [`StorePath`], which can be listed or asked about a file. Either yields an
+//! [`ObjectInfo`] that names a version. An [`Object`] then delivers ranges of exactly that version, or fails. An
+//! [`Uploader`] writes to a folder in a bucket.
+//!
+//! Each module imports only those above it:
+//!
+//! | module | job |
+//! |---|---|
+//! | `error`, `settings`, `checksum`, `version`, `meter` and other small ones | plain values |
+//! | `net` | HTTP for all stores: connections, redirects, proxies, retries, and how many requests go at once |
+//! | `stores` | what differs between stores: addresses, credentials, listings and error codes |
+//! | `object` | fetching ranges, and checking that each reply is of the right version |
+//! | `store_path` | listing a folder, and finding a file's current version |
+//! | `upload`, `client` | writing to a bucket; the entry point |
 
 mod checksum;
 mod client;
 mod error;
-mod link;
 mod meter;
+mod net;
 mod object;
-mod outage;
-mod payload;
-mod place;
 mod printable;
-mod reply;
-mod retry;
+mod replay;
 mod secrets;
+mod settings;
+mod store_path;
 mod stores;
-mod transport;
 mod upload;
-mod window;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+mod util;
+mod version;
 
 pub use checksum::{Algorithm, Assumption, Checksum, Published};
-pub use client::{Client, Settings};
+pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
-pub use link::{Link, Slot, Traffic};
 pub use meter::{Meter, Operation, Reading, Span};
-pub use object::{Digest, Fetched, Object, ObjectInfo, Version};
-pub use outage::OutageAlarm;
-pub use place::{Document, Listing, Place};
+pub use net::link::{Link, Slot};
+pub use net::outage::OutageAlarm;
+pub use net::reply::is_html;
+pub use net::window::Traffic;
+pub use object::{Fetched, Object};
 pub use printable::printable;
-pub use reply::is_html;
 pub use secrets::without_secrets;
-pub use stores::links::advice_on_url;
-pub use upload::{Condition, Part, Put, Upload, Uploader};
+pub use settings::Settings;
+pub use store_path::{Document, StorePath};
+pub use stores::browser_urls::advice_on_url;
+pub use upload::types::{Condition, Part, Put, Upload};
+pub use upload::uploader::Uploader;
+pub use version::{Digest, Listing, ObjectInfo, Version};
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Text that no other call gives. The process id keeps forked children, who inherit the generator's state, apart.
-fn nonce() -> String {
-    format!("{}-{:032x}", std::process::id(), fastrand::u128(..))
-}
+pub use store_path::StorePath as Place; // SHIM

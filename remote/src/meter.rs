@@ -1,15 +1,17 @@
-//! Counting and timing one kind of operation. It takes no lock, unless it keeps each operation for a trace.
+//! Counting and timing one kind of operation, such as requests or disk writes.
+//!
+//! A meter takes no lock, unless it also keeps each single operation for a trace.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::locked;
+use crate::util::locked;
 
-/// The low bits of [`Meter::busy`] that count microseconds, which lasts for 200 days of work.
+/// How many low bits of [`Meter::busy`] count microseconds. That is enough for 200 days of work.
 const CLOCK_BITS: u32 = 44;
 const CLOCK: u64 = (1 << CLOCK_BITS) - 1;
-/// At a piece of 256 KiB each, this covers 250 GB.
+/// The most operations that are kept for a trace. At 256 KiB each, this covers 250 GB.
 const MOST_SPANS: usize = 1 << 20;
 
 /// The totals of one kind of operation.
@@ -19,40 +21,41 @@ pub struct Meter {
     operations: AtomicU64,
     bytes: AtomicU64,
     errors: AtomicU64,
-    /// Microseconds, summed over operations.
+    /// The operations' durations added up, in microseconds.
     work: AtomicU64,
-    /// How many are under way, above the ends of the busy stretches less their starts.
+    /// Two numbers in one, so that they change together. The high bits count the operations under way. The low bits add
+    /// up the periods in which there was at least one: a period's start is subtracted, and its end is added.
     busy: AtomicU64,
     spans: Option<Mutex<Vec<Span>>>,
 }
 
-/// What a meter shows.
+/// A meter's totals at one time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reading {
-    /// How many have been started.
+    /// How many operations have been started.
     pub operations: u64,
-    /// What they moved.
+    /// How many bytes they have moved.
     pub bytes: u64,
-    /// How many failed.
+    /// How many of them have failed.
     pub errors: u64,
     /// The time during which at least one was under way.
     pub busy: Duration,
-    /// The sum of their times.
+    /// The sum of their durations.
     pub work: Duration,
 }
 
 /// One operation that has ended.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// In microseconds since the meter began.
+    /// When it started, in microseconds since the meter began.
     pub start: u64,
-    /// The same.
+    /// When it ended, in microseconds since the meter began.
     pub end: u64,
     /// What it was about, where that is known.
     pub label: Option<Box<str>>,
 }
 
-/// One that is under way, until this is dropped.
+/// An operation that is under way. It ends when this is dropped.
 #[derive(Debug)]
 pub struct Operation {
     meter: Arc<Meter>,
@@ -61,7 +64,7 @@ pub struct Operation {
 }
 
 impl Meter {
-    /// Its times count from `began`.
+    /// A meter whose times count from `began`. With `keeps_spans`, it keeps each operation for [`Meter::spans`].
     pub fn new(began: Instant, keeps_spans: bool) -> Arc<Self> {
         let (operations, bytes, errors, work, busy) = Default::default();
         Arc::new(Self { began, operations, bytes, errors, work, busy, spans: keeps_spans.then(Mutex::default) })
@@ -71,8 +74,8 @@ impl Meter {
         self.began.elapsed().as_micros() as u64
     }
 
-    /// Counts one more or one fewer as under way, and returns the time.
-    fn turn(&self, is_start: bool) -> u64 {
+    /// Counts one more or one fewer operation as under way, and returns the time.
+    fn count_under_way(&self, is_start: bool) -> u64 {
         let mut now = 0;
         let _ = self.busy.fetch_update(Relaxed, Relaxed, |state| {
             now = self.now();
@@ -91,10 +94,10 @@ impl Meter {
     pub fn start(self: &Arc<Self>, bytes: u64) -> Operation {
         self.operations.fetch_add(1, Relaxed);
         self.add_bytes(bytes);
-        Operation { meter: self.clone(), start: self.turn(true), label: None }
+        Operation { meter: self.clone(), start: self.count_under_way(true), label: None }
     }
 
-    /// Starts one that a trace shows as `label`.
+    /// Starts an operation that a trace shows as `label`.
     pub fn start_named(self: &Arc<Self>, label: &str) -> Operation {
         let mut operation = self.start(0);
         operation.label = self.spans.as_ref().map(|_| label.into());
@@ -107,12 +110,12 @@ impl Meter {
         work()
     }
 
-    /// The same, for work that can fail.
+    /// Runs `work` as an operation. It counts `bytes` if that succeeds, and an error if not.
     pub fn attempt<T, E>(self: &Arc<Self>, bytes: usize, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
         self.time(0, work).inspect(|_| self.add_bytes(bytes as u64)).inspect_err(|_| self.add_error())
     }
 
-    /// For bytes that are not known at the start.
+    /// Counts bytes that were not known when their operation started.
     pub fn add_bytes(&self, bytes: u64) {
         self.bytes.fetch_add(bytes, Relaxed);
     }
@@ -125,7 +128,9 @@ impl Meter {
     /// The totals so far.
     pub fn read(&self) -> Reading {
         let state = self.busy.load(Relaxed);
-        let busy = if state >> CLOCK_BITS == 0 { state } else { state.wrapping_add(self.now()) } & CLOCK;
+        let is_idle = state >> CLOCK_BITS == 0;
+        // A period that has not ended counts up to now.
+        let busy = CLOCK & if is_idle { state } else { state.wrapping_add(self.now()) };
         Reading {
             operations: self.operations.load(Relaxed),
             bytes: self.bytes.load(Relaxed),
@@ -135,7 +140,7 @@ impl Meter {
         }
     }
 
-    /// The first million operations to end, if it keeps them.
+    /// The first million operations that have ended, if the meter keeps them.
     pub fn spans(&self) -> Vec<Span> {
         self.spans.as_ref().map(|spans| locked(spans).clone()).unwrap_or_default()
     }
@@ -143,7 +148,8 @@ impl Meter {
 
 impl Drop for Operation {
     fn drop(&mut self) {
-        let (start, end) = (self.start, self.meter.turn(false));
+        let start = self.start;
+        let end = self.meter.count_under_way(false);
         self.meter.work.fetch_add(end - start, Relaxed);
         if let Some(spans) = &self.meter.spans {
             let mut spans = locked(spans);

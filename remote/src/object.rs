@@ -1,121 +1,41 @@
-//! Ranges of one pinned version of an object, through cuts, stalls and stragglers.
+//! Fetching ranges of one version of an object.
+//!
+//! A fetch delivers each byte once and in order, and only bytes of that version. Every reply is checked against the
+//! version's size and ETag before its body is used. If a connection breaks, stalls or is far slower than the others,
+//! the rest of the range is asked for again.
 
 use std::ops::Range;
 use std::pin::pin;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use crc_fast::CrcAlgorithm;
 use http::header::{CONTENT_TYPE, IF_MATCH, RANGE};
-use http::{HeaderMap, HeaderValue};
 use reqwest::Response;
-use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use url::Url;
 
-use crate::client::Call;
-use crate::error::Retry;
-use crate::reply::{compression, content_range, etag, header, origin};
-use crate::retry::Patience;
-use crate::stores::Request;
-use crate::stores::bucket::{Bucket, Dialect};
+use crate::checksum::Published;
+use crate::error::{Error, ErrorKind, Result, Retry};
+use crate::net::address::origin;
+use crate::net::link::Link;
+use crate::net::reply::{compression, content_range, etag, header};
+use crate::net::request::{StoreRequest, headers};
+use crate::net::session::Session;
+use crate::net::transport::explain_failure;
+use crate::replay::{Prefix, ReplayCheck};
+use crate::stores::call::Call;
 use crate::stores::s3::checksums;
-use crate::transport::failure;
-use crate::{Algorithm, Checksum, Error, ErrorKind, Place, Published, Result, locked};
+use crate::stores::store::{Bucket, Dialect, Store};
+use crate::util::locked;
+use crate::version::{Digest, ObjectInfo, Version};
 
-/// How often a body's pace is looked at.
+/// How often the speed of a body is checked.
 const TICK: Duration = Duration::from_millis(50);
-
-/// No part but the last may be smaller than 5 MiB, so an object up to this size has only one.
-const SMALL: u64 = 4 << 20;
-
+/// An S3 object of up to this size has only one part, since no part but the last may be smaller than 5 MiB.
+const SURELY_ONE_PART: u64 = 4 << 20;
 /// How a gzip stream starts.
-const GZIP: &[u8] = b"\x1f\x8b\x08";
-
-/// A published hash of a whole object, in hexadecimal.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Digest {
-    /// SHA-256 of the bytes.
-    Sha256(String),
-    /// Git's name for the bytes as a blob.
-    GitBlob(String),
-}
-
-impl Digest {
-    fn checksum(&self) -> Option<Checksum> {
-        match self {
-            Self::Sha256(hex) => Checksum::from_hex(Algorithm::Sha256, hex),
-            Self::GitBlob(hex) => Checksum::from_hex(Algorithm::GitBlob, hex),
-        }
-    }
-}
-
-/// What tells one version of an object from another. The cache stores this, so its serialised form is fixed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Version {
-    /// A strong ETag from a reply. Every later reply must carry it.
-    Etag(String),
-    /// A strong ETag from a listing. Replies must not contradict it.
-    ListedEtag(String),
-    /// A file in a commit.
-    Commit {
-        /// The commit's id.
-        commit: String,
-        /// The file's hash.
-        digest: Digest,
-    },
-    /// No validator, but a manifest has the hash of each block.
-    Hashed {
-        /// The SHA-256 of the object, in hexadecimal.
-        sha256: String,
-        /// As for an unpinned object.
-        clue: String,
-    },
-    /// Nothing trustworthy: the object is read in one stream, and each look at it counts as a new version.
-    Unpinned {
-        /// A weak ETag or a date. A change in it is a change, but not the reverse.
-        clue: String,
-        /// Tells this look from others.
-        nonce: String,
-    },
-}
-
-/// One version of a file in a folder.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ObjectInfo {
-    /// The path below the folder.
-    pub name: String,
-    /// In bytes.
-    pub size: u64,
-    /// The pin.
-    pub version: Version,
-    /// When it was written, in seconds since 1970 by the store's clock.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub modified: Option<u64>,
-    /// The store's clock when it told of this version. `None` for a version that the cache remembers.
-    #[serde(skip)]
-    pub seen_at: Option<SystemTime>,
-    /// What came with the listing. [`Object::checksum`] may know more.
-    #[serde(skip)]
-    pub(crate) checksum: Published,
-}
-
-impl ObjectInfo {
-    /// A file that a store has just told of, with no checksum.
-    pub(crate) fn new(name: String, size: u64, version: Version, modified: Option<SystemTime>) -> Self {
-        let modified = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-        let modified = modified.map(|since| since.as_secs());
-        Self { name, size, version, modified, seen_at: Some(SystemTime::now()), checksum: Published::Nothing }
-    }
-
-    /// The same version, under the path `name`.
-    pub fn named(self, name: String) -> Self {
-        Self { name, ..self }
-    }
-}
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b\x08";
 
 /// How a fetch ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,22 +46,28 @@ pub enum Fetched {
     NeedsOneStream,
 }
 
-/// A pinned object.
+/// One version of an object in a store, ready to be read.
 pub struct Object {
-    place: Place,
+    session: Session,
+    store: Arc<dyn Store>,
+    path: String,
     info: ObjectInfo,
+    /// What errors call the object.
     subject: String,
-    one_stream: AtomicBool,
+    needs_one_stream: AtomicBool,
     /// Where the last request was redirected to. Going there directly saves a round trip and the hub's rate limit.
-    shortcut: Mutex<Option<Url>>,
-    /// For an unpinned object, the length and CRC of the longest start seen so far. Each new stream must repeat it.
-    seen: Mutex<(u64, u64)>,
-    /// Set once there is nothing more to ask.
+    redirected_to: Mutex<Option<Url>>,
+    /// If nothing identifies the version: the longest start of the object that was seen. Each stream must repeat it.
+    longest_prefix: Mutex<Prefix>,
+    /// Set once there is nothing more to ask the store about the checksum.
     checksum: OnceCell<Published>,
 }
 
+/// Why an attempt at a fetch ended early.
 enum Failure<E> {
+    /// The store or the network failed, which may be worth a retry.
     Remote(Error),
+    /// The caller's sink failed, which ends the fetch.
     Sink(E),
 }
 
@@ -152,49 +78,26 @@ impl<E> From<Error> for Failure<E> {
 }
 
 impl Object {
-    pub(crate) fn new(place: Place, info: ObjectInfo) -> Self {
-        let one_stream = AtomicBool::new(matches!(info.version, Version::Unpinned { .. }));
-        let checksum = OnceCell::new_with(match (&info.version, &info.checksum) {
-            (Version::Commit { digest, .. }, _) => Some(digest.checksum().into()),
-            // Nothing would tie a checksum to the version that is read.
+    pub(crate) fn new(session: Session, store: Arc<dyn Store>, path: String, info: ObjectInfo) -> Self {
+        let checksum = match (&info.version, &info.checksum) {
+            (Version::Commit { digest, .. }, _) => Some(digest.to_checksum().into()),
+            // Without an ETag, nothing would tie the store's checksum to the version that is read.
             (Version::Unpinned { .. } | Version::Hashed { .. }, _) => Some(Published::Nothing),
             (_, Published::OnRequest) if info.size == 0 => Some(Published::Nothing),
             (_, Published::OnRequest) => None,
             (_, known) => Some(known.clone()),
-        });
-        let (shortcut, seen) = Default::default();
-        Self { subject: place.to_string(), place, info, one_stream, shortcut, seen, checksum }
-    }
-
-    /// What is known of its checksum so far.
-    pub fn checksum(&self) -> &Published {
-        self.checksum.get().unwrap_or(&Published::OnRequest)
-    }
-
-    /// Asks the store for the checksum, if that takes a request and has not been done.
-    pub async fn ask_for_checksum(&self) -> Result<&Published> {
-        let ask = || async {
-            let Some(bucket) = self.place.store.as_bucket() else { return Ok(Published::Nothing) };
-            let _slot = self.place.client.link().slot_for(0).await;
-            bucket.checksum(&self.place, &self.info).await.map(Published::from)
         };
-        self.checksum.get_or_try_init(ask).await
-    }
-
-    /// Whether a fetch of the whole object would learn its checksum, before the first byte, with no request more.
-    pub fn fetch_tells_checksum(&self) -> bool {
-        self.teller_of_checksum().is_some()
-    }
-
-    fn teller_of_checksum(&self) -> Option<&dyn Bucket> {
-        let is_due = !self.checksum.initialized() && self.info.size <= SMALL;
-        self.place.store.as_bucket().filter(|bucket| is_due && bucket.dialect() == Dialect::S3)
-    }
-
-    /// Asks where each of the `count` parts that the object was uploaded in ends. `None` if the store does not tell.
-    pub async fn part_ends(&self, count: usize) -> Result<Option<Vec<u64>>> {
-        let Some(bucket) = self.place.store.as_bucket() else { return Ok(None) };
-        bucket.part_ends(&self.place, &self.info, count as u64).await
+        Self {
+            subject: store.display(&path),
+            needs_one_stream: AtomicBool::new(info.version.is_unidentified()),
+            redirected_to: Mutex::default(),
+            longest_prefix: Mutex::default(),
+            checksum: OnceCell::new_with(checksum),
+            session,
+            store,
+            path,
+            info,
+        }
     }
 
     /// The version that is read.
@@ -210,15 +113,48 @@ impl Object {
             Version::Hashed { sha256, clue } => format!("hashed {sha256} {clue}"),
             Version::Unpinned { nonce, .. } => format!("nonce {nonce}"),
         };
-        [self.place.store.identity(&self.place.path), self.info.size.to_string(), version]
+        [self.store.identity(&self.path), self.info.size.to_string(), version]
     }
 
-    /// Whether every request costs a read from the object's start, so that there should be only one.
+    /// Whether every request reads from the object's start, so that there should be only one.
     pub fn needs_one_stream(&self) -> bool {
-        self.one_stream.load(Relaxed)
+        self.needs_one_stream.load(Relaxed)
     }
 
-    /// Reads a small range.
+    /// What is known so far about the store's checksum of the object.
+    pub fn checksum(&self) -> &Published {
+        self.checksum.get().unwrap_or(&Published::OnRequest)
+    }
+
+    /// Returns the store's checksum of the object, and asks the store for it if it is not known yet.
+    pub async fn ask_for_checksum(&self) -> Result<&Published> {
+        let ask = || async {
+            let Some(bucket) = self.store.as_bucket() else { return Ok(Published::Nothing) };
+            let _slot = self.session.link().slot_for(0).await;
+            bucket.checksum(&self.session, &self.path, &self.info).await.map(Published::from)
+        };
+        self.checksum.get_or_try_init(ask).await
+    }
+
+    /// Whether a fetch of the whole object would learn its checksum before the first byte, without another request.
+    pub fn fetch_tells_checksum(&self) -> bool {
+        self.bucket_that_sends_checksum().is_some()
+    }
+
+    /// The object's bucket, if the checksum is still unknown and would come with a GET of the whole object.
+    fn bucket_that_sends_checksum(&self) -> Option<&dyn Bucket> {
+        let bucket = self.store.as_bucket()?;
+        let is_wanted = !self.checksum.initialized() && self.info.size <= SURELY_ONE_PART;
+        (is_wanted && bucket.dialect() == Dialect::S3).then_some(bucket)
+    }
+
+    /// Asks where each of the `count` parts that the object was uploaded in ends. `None` if the store does not say.
+    pub async fn part_ends(&self, count: usize) -> Result<Option<Vec<u64>>> {
+        let Some(bucket) = self.store.as_bucket() else { return Ok(None) };
+        bucket.part_ends(&self.session, &self.path, &self.info, count as u64).await
+    }
+
+    /// Reads a small range into memory.
     pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         let append = |_, piece: &[u8]| {
@@ -229,103 +165,121 @@ impl Object {
         Ok(bytes)
     }
 
-    /// Gives `sink` each byte of `range` once, in order, with its offset. After a failure, discard what it did with
-    /// the bytes of an unpinned object.
+    /// Gives `sink` each byte of `range` once, in order, with its offset.
     ///
-    /// With `one_stream`, a reply that holds the whole object is read from its start; without, it ends the fetch.
+    /// A server may ignore the range and send the whole object. With `one_stream`, such a reply is read from its start.
+    /// Without, the fetch ends as [`Fetched::NeedsOneStream`].
+    ///
+    /// If the version is [`Version::Unpinned`] and the fetch fails, discard all that `sink` was given: those bytes may
+    /// be of two versions.
     pub async fn fetch<E: From<Error>>(
         &self,
         mut range: Range<u64>,
         one_stream: bool,
         mut sink: impl FnMut(u64, &[u8]) -> std::result::Result<(), E>,
     ) -> std::result::Result<Fetched, E> {
-        let mut patience = Patience::new(&self.place.client);
-        let mut done = range.is_empty();
-        while !done {
+        let mut backoff = self.session.backoff();
+        let mut is_done = range.is_empty();
+        while !is_done {
             let before = range.start;
-            let attempt = match self.begin(&range, patience.failures()).await {
+            let attempt = match self.request(&range, backoff.failures()).await {
                 Ok((response, _)) if response.status() == 200 && !one_stream && range != (0..self.info.size) => {
                     return Ok(Fetched::NeedsOneStream);
                 }
-                Ok((response, holds)) => self.receive(response, holds, &mut range, &mut sink).await,
+                Ok((response, body_range)) => self.receive(response, body_range, &mut range, &mut sink).await,
                 Err(error) => Err(error.into()),
             };
             if range.start > before {
-                patience.note_progress();
+                backoff.note_progress();
             }
             match attempt {
-                Ok(()) => done = range.is_empty(),
+                Ok(()) => is_done = range.is_empty(),
                 Err(Failure::Sink(error)) => return Err(error),
-                Err(Failure::Remote(error)) => patience.wait(error).await?,
+                Err(Failure::Remote(error)) => backoff.wait(error).await?,
             }
         }
         Ok(Fetched::All)
     }
 
-    fn is_unpinned(&self) -> bool {
-        matches!(self.info.version, Version::Unpinned { .. })
-    }
-
-    /// Asks for `range`. Returns the reply, checked against the pin, and the range that it holds.
-    async fn begin(&self, range: &Range<u64>, failures: u32) -> Result<(Response, Range<u64>)> {
-        let (client, store) = (&self.place.client, &*self.place.store);
-        let asked = if self.is_unpinned() { 0..range.end.max(locked(&self.seen).0) } else { range.clone() };
-        let mut headers = HeaderMap::new();
-        let mut add = |name, value: String| headers.extend(HeaderValue::try_from(value).map(|value| (name, value)));
-        // S3 sends the checksum only in a reply to a request without a range.
-        let teller = self.teller_of_checksum().filter(|_| asked == (0..self.info.size));
-        if teller.is_none() {
-            add(RANGE, format!("bytes={}-{}", asked.start, asked.end - 1));
-        }
-        if let Some(tag) = self.info.version.tag() {
-            add(IF_MATCH, format!("\"{tag}\""));
-        }
-
-        let request = match teller {
-            Some(bucket) => bucket.address(&self.place.path, None, checksums::checksum_mode(), None).await?,
-            None => store.request(&self.place.path, Some(&self.info.version)).await?,
+    /// Asks for `range` once, after so many `failures`. Returns the reply, whose head has been checked, and the range of
+    /// the object that its body holds.
+    async fn request(&self, range: &Range<u64>, failures: u32) -> Result<(Response, Range<u64>)> {
+        let asked = if self.info.version.is_unidentified() {
+            0..range.end.max(locked(&self.longest_prefix).len)
+        } else {
+            range.clone()
         };
-        let home = request.url.origin();
-        let shortcut = locked(&self.shortcut).clone();
-        let request = shortcut.clone().map_or(request, Request::anonymous);
-        let stall = client.settings().stall_timeout;
-        let wait = client.link().late_after().map_or(stall, |late| (late * (1 << failures.min(10))).min(stall));
-        let sent = client.send(Call { store, subject: &self.subject, request, headers, wait }).await;
-        let checked = sent.and_then(|response| Ok((self.check(&response, &asked)?, response)));
-        *locked(&self.shortcut) =
-            checked.as_ref().ok().map(|(_, to)| to.url().clone()).filter(|to| to.has_host() && to.origin() != home);
+        // S3 sends the checksum only in its reply to a request without a range.
+        let checksum_bucket = self.bucket_that_sends_checksum().filter(|_| asked == (0..self.info.size));
+        let asks_for_checksum = checksum_bucket.is_some();
+        let headers = headers([
+            (RANGE, (!asks_for_checksum).then(|| format!("bytes={}-{}", asked.start, asked.end - 1))),
+            (IF_MATCH, self.info.version.tag().map(|tag| format!("\"{tag}\""))),
+        ]);
+        let mut request = match checksum_bucket {
+            Some(bucket) => bucket.address(&self.path, None, checksums::checksum_mode(), None).await?,
+            None => self.store.request(&self.path, Some(&self.info.version)).await?,
+        };
+        let own_origin = request.url.origin();
+        let redirected_to = locked(&self.redirected_to).clone();
+        let skips_redirect = redirected_to.is_some();
+        if let Some(url) = redirected_to {
+            request = StoreRequest::anonymous(url);
+        }
+
+        let wait = self.time_to_wait_for_head(failures);
+        let call = Call { headers, wait, ..Call::new(&self.session, &*self.store, &self.subject, request) };
+        let checked = call.send().await.and_then(|response| {
+            let body_range = self.check_reply(&response, &asked)?;
+            Ok((response, body_range))
+        });
+        let final_url = checked.as_ref().ok().map(|(response, _)| response.url());
+        *locked(&self.redirected_to) = final_url.filter(|url| url.has_host() && url.origin() != own_origin).cloned();
+
         match checked {
-            Ok((holds, response)) => {
-                if teller.is_some() {
-                    // If a HEAD is under way, its answer is the same.
+            Ok((response, body_range)) => {
+                if asks_for_checksum {
+                    // This fails if a HEAD is asking too, whose answer will be the same.
                     _ = self.checksum.set(checksums::of_small_object(response.headers(), self.info.size).into());
                 }
-                Ok((response, holds))
+                Ok((response, body_range))
             }
-            // Signed addresses expire. Only the store's own address has the last word.
-            Err(error) if shortcut.is_some() && error.retry == Retry::Never => Err(error.retry(Retry::Now)),
+            // The signed address that a redirect gave may have expired. Only the store's own address has the last word.
+            Err(error) if skips_redirect && error.retry == Retry::Never => Err(error.with_retry(Retry::Now)),
             Err(error) if error.kind == ErrorKind::NotFound && !matches!(self.info.version, Version::Commit { .. }) => {
                 Err(Error::changed(&self.subject, "it was deleted"))
             }
-            // It may be only the checksum that is refused.
-            Err(error) if teller.is_some() && error.retry == Retry::Never && error.refusal.is_some() => {
+            // The store may refuse only to tell the checksum, so try again without asking for it.
+            Err(error) if asks_for_checksum && error.retry == Retry::Never && error.refusal.is_some() => {
                 _ = self.checksum.set(Published::Nothing);
-                Err(error.retry(Retry::Now))
+                Err(error.with_retry(Retry::Now))
             }
             Err(error) => Err(error),
         }
     }
 
-    fn check(&self, response: &Response, asked: &Range<u64>) -> Result<Range<u64>> {
-        let (headers, size, origin) = (response.headers(), self.info.size, origin(response.url()));
+    /// How long to wait for the head of a reply. It starts from the usual latency, and doubles with each failure.
+    fn time_to_wait_for_head(&self, failures: u32) -> Duration {
+        let stall_timeout = self.session.settings().stall_timeout;
+        match self.session.link().late_after() {
+            Some(late) => (late * (1 << failures.min(10))).min(stall_timeout),
+            None => stall_timeout,
+        }
+    }
+
+    /// Checks that `response` is of this version, and has the start of `asked`. Returns the range that its body holds.
+    fn check_reply(&self, response: &Response, asked: &Range<u64>) -> Result<Range<u64>> {
+        let headers = response.headers();
+        let size = self.info.size;
+        let origin = origin(response.url());
         let broken = |cause| Error::broken(&self.subject, &origin, cause);
         let changed = |evidence: &str| Error::changed(&self.subject, format_args!("{origin} {evidence}"));
-        let (holds, total) = match response.status().as_u16() {
+        let (body_range, total) = match response.status().as_u16() {
             200 => (0..size, response.content_length()),
             206 => {
-                let (holds, total) =
+                let (range, total) =
                     content_range(headers).ok_or_else(|| broken("a reply with a bad Content-Range"))?;
-                (holds, Some(total))
+                (range, Some(total))
             }
             412 => return Err(changed("has another ETag")),
             416 => return Err(changed("has a shorter object")),
@@ -345,52 +299,53 @@ impl Object {
             (Version::ListedEtag(_), None) if total.is_none() => return Err(broken("a reply with no ETag or length")),
             _ => {}
         }
-        if !holds.contains(&asked.start) || response.content_length().is_some_and(|len| len > holds.end - holds.start) {
+        let is_too_long = response.content_length().is_some_and(|len| len > body_range.end - body_range.start);
+        if !body_range.contains(&asked.start) || is_too_long {
             return Err(broken("a reply with another range than was asked for"));
         }
-        if response.status() == 200 && *asked != holds {
-            self.one_stream.store(true, Relaxed);
+        if response.status() == 200 && *asked != body_range {
+            self.needs_one_stream.store(true, Relaxed);
         }
-        Ok(holds)
+        Ok(body_range)
     }
 
-    /// Delivers what a body, which `holds` some range, has of `wanted`, and moves the start of `wanted` along.
+    /// Reads a body that holds `body_range` of the object. It gives `sink` the part that is in `wanted`, and moves the
+    /// start of `wanted` along as it does.
     async fn receive<E>(
         &self,
         mut response: Response,
-        holds: Range<u64>,
+        body_range: Range<u64>,
         wanted: &mut Range<u64>,
         sink: &mut impl FnMut(u64, &[u8]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), Failure<E>> {
-        let (link, stall) = (self.place.client.link(), self.place.client.settings().stall_timeout);
+        let link = self.session.link();
+        let stall_timeout = self.session.settings().stall_timeout;
         let url = response.url().clone();
         let broken = |cause: &str| Error::broken(&self.subject, &origin(&url), cause);
-        // An object can also be labelled as compressed by mistake. It then comes as it is, at its full length.
-        let (mut label, length) = (compression(response.headers()).map(String::from), response.content_length());
-        let mut replay = self.is_unpinned().then(|| Replay::new(*locked(&self.seen)));
-        let needed = wanted.end.max(replay.as_ref().map_or(0, |replay| replay.earlier.0));
-        let (mut at, end) = (holds.start, holds.end.min(needed));
+        let mut compression = compression(response.headers()).map(String::from);
+        let has_full_length = response.content_length() == Some(body_range.end - body_range.start);
+        let mut replay = self.info.version.is_unidentified().then(|| ReplayCheck::new(*locked(&self.longest_prefix)));
+        let needed_end = wanted.end.max(replay.as_ref().map_or(0, |replay| replay.earlier.len));
+        let end = body_range.end.min(needed_end);
+        let mut offset = body_range.start;
 
-        // Time is counted in ticks that fired, not by the clock: a pause on our side is not the connection's fault.
+        // Time is counted in ticks that have fired, not by the clock: a pause of this process is not the connection's
+        // fault.
         let mut tick = pin!(tokio::time::sleep(TICK));
-        let (mut silence, mut watched, mut watched_from) =
-            (Duration::ZERO, Duration::ZERO, (at, Instant::now(), link.bytes()));
-        while at < end {
+        let mut silence = Duration::ZERO;
+        let mut sample = SpeedSample::start(offset, link);
+        while offset < end {
             let chunk = tokio::select! {
                 biased;
-                chunk = response.chunk() => chunk.map_err(|error| failure(&self.subject, &url, error))?,
+                chunk = response.chunk() => chunk.map_err(|error| explain_failure(&self.subject, &url, error))?,
                 () = &mut tick => {
                     tick.as_mut().reset((Instant::now() + TICK).into());
-                    (silence, watched) = (silence + TICK, watched + TICK);
-                    if silence > stall {
-                        return Err(Error::silent(&self.subject, &origin(&url), stall).into());
+                    silence += TICK;
+                    if silence > stall_timeout {
+                        return Err(Error::silent(&self.subject, &origin(&url), stall_timeout).into());
                     }
-                    if let Some(slow) = link.is_straggler(at - watched_from.0, link.bytes() - watched_from.2, watched, end - at) {
-                        link.note_rate(at - watched_from.0, watched_from.1.elapsed());
-                        (watched, watched_from) = (Duration::ZERO, (at, Instant::now(), link.bytes()));
-                        if slow && !self.needs_one_stream() {
-                            return Err(broken("far slower than other connections").retry(Retry::Now).into());
-                        }
+                    if sample.tick_finds_straggler(offset, end, link) && !self.needs_one_stream() {
+                        return Err(broken("far slower than other connections").with_retry(Retry::Now).into());
                     }
                     continue;
                 }
@@ -400,55 +355,70 @@ impl Object {
             if self.needs_one_stream() {
                 link.keep_pace(chunk.len() as u64).await;
             }
-            if let Some(name) = label.take()
-                && (length != Some(holds.end - holds.start) || chunk.starts_with(GZIP))
+            // An object can be labelled as compressed by mistake. It then comes as it is, at its full length.
+            if let Some(name) = compression.take()
+                && (!has_full_length || chunk.starts_with(GZIP_MAGIC))
             {
                 return Err(broken(&format!("a reply compressed with {name}, though it was asked not to")).into());
             }
             silence = Duration::ZERO;
-            let chunk = &chunk[..chunk.len().min((end - at) as usize)];
+            let chunk = &chunk[..chunk.len().min((end - offset) as usize)];
             if let Some(replay) = &mut replay {
-                let longest = replay.take(chunk).ok_or_else(|| Error::changed(&self.subject, "two reads differ"))?;
-                let mut seen = locked(&self.seen);
-                *seen = longest.max(*seen);
+                let prefix = replay.add(chunk).ok_or_else(|| Error::changed(&self.subject, "two reads differ"))?;
+                let mut longest = locked(&self.longest_prefix);
+                *longest = prefix.max(*longest);
             }
-            let (from, to) = (at.max(wanted.start), wanted.end.min(at + chunk.len() as u64));
+            let from = offset.max(wanted.start);
+            let to = wanted.end.min(offset + chunk.len() as u64);
             if from < to {
-                sink(from, &chunk[(from - at) as usize..(to - at) as usize]).map_err(Failure::Sink)?;
+                sink(from, &chunk[(from - offset) as usize..(to - offset) as usize]).map_err(Failure::Sink)?;
                 wanted.start = to;
             }
-            at += chunk.len() as u64;
+            offset += chunk.len() as u64;
         }
-        if at - watched_from.0 >= 1 << 20 {
-            link.note_rate(at - watched_from.0, watched_from.1.elapsed());
-        }
-        if replay.is_some() && at < needed {
+        sample.finish(offset, link);
+        if replay.is_some() && offset < needed_end {
             return Err(broken("the reply holds only part of an object that has no ETag").into());
         }
         Ok(())
     }
 }
 
-/// Checks that a stream starts with the bytes that an earlier stream had.
-struct Replay {
-    earlier: (u64, u64),
-    crc: crc_fast::Digest,
+/// A measurement in progress of one connection's speed.
+struct SpeedSample {
+    began: Instant,
+    /// The body's offset in the object when it began.
+    first_offset: u64,
+    /// How much the whole link had received when it began.
+    first_link_bytes: u64,
+    /// The time since then, counted in ticks.
+    ticked: Duration,
 }
 
-impl Replay {
-    fn new(earlier: (u64, u64)) -> Self {
-        Self { earlier, crc: crc_fast::Digest::new(CrcAlgorithm::Crc64Nvme) }
+impl SpeedSample {
+    fn start(offset: u64, link: &Link) -> Self {
+        Self { began: Instant::now(), first_offset: offset, first_link_bytes: link.bytes(), ticked: Duration::ZERO }
     }
 
-    /// The length and CRC of the stream with `chunk` added, or `None` if it has turned out to differ.
-    fn take(&mut self, chunk: &[u8]) -> Option<(u64, u64)> {
-        let repeated = self.earlier.0.saturating_sub(self.crc.get_amount());
-        let (old, new) = chunk.split_at(chunk.len().min(repeated as usize));
-        self.crc.update(old);
-        if repeated > 0 && repeated == old.len() as u64 && self.crc.finalize() != self.earlier.1 {
-            return None;
+    /// Counts a tick, with the body at `offset` on its way to `end`. Returns whether a new connection would do much
+    /// better. Once the sample is long enough to tell either way, it is reported to `link` and a new one starts.
+    fn tick_finds_straggler(&mut self, offset: u64, end: u64, link: &Link) -> bool {
+        self.ticked += TICK;
+        let received = offset - self.first_offset;
+        let received_by_all = link.bytes() - self.first_link_bytes;
+        let Some(is_straggler) = link.is_straggler(received, received_by_all, self.ticked, end - offset) else {
+            return false;
+        };
+        link.note_rate(received, self.began.elapsed());
+        *self = Self::start(offset, link);
+        is_straggler
+    }
+
+    /// Reports the sample to `link` at the end of the body, unless it is too small to mean much.
+    fn finish(self, offset: u64, link: &Link) {
+        let received = offset - self.first_offset;
+        if received >= 1 << 20 {
+            link.note_rate(received, self.began.elapsed());
         }
-        self.crc.update(new);
-        Some((self.crc.get_amount(), self.crc.finalize()))
     }
 }

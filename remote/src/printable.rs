@@ -1,4 +1,6 @@
-//! Names come from files and servers. They must not drive a terminal, or pass for other names.
+//! Escaping names before they are shown.
+//!
+//! Names come from files and servers. They must not be able to control a terminal, or to pass for other names.
 
 /// `text` with control characters and invisible ones escaped, as in `\u{202e}`.
 pub fn printable(text: &str) -> String {
@@ -13,8 +15,8 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Unicode's default ignorable code points, which include all that change the direction of text; the separators of
-/// lines and paragraphs; and the format characters for annotations and hieroglyphs.
+/// Whether `character` is one of Unicode's default ignorable code points (which include all that change the direction
+/// of text), a separator of lines or paragraphs, or a format character for annotations or hieroglyphs.
 #[rustfmt::skip]
 fn is_invisible(character: char) -> bool {
     matches!(

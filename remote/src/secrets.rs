@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-/// Parameters that are secrets wherever they stand.
+/// Parameters whose names mark a secret wherever in the text they stand.
 const SIGNING_PARAMETERS: [&str; 5] =
     ["x-amz-signature", "x-amz-credential", "x-amz-security-token", "x-goog-signature", "x-goog-credential"];
-/// These are also common words, so they count only after one of the [`SEPARATORS`].
+/// Parameters whose names are also common words, so they count only after one of the [`SEPARATORS`].
 const SECRET_WORDS: [&str; 7] =
     ["signature", "sig", "token", "access_token", "delegation", "password", "awsaccesskeyid"];
-/// What comes before a parameter: as it should be, percent-encoded, and copied from HTML or JSON.
+/// What can come before a parameter: the plain characters, their percent-encodings, and their escapes in HTML and JSON.
 const SEPARATORS: [&str; 7] = ["?", "&", "#", "%3f", "%26", "&amp;", "\\u0026"];
 
 /// `text` without `user:password@`, and cut off before a query that has a signature or a token.
@@ -23,7 +23,7 @@ pub fn without_secrets(text: &str) -> String {
     text
 }
 
-/// Where `user:password@` is. A password may have any character in it, so it reaches to the last `@`.
+/// Finds `user:password@` in `text`. A password may have any character in it, so it reaches to the last `@`.
 fn find_login(text: &str) -> Option<Range<usize>> {
     let at = text.rfind('@')?;
     let after_scheme = [":/", "//"].iter().filter_map(|mark| text[..at].find(mark)).min().map(|mark| mark + 1);
@@ -41,7 +41,7 @@ fn find_login(text: &str) -> Option<Range<usize>> {
     })
 }
 
-/// Where the query starts, if it has a secret parameter. Its `?` may have been lost or encoded.
+/// Finds the start of the query in `text`, if it has a secret parameter. Its `?` may have been lost or encoded.
 pub(crate) fn find_signed_query(text: &str) -> Option<usize> {
     let text = text.to_ascii_lowercase();
     let find = |name: &str| ["=", "%3d"].iter().filter_map(|equals| text.find(&format!("{name}{equals}"))).min();

@@ -1,94 +1,20 @@
-//! What S3, Google Cloud Storage and Azure have in common: paged listings, and writes.
+//! What S3, Google Cloud Storage and Azure have in common: the form of their URLs, and listings in pages.
 
-use async_trait::async_trait;
-use http::{HeaderMap, Method};
+use super::store::{Bucket, Page, WhichPage, check_listing_length};
+use crate::error::{Error, Result};
+use crate::net::address::encode;
+use crate::net::session::Session;
+use crate::version::Listing;
 
-use super::{Request, Store, check_listing_length, encode};
-use crate::payload::Payload;
-use crate::reply::date;
-use crate::{Checksum, Client, Error, Listing, ObjectInfo, Place, Result};
-
-/// Whose words a bucket takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Dialect {
-    S3,
-    Google,
-    Azure,
+/// How many pages a listing may take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pages {
+    All,
+    /// Give up if there is a second.
+    OnlyOne,
 }
 
-/// One page of what is directly in a folder.
-pub(crate) struct Page {
-    pub files: Vec<ObjectInfo>,
-    pub folders: Vec<String>,
-    pub next: Option<String>,
-}
-
-impl Page {
-    /// Notes the store's clock, from the headers of the reply that this came in.
-    pub fn dated(mut self, reply: &HeaderMap) -> Self {
-        let now = Some(date(reply));
-        for file in &mut self.files {
-            file.seen_at = now;
-        }
-        self
-    }
-}
-
-/// Which page of a listing is wanted.
-#[derive(Clone, Copy)]
-pub(crate) enum Start<'a> {
-    /// The one that this token leads to, or else the first.
-    At(Option<&'a str>),
-    /// One that holds only the first name that starts like this.
-    Like(&'a str),
-}
-
-impl Start<'_> {
-    /// The parameters that say so, given a store's names for its token and its page's size.
-    pub fn query(self, folder: &str, token_name: &str, size_name: &str) -> String {
-        let (start, more) = match self {
-            Self::At(token) => ("", token.map(|token| format!("&{token_name}={}", encode(token))).unwrap_or_default()),
-            Self::Like(start) => (start, format!("&{size_name}=1")),
-        };
-        format!("delimiter=%2F&prefix={}{}{more}", encode(folder), encode(start))
-    }
-}
-
-#[async_trait]
-pub(crate) trait Bucket: Store {
-    fn dialect(&self) -> Dialect;
-
-    async fn page(&self, client: &Client, folder: &str, from: Start<'_>) -> Result<Page>;
-
-    /// Addresses one attempt at any request about the object `path`, or with an empty one about the bucket.
-    async fn address(
-        &self,
-        path: &str,
-        query: Option<&str>,
-        headers: HeaderMap,
-        write: Option<(Method, Payload)>,
-    ) -> Result<Request>;
-
-    /// The headers that name the object `path` as the source of a copy, if the store copies parts.
-    async fn copy_source(&self, path: &str) -> Result<Option<HeaderMap>>;
-
-    /// Asks for the checksum of the version `info` of the object at `file`. `None` if it has none, or that is refused.
-    async fn checksum(&self, _file: &Place, _info: &ObjectInfo) -> Result<Option<Checksum>> {
-        Ok(None)
-    }
-
-    /// Asks where each of the `count` parts of that version ends.
-    async fn part_ends(&self, _file: &Place, _info: &ObjectInfo, _count: u64) -> Result<Option<Vec<u64>>> {
-        Ok(None)
-    }
-
-    /// Whether a listing of multipart uploads takes a folder for its prefix, as far as its replies have shown.
-    fn lists_uploads_by_prefix(&self) -> bool {
-        true
-    }
-}
-
-/// The bucket's name and the key in `bucket/key`. As in the makers' tools, the key is taken as it is typed.
+/// Splits `bucket/key`, from a URL of this `scheme`. As in the clouds' own tools, the key is not percent-decoded.
 pub(super) fn split<'a>(scheme: &str, text: &'a str) -> Result<(&'a str, &'a str)> {
     let (name, key) = text.split_once('/').unwrap_or((text, ""));
     if name.trim_matches('.').is_empty() || encode(name) != name {
@@ -103,36 +29,63 @@ pub(super) fn name_in(folder: &str, key: &str) -> Option<String> {
     key.strip_prefix(folder).filter(|name| !name.is_empty() && !name.contains('/')).map(String::from)
 }
 
-/// A listing that has the file `name` if there is one, however large the folder is. `None` if that cannot be told.
-pub(crate) async fn look_up(bucket: &dyn Bucket, client: &Client, folder: &str, name: &str) -> Result<Option<Listing>> {
-    let Page { mut files, folders, next } = bucket.page(client, folder, Start::Like(name)).await?;
-    let is_undecided = files.is_empty() && folders.is_empty() && next.is_some();
+/// A listing that holds the file `name` if `folder` has it, in one request however large the folder is. `None` if the
+/// store's answer leaves that open.
+pub(crate) async fn look_up(
+    bucket: &dyn Bucket,
+    session: &Session,
+    folder: &str,
+    name: &str,
+) -> Result<Option<Listing>> {
+    let Page { mut files, folders, next } = bucket.page(session, folder, WhichPage::OneName(name)).await?;
+    // A store may send an empty page that is not the last.
+    if files.is_empty() && folders.is_empty() && next.is_some() {
+        return Ok(None);
+    }
     files.retain(|info| info.name == name);
-    Ok((!is_undecided).then_some(Listing { files, folders: Vec::new() }))
+    Ok(Some(Listing { files, folders: Vec::new() }))
 }
 
-/// `None` if listing is forbidden, or, unless it `is_patient`, takes more than one request.
+/// Lists what is directly in `folder`. `None` if listing is not permitted, or takes more `pages` than are allowed.
 pub(crate) async fn list(
     bucket: &dyn Bucket,
-    client: &Client,
+    session: &Session,
     folder: &str,
-    is_patient: bool,
+    pages: Pages,
 ) -> Result<Option<Listing>> {
-    let (mut token, mut found, mut seen) = (None, Listing::default(), 0);
+    let mut listing = Listing::default();
+    let mut token = None::<String>;
+    let mut length = 0;
     loop {
-        let page = match bucket.page(client, folder, Start::At(token.as_deref())).await {
-            // Many policies allow reading and not listing.
-            Err(error) if error.forbidden => return Ok(None),
+        let which = token.as_deref().map_or(WhichPage::First, WhichPage::Next);
+        let page = match bucket.page(session, folder, which).await {
+            // Many policies allow reading but not listing.
+            Err(error) if error.lacks_permission => return Ok(None),
             page => page?,
         };
-        seen += (page.files.len() + page.folders.len()).max(10);
-        check_listing_length(seen, &bucket.display(folder))?;
-        found.files.extend(page.files);
-        found.folders.extend(page.folders);
+        // Each page counts for at least ten names, so that an endless run of empty pages fails too.
+        length += (page.files.len() + page.folders.len()).max(10);
+        check_listing_length(length, &bucket.display(folder))?;
+        listing.files.extend(page.files);
+        listing.folders.extend(page.folders);
         match page.next {
-            Some(_) if !is_patient => return Ok(None),
+            Some(_) if pages == Pages::OnlyOne => return Ok(None),
             Some(next) => token = Some(next),
-            None => return Ok(Some(found)),
+            None => return Ok(Some(listing)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_taken_as_it_is_typed_but_a_buckets_name_must_be_plain() {
+        assert_eq!(split("s3", "my.bucket").unwrap(), ("my.bucket", ""));
+        assert_eq!(split("s3", "b/a%20b//c?d").unwrap(), ("b", "a%20b//c?d"));
+        for bad in ["", "/key", "../key", "user@b/key", "b:9000/key", "a b"] {
+            assert_eq!(split("gs", bad).unwrap_err().message, "the gs:// URL has no valid bucket name", "{bad}");
         }
     }
 }

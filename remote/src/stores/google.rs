@@ -1,5 +1,7 @@
-//! Google Cloud Storage. Reads use its JSON API, and writes its XML API, which alone has multipart uploads. An object's
-//! generation stands in for its ETag throughout, since conditional writes go by that.
+//! Google Cloud Storage.
+//!
+//! Reads use its JSON API. Writes use its XML API, which alone has multipart uploads. An object's generation stands in
+//! for its ETag throughout, since conditional writes go by the generation.
 
 use std::sync::Arc;
 
@@ -10,20 +12,29 @@ use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder, GoogleConfigKe
 use reqwest::Response;
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::sync::OnceCell;
 use url::Url;
 
-use super::bucket::{self, Bucket, Dialect, Page, Start, name_in};
+use super::bucket::{self, name_in};
+use super::call::fetch_parsed;
+use super::store::{Bucket, Dialect, Page, Store, WhichPage};
 use super::tokens::{Connector, Tokens, no_retries};
-use super::{Request, Store, Wire, below, encode, encode_path, parse_endpoint, variable};
-use crate::error::Retry;
-use crate::payload::Payload;
-use crate::reply::{Refusal, header};
-use crate::{Algorithm, Checksum, Client, Error, ErrorKind, ObjectInfo, Place, Result, Settings, Version};
+use crate::checksum::{Algorithm, Checksum};
+use crate::error::{Error, ErrorKind, Result, Retry};
+use crate::net::address::{below, encode, encode_path, parse_endpoint};
+use crate::net::payload::Payload;
+use crate::net::refusal::Refusal;
+use crate::net::reply::header;
+use crate::net::request::StoreRequest;
+use crate::net::session::Session;
+use crate::net::transport::RequestSender;
+use crate::settings::{Settings, variable};
+use crate::version::{ObjectInfo, Version};
 
 const HINT: &str = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`; a public bucket \
                     needs --anonymous";
 const METADATA: &str = "the metadata server";
-/// The first that is set counts.
+/// The variables that can give credentials. The first that is set is used.
 const VARIABLES: [(&str, GoogleConfigKey); 4] = [
     ("GOOGLE_BEARER_TOKEN", GoogleConfigKey::BearerToken),
     ("GOOGLE_SERVICE_ACCOUNT_KEY", GoogleConfigKey::ServiceAccountKey),
@@ -31,25 +42,33 @@ const VARIABLES: [(&str, GoogleConfigKey); 4] = [
     ("GOOGLE_APPLICATION_CREDENTIALS", GoogleConfigKey::ApplicationCredentials),
 ];
 
+/// The endpoint and the credentials for all buckets.
 pub(crate) struct Account {
     endpoint: Url,
+    /// `None` for anonymous access.
     tokens: Option<Tokens<GcpCredential>>,
     /// The project that pays for requests.
     payer: Option<HeaderValue>,
 }
 
+/// One bucket.
 pub(super) struct Google {
     account: Arc<Account>,
     name: String,
 }
 
 impl Account {
-    pub fn load(settings: &Settings) -> Result<Self> {
+    /// The account in `cell`, which is loaded from the settings and the environment if this is its first use.
+    pub async fn get_or_load(cell: &OnceCell<Arc<Self>>, settings: &Settings) -> Result<Arc<Self>> {
+        cell.get_or_try_init(async || Self::load(settings).map(Arc::new)).await.cloned()
+    }
+
+    fn load(settings: &Settings) -> Result<Self> {
         let emulator =
             variable("STORAGE_EMULATOR_HOST").map(|to| if to.contains("://") { to } else { format!("http://{to}") });
         let endpoint = emulator.as_deref().unwrap_or("https://storage.googleapis.com");
         let named = VARIABLES.into_iter().find_map(|(name, key)| Some((name, key, variable(name)?)));
-        let is_anonymous = settings.anonymous || emulator.is_some() && named.is_none();
+        let is_anonymous = settings.anonymous || (emulator.is_some() && named.is_none());
         let payer = || {
             let project = ["GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT"].into_iter().find_map(variable);
             let unknown =
@@ -64,12 +83,16 @@ impl Account {
     }
 }
 
+/// The credentials in the variable that is `named`, with its setting and its value. Without one, they are those of
+/// gcloud's login, or else of the metadata server.
 fn tokens(named: Option<(&'static str, GoogleConfigKey, String)>) -> Result<Tokens<GcpCredential>> {
     let login = std::env::home_dir().map(|home| home.join(".config/gcloud/application_default_credentials.json"));
     let otherwise = if login.is_some_and(|file| file.exists()) { "gcloud's login" } else { METADATA };
     let source = named.as_ref().map_or(otherwise, |(name, ..)| name);
-    let builder = GoogleCloudStorageBuilder::new().with_bucket_name("any").with_retry(no_retries());
-    let builder = named.into_iter().fold(builder, |builder, (_, key, value)| builder.with_config(key, value));
+    let mut builder = GoogleCloudStorageBuilder::new().with_bucket_name("any").with_retry(no_retries());
+    if let Some((_, setting, value)) = named {
+        builder = builder.with_config(setting, value);
+    }
     let builder = builder.with_http_connector(Connector::default());
     let make = move || Some(builder.clone().build().ok()?.credentials().clone());
     Tokens::new(source, HINT, source == METADATA, make).ok_or_else(|| {
@@ -81,55 +104,82 @@ fn tokens(named: Option<(&'static str, GoogleConfigKey, String)>) -> Result<Toke
 }
 
 impl Google {
-    pub async fn locate(client: &Client, text: &str) -> Result<(Self, String)> {
+    /// The bucket and the key that `text` names, which is a URL without its `gs://`.
+    pub async fn locate(settings: &Settings, account: &OnceCell<Arc<Account>>, text: &str) -> Result<(Self, String)> {
         let (name, key) = bucket::split("gs", text)?;
-        Ok((Self { account: client.google().await?, name: name.into() }, key.into()))
+        Ok((Self { account: Account::get_or_load(account, settings).await?, name: name.into() }, key.into()))
     }
 
-    async fn prepare(&self, subject: &str, path: &str, query: Option<&str>, mut headers: HeaderMap) -> Result<Request> {
+    /// A GET of `api_path` below the endpoint, which is about the object or folder `path`. `exchange` adds the token.
+    async fn prepare(
+        &self,
+        path: &str,
+        api_path: &str,
+        query: Option<&str>,
+        mut headers: HeaderMap,
+    ) -> Result<StoreRequest> {
         let Account { endpoint, tokens, payer } = &*self.account;
-        let mut url = below(endpoint, path);
+        let mut url = below(endpoint, api_path);
         url.set_query(query);
-        // Getting a token may take longer than a reply is waited for.
+        // The token is got now, before the deadline for the reply starts, since that may take longer.
         if let Some(tokens) = tokens {
-            tokens.get(&self.display(subject)).await?;
+            tokens.get(&self.display(path)).await?;
         }
-        payer.iter().for_each(|project| _ = headers.insert("x-goog-user-project", project.clone()));
-        Ok(Request { url, credentials: headers, write: None })
+        if let Some(project) = payer {
+            headers.insert("x-goog-user-project", project.clone());
+        }
+        Ok(StoreRequest { url, credentials: headers, write: None })
+    }
+
+    /// Sends `request`, with the token unless it goes to an address that a redirect has led to.
+    async fn send(&self, sender: RequestSender<'_>, request: &StoreRequest, headers: &HeaderMap) -> Result<Response> {
+        let is_to_endpoint = request.url.origin() == self.account.endpoint.origin();
+        let Some(tokens) = self.account.tokens.as_ref().filter(|_| is_to_endpoint) else {
+            return sender.send(request, headers).await;
+        };
+        let send = |token: Arc<GcpCredential>| async move {
+            let bearer = format!("Bearer {}", token.bearer).try_into().map_err(|_| tokens.not_text())?;
+            let mut request = request.clone();
+            request.credentials.insert(AUTHORIZATION, bearer);
+            sender.send(&request, headers).await
+        };
+        tokens.send(sender.subject, send).await
     }
 }
 
+/// One page of a listing.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Objects {
-    /// Tells a listing from any other JSON.
+    /// Required, so that any other JSON does not pass for an empty listing.
     #[serde(rename = "kind")]
     _kind: String,
     #[serde(default)]
-    items: Vec<Item>,
+    items: Vec<ObjectResource>,
     #[serde(default)]
     prefixes: Vec<String>,
     next_page_token: Option<String>,
 }
 
-/// Google writes the numbers as text, and some emulators do not.
+/// The metadata of an object. Google writes its numbers as strings, and some emulators as numbers.
 #[derive(Deserialize)]
-struct Item {
+struct ObjectResource {
     name: String,
     size: Value,
     generation: Value,
     crc32c: Option<String>,
-    /// Of this generation. `updated` also moves when only the metadata changes.
+    /// When this generation was written. `updated` would not do, as it also moves when only the metadata changes.
     #[serde(rename = "timeCreated")]
     created: Option<String>,
 }
 
-impl Item {
+impl ObjectResource {
     fn checksum(&self) -> Option<Checksum> {
         Checksum::from_base64(Algorithm::Crc32c, self.crc32c.as_deref()?)
     }
 }
 
+/// Reads what one page of a listing has directly in `folder`.
 fn parse(body: &[u8], folder: &str) -> std::result::Result<Page, String> {
     let objects: Objects = serde_json::from_slice(body).map_err(|error| error.to_string())?;
     let number = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok()).ok_or("it has a bad number");
@@ -150,22 +200,22 @@ impl Bucket for Google {
         Dialect::Google
     }
 
-    async fn page(&self, client: &Client, folder: &str, from: Start<'_>) -> Result<Page> {
-        let (path, query) = (format!("storage/v1/b/{}/o", self.name), from.query(folder, "pageToken", "maxResults"));
-        let address = || self.prepare(folder, &path, Some(&query), HeaderMap::new());
-        let (page, reply, _) =
-            client.document(self, &self.display(folder), address, |body| parse(body, folder)).await?;
-        Ok(page.dated(&reply))
+    async fn page(&self, session: &Session, folder: &str, which: WhichPage<'_>) -> Result<Page> {
+        let api_path = format!("storage/v1/b/{}/o", self.name);
+        let query = which.query(folder, "pageToken", "maxResults");
+        let address = || self.prepare(folder, &api_path, Some(&query), HeaderMap::new());
+        let reply = fetch_parsed(session, self, &self.display(folder), address, |body| parse(body, folder)).await?;
+        Ok(reply.value.dated(&reply.headers))
     }
 
-    /// For an object that was found without a listing.
-    async fn checksum(&self, file: &Place, info: &ObjectInfo) -> Result<Option<Checksum>> {
-        let path = format!("storage/v1/b/{}/o/{}", self.name, encode(&file.path));
+    /// This is needed only for an object that was found without a listing.
+    async fn checksum(&self, session: &Session, path: &str, info: &ObjectInfo) -> Result<Option<Checksum>> {
+        let api_path = format!("storage/v1/b/{}/o/{}", self.name, encode(path));
         let query = info.version.tag().map(|generation| format!("generation={}", encode(generation)));
-        let address = || self.prepare(&file.path, &path, query.as_deref(), HeaderMap::new());
-        let parse = |body: &[u8]| serde_json::from_slice::<Item>(body).map_err(|error| error.to_string());
-        match file.client.document(self, &file.to_string(), address, parse).await {
-            Ok((item, ..)) => Ok(item.checksum()),
+        let address = || self.prepare(path, &api_path, query.as_deref(), HeaderMap::new());
+        let parse = |body: &[u8]| serde_json::from_slice::<ObjectResource>(body).map_err(|error| error.to_string());
+        match fetch_parsed(session, self, &self.display(path), address, parse).await {
+            Ok(reply) => Ok(reply.value.checksum()),
             Err(error) if error.retry == Retry::Never => Ok(None),
             Err(error) => Err(error),
         }
@@ -177,9 +227,9 @@ impl Bucket for Google {
         query: Option<&str>,
         headers: HeaderMap,
         write: Option<(Method, Payload)>,
-    ) -> Result<Request> {
-        let below = if path.is_empty() { self.name.clone() } else { format!("{}/{}", self.name, encode_path(path)) };
-        Ok(Request { write, ..self.prepare(path, &below, query, headers).await? })
+    ) -> Result<StoreRequest> {
+        let api_path = if path.is_empty() { self.name.clone() } else { format!("{}/{}", self.name, encode_path(path)) };
+        Ok(StoreRequest { write, ..self.prepare(path, &api_path, query, headers).await? })
     }
 
     async fn copy_source(&self, _: &str) -> Result<Option<HeaderMap>> {
@@ -205,37 +255,31 @@ impl Store for Google {
         Some(self)
     }
 
-    async fn request(&self, path: &str, version: Option<&Version>) -> Result<Request> {
-        let pin = version.and_then(Version::tag).map(|tag| format!("&generation={}", encode(tag))).unwrap_or_default();
-        let below = format!("download/storage/v1/b/{}/o/{}", self.name, encode(path));
-        self.prepare(path, &below, Some(&format!("alt=media{pin}")), HeaderMap::new()).await
+    async fn request(&self, path: &str, version: Option<&Version>) -> Result<StoreRequest> {
+        let query = match version.and_then(Version::tag) {
+            Some(generation) => format!("alt=media&generation={}", encode(generation)),
+            None => "alt=media".into(),
+        };
+        let api_path = format!("download/storage/v1/b/{}/o/{}", self.name, encode(path));
+        self.prepare(path, &api_path, Some(&query), HeaderMap::new()).await
     }
 
-    async fn exchange(&self, wire: Wire<'_>, request: &Request, headers: &HeaderMap) -> Result<Response> {
+    async fn exchange(
+        &self,
+        sender: RequestSender<'_>,
+        request: &StoreRequest,
+        headers: &HeaderMap,
+    ) -> Result<Response> {
+        // The generation in the query does the work of this header.
         let mut headers = headers.clone();
         headers.remove(IF_MATCH);
-        let headers = &headers;
-        let mut response =
-            match self.account.tokens.as_ref().filter(|_| request.url.origin() == self.account.endpoint.origin()) {
-                None => wire.send(request, headers).await?,
-                Some(tokens) => {
-                    let send = |token: Arc<GcpCredential>| async move {
-                        let (mut request, bearer) = (request.clone(), format!("Bearer {}", token.bearer));
-                        request.credentials.insert(AUTHORIZATION, bearer.try_into().map_err(|_| tokens.not_text())?);
-                        wire.send(&request, headers).await
-                    };
-                    tokens.send(wire.subject, send).await?
-                }
-            };
+        let mut response = self.send(sender, request, &headers).await?;
         if request.write.is_none() && header(response.headers(), "x-goog-stored-content-encoding") == Some("gzip") {
-            let message = format!("`{}` is stored compressed, so it has no ranges", wire.subject);
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                message,
-                "upload it again as it is, without gsutil's -z or -Z",
-            ));
+            let message = format!("`{}` is stored compressed, so it has no ranges", sender.subject);
+            let hint = "upload it again as it is, without gsutil's -z or -Z";
+            return Err(Error::new(ErrorKind::Unsupported, message, hint));
         }
-        // A part has only its ETag.
+        // The generation takes the place of the ETag, except for a part of an upload, which has no generation.
         if !request.url.query().is_some_and(|query| query.starts_with("partNumber=")) {
             match response.headers().get("x-goog-generation").cloned() {
                 Some(generation) => response.headers_mut().insert(ETAG, generation),
@@ -245,22 +289,22 @@ impl Store for Google {
         Ok(response)
     }
 
-    async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {
+    async fn explain(&self, request: &StoreRequest, refusal: &Refusal<'_>) -> Error {
         let source = self.account.tokens.as_ref().map(|tokens| format!("credentials from {}", tokens.source));
         let who = source.as_deref().unwrap_or("no credentials");
         let error = refusal.error(who);
         match (refusal.status, refusal.code.as_deref().unwrap_or_default()) {
-            (401, _) => Error { hint: HINT.into(), forbidden: source.is_none(), ..error },
+            (401, _) => Error { hint: HINT.into(), lacks_permission: source.is_none(), ..error },
             (403, "rateLimitExceeded" | "userRateLimitExceeded") => {
-                Error { kind: ErrorKind::Throttled, hint: "try again later".into(), ..error.retry(Retry::Later) }
+                Error { kind: ErrorKind::Throttled, hint: "try again later".into(), ..error.with_retry(Retry::Later) }
             }
-            (403, _) => Error { forbidden: true, ..error },
+            (403, _) => Error { lacks_permission: true, ..error },
             (400, "required" | "UserProjectMissing") => Error {
                 kind: ErrorKind::AccessDenied,
                 hint: "if the bucket's readers pay, add --requester-pays".into(),
                 ..error
             },
-            (400, "BadDigest") => Error { kind: ErrorKind::Unreachable, ..error.retry(Retry::Later) },
+            (400, "BadDigest") => Error { kind: ErrorKind::Unreachable, ..error.with_retry(Retry::Later) },
             (404, code) if code == "NoSuchBucket" || request.url.path().ends_with(&format!("/b/{}/o", self.name)) => {
                 refusal.no_bucket(who, "check the bucket's name")
             }

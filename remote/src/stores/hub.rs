@@ -1,4 +1,7 @@
-//! The Hugging Face hub. A revision is resolved to a commit once, and files are asked for at that commit.
+//! The Hugging Face hub.
+//!
+//! A revision is resolved to a commit once, and files are asked for at that commit. So all files are of one version,
+//! even if the branch moves meanwhile.
 
 use std::path::PathBuf;
 
@@ -11,10 +14,20 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use url::Url;
 
-use super::{Request, Store, below, check_listing_length, encode, encode_path, parse_endpoint, variable};
-use crate::reply::{Refusal, header};
-use crate::{Client, Digest, Error, ErrorKind, Listing, ObjectInfo, Result, Version};
+use super::call::fetch_parsed;
+use super::store::{Store, check_listing_length};
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::address::{below, encode, encode_path, parse_endpoint};
+use crate::net::refusal::Refusal;
+use crate::net::reply::header;
+use crate::net::request::StoreRequest;
+use crate::net::session::Session;
+use crate::settings::{Settings, variable};
+use crate::version::{Digest, Listing, ObjectInfo, Version};
 
+const ACCESS_HINT: &str = "check the name; for a private or gated model, accept its terms and set HF_TOKEN";
+
+/// One revision of a model on the hub.
 pub(super) struct Repository {
     endpoint: Url,
     name: String,
@@ -22,6 +35,7 @@ pub(super) struct Repository {
     credentials: HeaderMap,
     /// Where the token came from, for messages.
     who: &'static str,
+    /// The commit that `revision` stands for, once it is known.
     commit: OnceCell<String>,
 }
 
@@ -31,7 +45,7 @@ struct Revision {
 }
 
 #[derive(Deserialize)]
-struct Item {
+struct TreeEntry {
     r#type: String,
     path: String,
     oid: String,
@@ -46,7 +60,7 @@ struct Lfs {
     size: u64,
 }
 
-/// What the addresses of the hub's other kinds of repository start with.
+/// The first segments of the addresses of repositories that are not models.
 pub(super) const NOT_MODELS: [&str; 2] = ["datasets", "spaces"];
 
 pub(super) fn not_a_model() -> Error {
@@ -55,16 +69,18 @@ pub(super) fn not_a_model() -> Error {
     Error::new(ErrorKind::Unsupported, message, hint)
 }
 
+/// The hub's address, or that of its mirror in `HF_ENDPOINT`.
 pub(super) fn endpoint() -> Result<Url> {
     parse_endpoint(&variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()), "HF_ENDPOINT")
 }
 
-/// Splits `org/name[@revision][/path]`.
+/// Splits `org/name[@revision][/path]` into the repository's name, the revision and the path.
 fn parse(text: &str) -> Option<(String, String, String)> {
     let (org, rest) = text.split_once('/')?;
     let (name, rest) = rest.split_at(rest.find(['@', '/']).unwrap_or(rest.len()));
     let (revision, path) = match rest.strip_prefix('@') {
         Some(rest) => {
+            // A revision like `refs/pr/3` has two slashes of its own.
             let slashes = if rest.starts_with("refs/") { 2 } else { 0 };
             rest.split_at(rest.match_indices('/').nth(slashes).map_or(rest.len(), |(at, _)| at))
         }
@@ -80,7 +96,7 @@ fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-/// The token and its source, looked for as the hub's own client does.
+/// The user's token and a description of its source. It is looked for where the hub's own client looks.
 pub(crate) fn token() -> Option<(String, &'static str)> {
     let named =
         [("HF_TOKEN", "the token in HF_TOKEN"), ("HUGGING_FACE_HUB_TOKEN", "the token in HUGGING_FACE_HUB_TOKEN")];
@@ -96,15 +112,17 @@ pub(crate) fn token() -> Option<(String, &'static str)> {
 }
 
 impl Repository {
-    pub fn locate(client: &Client, text: &str) -> Result<(Self, String)> {
+    /// The repository and the path that `text` names, which is a URL without its `hf://`.
+    pub fn locate(settings: &Settings, text: &str) -> Result<(Self, String)> {
         let invalid = || Error::argument("the hf:// URL is not valid", "write it like hf://org/name[@revision][/path]");
         let (name, revision, path) = parse(text).ok_or_else(invalid)?;
         if name.split_once('/').is_some_and(|(org, _)| NOT_MODELS.contains(&org)) {
             return Err(not_a_model());
         }
         let endpoint = endpoint()?;
-        let (mut credentials, mut who) = (HeaderMap::new(), "no token");
-        if let Some((token, source)) = token().filter(|_| !client.settings().anonymous) {
+        let mut credentials = HeaderMap::new();
+        let mut who = "no token";
+        if let Some((token, source)) = token().filter(|_| !settings.anonymous) {
             let mut value = HeaderValue::try_from(format!("Bearer {token}"))
                 .map_err(|_| Error::argument(format!("{source} has characters that no token has"), "copy it again"))?;
             value.set_sensitive(true);
@@ -115,25 +133,34 @@ impl Repository {
         Ok((Self { endpoint, name, revision, credentials, who, commit }, path))
     }
 
-    fn address(&self, url: Url) -> Request {
-        let ours = url.origin() == self.endpoint.origin();
-        Request { url, credentials: if ours { self.credentials.clone() } else { HeaderMap::new() }, write: None }
+    /// A GET of `url`, which carries the token only if it goes to the hub itself.
+    fn address(&self, url: Url) -> StoreRequest {
+        let is_hub = url.origin() == self.endpoint.origin();
+        StoreRequest { url, credentials: if is_hub { self.credentials.clone() } else { HeaderMap::new() }, write: None }
     }
 
-    /// One page of an API reply, and the address of the next.
-    async fn page<T: DeserializeOwned>(&self, client: &Client, url: Url, subject: &str) -> Result<(T, Option<Url>)> {
+    /// Fetches one page of a reply of the API. Also returns the address of the next page, if there is one.
+    async fn page<T: DeserializeOwned>(&self, session: &Session, url: Url, subject: &str) -> Result<(T, Option<Url>)> {
         let parse = |body: &[u8]| serde_json::from_slice(body).map_err(|error| error.to_string());
         let address = || std::future::ready(Ok(self.address(url.clone())));
-        let (parsed, headers, from) = client.document(self, subject, address, parse).await?;
-        let next = header(&headers, LINK).and_then(|links| links.split(',').find(|link| link.contains("rel=\"next\"")));
-        Ok((parsed, next.and_then(|link| from.join(link.split_once('<')?.1.split_once('>')?.0).ok())))
+        let reply = fetch_parsed(session, self, subject, address, parse).await?;
+        Ok((reply.value, next_page(&reply.headers, &reply.url)))
     }
 
-    async fn commit(&self, client: &Client) -> Result<&String> {
+    /// The commit that the revision stands for. The hub is asked only once.
+    async fn commit(&self, session: &Session) -> Result<&String> {
         let url = below(&self.endpoint, &format!("api/models/{}/revision/{}", self.name, encode(&self.revision)));
         let subject = self.display("");
-        self.commit.get_or_try_init(|| async { Ok(self.page::<Revision>(client, url, &subject).await?.0.sha) }).await
+        self.commit.get_or_try_init(|| async { Ok(self.page::<Revision>(session, url, &subject).await?.0.sha) }).await
     }
+}
+
+/// The address of the next page, from the `Link` header of a `reply` that came from `url`.
+fn next_page(reply: &HeaderMap, url: &Url) -> Option<Url> {
+    let link = header(reply, LINK)?.split(',').find(|link| link.contains("rel=\"next\""))?;
+    let (_, rest) = link.split_once('<')?;
+    let (target, _) = rest.split_once('>')?;
+    url.join(target).ok()
 }
 
 #[async_trait]
@@ -159,19 +186,22 @@ impl Store for Repository {
         true
     }
 
-    async fn request(&self, path: &str, version: Option<&Version>) -> Result<Request> {
+    async fn request(&self, path: &str, version: Option<&Version>) -> Result<StoreRequest> {
         let at = if let Some(Version::Commit { commit, .. }) = version { commit } else { &self.revision };
         Ok(self.address(below(&self.endpoint, &format!("{}/resolve/{}/{}", self.name, encode(at), encode_path(path)))))
     }
 
-    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Listing>> {
-        let (commit, subject) = (self.commit(client).await?, self.display(folder));
+    async fn list(&self, session: &Session, folder: &str) -> Result<Option<Listing>> {
+        let commit = self.commit(session).await?;
+        let subject = self.display(folder);
         let tree = format!("api/models/{}/tree/{}/{}", self.name, encode(commit), encode_path(folder));
-        let (mut next, mut seen) = (Some(below(&self.endpoint, tree.trim_end_matches('/'))), 0);
+        let mut next = Some(below(&self.endpoint, tree.trim_end_matches('/')));
+        let mut seen = 0;
         let mut listing = Listing::default();
         while let Some(url) = next {
-            let items: Vec<Item>;
-            (items, next) = self.page(client, url, &subject).await?;
+            let items: Vec<TreeEntry>;
+            (items, next) = self.page(session, url, &subject).await?;
+            // Each page counts for at least 100 names, so that an endless run of empty pages fails too.
             seen += items.len().max(100);
             check_listing_length(seen, &subject)?;
             for item in items {
@@ -196,7 +226,7 @@ impl Store for Repository {
         Ok(Some(listing))
     }
 
-    async fn explain(&self, _: &Request, refusal: &Refusal<'_>) -> Error {
+    async fn explain(&self, _: &StoreRequest, refusal: &Refusal<'_>) -> Error {
         let mut error = refusal.error(self.who);
         match error.kind {
             ErrorKind::AccessDenied => error.hint = ACCESS_HINT.into(),
@@ -206,8 +236,6 @@ impl Store for Repository {
         error
     }
 }
-
-const ACCESS_HINT: &str = "check the name; for a private or gated model, accept its terms and set HF_TOKEN";
 
 #[cfg(test)]
 mod tests {

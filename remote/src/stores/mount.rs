@@ -1,5 +1,7 @@
-//! A slow mount, such as NFS or FUSE, as a store. It answers requests as a server would, so it gets the same pins,
-//! retries and deadlines. Every call on it has a thread of its own, since it may never return.
+//! A slow mount, such as NFS or FUSE, as a store.
+//!
+//! It answers requests as an HTTP server would, and so gets the same version checks, retries and deadlines. Every call
+//! on the mount runs on a thread of its own, since it may never return.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind as Io};
@@ -19,30 +21,38 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use url::Url;
 
-use super::{Request, Store, Wire, check_listing_length};
-use crate::reply::{Refusal, made_reply};
-use crate::{Client, Error, ErrorKind, Listing, ObjectInfo, Result, Version};
+use super::store::{Store, check_listing_length};
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::address::MOUNT_ORIGIN;
+use crate::net::refusal::Refusal;
+use crate::net::reply::emulate_reply;
+use crate::net::request::StoreRequest;
+use crate::net::session::Session;
+use crate::net::transport::RequestSender;
+use crate::version::{Listing, ObjectInfo, Version};
 
-/// What errors name in place of a server.
-pub(crate) const ORIGIN: &str = "its mount";
+/// How much of a file is read at a time.
 const PIECE: u64 = 512 << 10;
 
 pub(crate) struct Mount;
 
-/// Nobody can set the time of change, so this also tells a copy that has kept the size and the time of modification.
-/// Inode numbers are left out, as FUSE makes them up at each mount.
+/// What stands for a file's ETag.
+///
+/// It includes the time of the last status change, which nobody can set. So it also tells a file from a copy that has
+/// kept its size and modification time. It leaves out the inode number, which FUSE makes up anew at each mount.
 fn tag(meta: &Metadata) -> String {
     format!("{}-{}.{}-{}.{}", meta.len(), meta.mtime(), meta.mtime_nsec(), meta.ctime(), meta.ctime_nsec())
 }
 
-fn failure(subject: &str, error: &io::Error) -> Error {
+/// Words a failure to read `subject` for the user. One that may pass is retried.
+fn explain_io_error(subject: &str, error: io::Error) -> Error {
     let (kind, hint) = match error.kind() {
         Io::NotFound | Io::NotADirectory | Io::IsADirectory => (ErrorKind::NotFound, "check the path, and the mount"),
         Io::PermissionDenied => (ErrorKind::AccessDenied, "check the permissions"),
         Io::InvalidInput | Io::InvalidFilename => (ErrorKind::InvalidFormat, "name a weight file, or its folder"),
-        _ => return Error::broken(subject, ORIGIN, error),
+        _ => return Error::broken(subject, MOUNT_ORIGIN, &error).with_source(error),
     };
-    Error::new(kind, format!("cannot read `{subject}`: {error}"), hint)
+    Error::new(kind, format!("cannot read `{subject}`: {error}"), hint).with_source(error)
 }
 
 async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
@@ -60,7 +70,7 @@ fn list(folder: &Path) -> io::Result<Listing> {
             Ok(meta) => {
                 listing.files.push(ObjectInfo::new(name, meta.len(), Version::Etag(tag(&meta)), meta.modified().ok()))
             }
-            // A link that leads nowhere.
+            // A symbolic link that leads nowhere is left out.
             Err(_) if item.file_type()?.is_symlink() => {}
             Err(error) if error.kind() == Io::NotFound => {}
             Err(error) => return Err(error),
@@ -79,33 +89,42 @@ impl Store for Mount {
         format!("mount /{path}")
     }
 
-    async fn request(&self, path: &str, _: Option<&Version>) -> Result<Request> {
-        Ok(Request::anonymous(Url::from_file_path(self.display(path)).expect("the path is absolute")))
+    async fn request(&self, path: &str, _: Option<&Version>) -> Result<StoreRequest> {
+        Ok(StoreRequest::anonymous(Url::from_file_path(self.display(path)).expect("the path is absolute")))
     }
 
-    async fn exchange(&self, wire: Wire<'_>, request: &Request, headers: &HeaderMap) -> Result<Response> {
-        let (path, operation) = (request.url.to_file_path().expect("it was made from a path"), wire.begin());
-        let (meta, file) = on_thread(move || open(&path)).await.map_err(|error| failure(wire.subject, &error))?;
-        let (tag, (sender, pieces)) = (tag(&meta), mpsc::channel(1));
-        let (reply, range) = made_reply(&request.url, headers, &tag, meta.len());
+    async fn exchange(
+        &self,
+        sender: RequestSender<'_>,
+        request: &StoreRequest,
+        headers: &HeaderMap,
+    ) -> Result<Response> {
+        let path = request.url.to_file_path().expect("it was made from a path");
+        let operation = sender.count_request();
+        let opened = on_thread(move || open(&path)).await;
+        let (meta, file) = opened.map_err(|error| explain_io_error(sender.subject, error))?;
+        let tag = tag(&meta);
+        let (reply, range) = emulate_reply(&request.url, headers, &tag, meta.len());
+        let (body, pieces) = mpsc::channel(1);
         spawn_blocking(move || {
             let _operation = operation;
-            send(&file, &tag, range.unwrap_or_default(), &sender);
+            send_range(&file, &tag, range.unwrap_or_default(), &body);
         });
         Ok(reply.body(reqwest::Body::wrap(Pieces(pieces))).expect("the headers are valid").into())
     }
 
-    async fn list(&self, client: &Client, folder: &str) -> Result<Option<Listing>> {
+    async fn list(&self, session: &Session, folder: &str) -> Result<Option<Listing>> {
         let subject = &self.display(folder);
         let attempt = || async {
-            let (path, wait) = (subject.clone(), client.settings().retry_timeout.max(Duration::from_secs(1)));
+            let path = subject.clone();
+            let wait = session.settings().retry_timeout.max(Duration::from_secs(1));
             let mut listing = pin!(tokio::time::timeout(wait, on_thread(move || list(path.as_ref()))));
-            // Another thread would hang too, so a silent mount is reported and then waited for.
-            let stall = client.settings().stall_timeout;
+            // A second thread would hang too. So a silent mount is reported as down, and then waited for.
+            let stall = session.settings().stall_timeout;
             let listed = match tokio::time::timeout(stall, &mut listing).await {
                 Ok(listed) => listed,
                 Err(_) => {
-                    client.report_outage(&Error::silent(subject, ORIGIN, stall));
+                    session.report_outage(&Error::silent(subject, MOUNT_ORIGIN, stall));
                     listing.await
                 }
             };
@@ -113,18 +132,19 @@ impl Store for Mount {
                 Ok(Ok(listing)) => check_listing_length(listing.files.len(), subject).map(|()| Some(listing)),
                 Ok(Err(error)) if error.kind() == Io::NotADirectory => Ok(Some(Listing::default())),
                 Ok(Err(error)) if error.kind() == Io::PermissionDenied => Ok(None),
-                Ok(Err(error)) => Err(failure(subject, &error)),
-                Err(_) => Err(Error::silent(subject, ORIGIN, wait)),
+                Ok(Err(error)) => Err(explain_io_error(subject, error)),
+                Err(_) => Err(Error::silent(subject, MOUNT_ORIGIN, wait)),
             }
         };
-        client.retrying(attempt).await
+        session.retrying(attempt).await
     }
 
-    async fn explain(&self, _: &Request, refusal: &Refusal<'_>) -> Error {
+    async fn explain(&self, _: &StoreRequest, refusal: &Refusal<'_>) -> Error {
         refusal.error("no credentials")
     }
 }
 
+/// Opens `path`, if it is an ordinary file.
 fn open(path: &Path) -> io::Result<(Metadata, File)> {
     // Opening a pipe would wait for its writer.
     match fs::metadata(path)? {
@@ -134,20 +154,29 @@ fn open(path: &Path) -> io::Result<(Metadata, File)> {
     }
 }
 
-/// A piece that was read while the file was written to is not sent. The retry then finds another tag.
-fn send(file: &File, pinned: &str, range: Range<u64>, sender: &mpsc::Sender<io::Result<Frame<Bytes>>>) {
+/// Sends `range` of `file` to `body` piece by piece, until one fails or nobody is listening.
+fn send_range(file: &File, expected_tag: &str, range: Range<u64>, body: &mpsc::Sender<io::Result<Frame<Bytes>>>) {
     for start in range.clone().step_by(PIECE as usize) {
-        let mut piece = vec![0; PIECE.min(range.end - start) as usize];
-        let read = file.read_exact_at(&mut piece, start).and_then(|()| file.metadata()).and_then(|meta| {
-            if tag(&meta) == pinned { Ok(Frame::data(piece.into())) } else { Err(io::Error::other("it has changed")) }
-        });
-        let has_failed = read.is_err();
-        if sender.blocking_send(read).is_err() || has_failed {
+        let piece = read_piece(file, expected_tag, start, PIECE.min(range.end - start) as usize);
+        let has_failed = piece.is_err();
+        if body.blocking_send(piece).is_err() || has_failed {
             return;
         }
     }
 }
 
+/// Reads `len` bytes at `start`. It fails if the file has been written to meanwhile, and the retry then finds another
+/// ETag.
+fn read_piece(file: &File, expected_tag: &str, start: u64, len: usize) -> io::Result<Frame<Bytes>> {
+    let mut piece = vec![0; len];
+    file.read_exact_at(&mut piece, start)?;
+    if tag(&file.metadata()?) != expected_tag {
+        return Err(io::Error::other("it has changed"));
+    }
+    Ok(Frame::data(piece.into()))
+}
+
+/// The body of a reply, which comes from the thread that reads the file.
 struct Pieces(mpsc::Receiver<io::Result<Frame<Bytes>>>);
 
 impl Body for Pieces {

@@ -1,35 +1,47 @@
-//! Plain HTTP. The URL's query and password go to every file beside it, and never into messages.
+//! Plain HTTP, which has no listings.
+//!
+//! The query and the password of the URL are sent for every file beside it too. They never appear in messages.
 
 use async_trait::async_trait;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::{Request, Store, encode_path};
-use crate::reply::{Refusal, origin};
+use super::store::Store;
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::address::{encode_path, origin};
+use crate::net::refusal::Refusal;
+use crate::net::request::StoreRequest;
 use crate::secrets::find_signed_query;
-use crate::{Error, ErrorKind, Result, Version};
+use crate::version::Version;
 
-/// Query parameters of S3 and GCS that say who may read, not what is read.
+/// The prefixes of S3's and Google's query parameters that say who may read, as opposed to what is read.
 const SIGNATURE_PREFIXES: [&str; 2] = ["x-amz-", "x-goog-"];
-/// The same for their older scheme, CloudFront and Azure. These common words count only beside the first of their row.
+/// The parameters of other signatures: first those of CloudFront and of S3's and Google's older scheme, then Azure's.
+/// They are common words, so they count only in a query that has the first name of their row.
 #[rustfmt::skip]
 const SIGNATURE_NAMES: [&[&str]; 2] = [
     &["signature", "awsaccesskeyid", "googleaccessid", "expires", "policy", "key-pair-id"],
     &["sig", "se", "st", "sp", "sv", "sr", "spr", "sip", "ss", "srt", "skoid", "sktid", "skt", "ske", "sks", "skv"],
 ];
 
+/// A web server.
 pub(super) struct Site {
+    /// The URL as it was given, without its fragment.
     url: Url,
+    /// The decoded path of that URL.
     path: String,
 }
 
 impl Site {
+    /// The server and the path that the URL `text` names.
     pub fn locate(text: &str) -> Result<(Self, String)> {
-        let invalid = |cause| Error::argument(format!("the URL is not valid: {cause}"), "check its host and port");
-        let mut url = Url::parse(text).map_err(invalid)?;
+        let mut url = Url::parse(text).map_err(|cause| {
+            Error::argument(format!("the URL is not valid: {cause}"), "check its host and port").with_source(cause)
+        })?;
         url.set_fragment(None);
         let path = percent_decode_str(&url.path()[1..]).decode_utf8_lossy().into_owned();
-        // Some CDNs take a token as a folder of the path. In a file's name, it is a query that has lost its `?`.
+        // Some CDNs take a token as a folder of the path, which is fine. But a token in the file's name, or after an
+        // encoded `?`, is a query that was mangled in copying.
         let name = url.path().rsplit('/').next().unwrap_or_default();
         if find_signed_query(name).is_some() || find_signed_query(&path).is_some_and(|at| path[at..].contains('?')) {
             let hint = "copy it again: a plain `?` must come before its parameters";
@@ -38,6 +50,7 @@ impl Site {
         Ok((Self { url, path: path.clone() }, path))
     }
 
+    /// Whether the query parameter `name` is part of the URL's signature.
     fn is_signature(&self, name: &str) -> bool {
         let name = name.to_ascii_lowercase();
         let is_present = |wanted: &str| self.url.query_pairs().any(|(name, _)| name.eq_ignore_ascii_case(wanted));
@@ -61,20 +74,21 @@ impl Store for Site {
         format!("{}/{}?{query}", origin(&self.url), encode_path(path))
     }
 
-    async fn request(&self, path: &str, _: Option<&Version>) -> Result<Request> {
+    async fn request(&self, path: &str, _: Option<&Version>) -> Result<StoreRequest> {
         let mut url = self.url.clone();
-        // A signature covers the path as it was spelled.
+        // The URL's own path is left as it was spelled, since a signature covers that spelling.
         if path != self.path {
             url.set_path(&format!("/{}", encode_path(path)));
         }
-        Ok(Request::anonymous(url))
+        Ok(StoreRequest::anonymous(url))
     }
 
-    async fn explain(&self, request: &Request, refusal: &Refusal<'_>) -> Error {
-        let signed = self.url.query_pairs().any(|(name, _)| self.is_signature(&name));
-        let who = if signed || self.url.password().is_some() { "credentials from the URL" } else { "no credentials" };
+    async fn explain(&self, request: &StoreRequest, refusal: &Refusal<'_>) -> Error {
+        let is_signed = self.url.query_pairs().any(|(name, _)| self.is_signature(&name));
+        let who =
+            if is_signed || self.url.password().is_some() { "credentials from the URL" } else { "no credentials" };
         let mut error = refusal.error(who);
-        if signed && matches!(error.kind, ErrorKind::AccessDenied | ErrorKind::InvalidArgument) {
+        if is_signed && matches!(error.kind, ErrorKind::AccessDenied | ErrorKind::InvalidArgument) {
             error.kind = ErrorKind::AccessDenied;
             error.hint = if request.url.path() == self.url.path() {
                 "the URL's signature may have expired; sign it again, and what was fetched is kept".into()

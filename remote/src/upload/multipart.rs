@@ -4,103 +4,125 @@ use http::{HeaderMap, Method};
 use quick_xml::escape::escape;
 use serde::Deserialize;
 
-use super::{Part, Upload, Uploader};
-use crate::Result;
-use crate::error::Retry;
-use crate::payload::Payload;
-use crate::reply::{etag, header, strong_tag};
-use crate::stores::bucket::Dialect;
-use crate::stores::{encode, headers};
+use super::folder::{BucketFolder, BucketRequest};
+use super::types::{Part, Upload};
+use crate::error::{Result, Retry};
+use crate::net::address::encode;
+use crate::net::payload::Payload;
+use crate::net::reply::{etag, header, strong_tag};
+use crate::net::request::headers;
+use crate::stores::store::Dialect;
 
-/// The fields of all replies that are of use here.
+/// The most pages in a list of parts. An upload has at most 10,000 parts, and a page usually holds 1,000.
+const MOST_PAGES: usize = 1000;
+
+/// The fields that are needed here, of all the kinds of reply. Those that a reply lacks are empty.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Answer {
+struct ReplyBody {
     upload_id: String,
     key: String,
     e_tag: String,
     is_truncated: bool,
     next_part_number_marker: String,
     part: Vec<Part>,
-    upload: Vec<Answer>,
+    upload: Vec<ReplyBody>,
 }
 
-impl Uploader {
-    /// Returns the store's id for it.
-    pub(super) async fn begin_multipart(&self, name: &str, token: &str) -> Result<String> {
-        let token = headers([(self.token_header(), Some(token.into()))]);
-        let reply = self.call(Some(name), "uploads=", token, self.body(Method::POST, ""), false).await?;
-        Some(self.parse::<Answer>(name, &reply)?.upload_id)
-            .filter(|id| !id.is_empty())
-            .ok_or_else(|| self.senseless(name))
-    }
+/// Starts an upload to the file `name`, whose object is to carry `token`. Returns the store's id for it.
+pub(super) async fn begin(folder: &BucketFolder, name: &str, token: &str) -> Result<String> {
+    let request = BucketRequest {
+        headers: headers([(folder.token_header(), Some(token.into()))]),
+        write: folder.write(Method::POST, ""),
+        ..BucketRequest::new(name, "uploads=")
+    };
+    let reply = folder.send(request).await?;
+    let id = folder.parse::<ReplyBody>(name, &reply)?.upload_id;
+    if id.is_empty() { Err(folder.bad_reply(name)) } else { Ok(id) }
+}
 
-    /// Sends `payload`, or with a `source` copies what that names. `None` if the source has changed.
-    pub(super) async fn put_part(
-        &self,
-        upload: &Upload,
-        number: usize,
-        payload: Payload,
-        source: Option<HeaderMap>,
-    ) -> Result<Option<Part>> {
-        let (name, is_copy, write) = (&upload.name, source.is_some(), Some((Method::PUT, payload)));
-        let query = format!("partNumber={number}&uploadId={}", encode(&upload.id));
-        let reply = self.call(Some(name), &query, source.unwrap_or_default(), write, is_copy).await?;
-        if reply.status == 412 {
-            return Ok(None);
-        }
-        // A store that does not know a copy's headers takes it for an empty part, and answers with no body.
-        let copied = is_copy.then(|| self.parse::<Answer>(name, &reply)).transpose()?;
-        let etag = copied.as_ref().map_or(etag(&reply.headers), |answer| strong_tag(&answer.e_tag));
-        Ok(Some(Part { number, etag: format!("\"{}\"", etag.ok_or_else(|| self.senseless(name))?) }))
+/// Sends `payload` as a part, or has the store copy what the headers in `source` name. `None` if the source has changed.
+pub(super) async fn put(
+    folder: &BucketFolder,
+    upload: &Upload,
+    number: usize,
+    payload: Payload,
+    source: Option<HeaderMap>,
+) -> Result<Option<Part>> {
+    let name = &upload.name;
+    let is_copy = source.is_some();
+    let query = format!("partNumber={number}&uploadId={}", encode(&upload.id));
+    let request = BucketRequest {
+        headers: source.unwrap_or_default(),
+        write: Some((Method::PUT, payload)),
+        is_slow: is_copy,
+        ..BucketRequest::new(name, &query)
+    };
+    let reply = folder.send(request).await?;
+    if reply.status == 412 {
+        return Ok(None);
     }
+    // A copy's ETag must come from the body. A store that does not know a copy's headers takes it for an empty part,
+    // and answers with an ETag in the head and no body.
+    let tag = if is_copy {
+        strong_tag(&folder.parse::<ReplyBody>(name, &reply)?.e_tag).map(String::from)
+    } else {
+        etag(&reply.headers).map(String::from)
+    };
+    let tag = tag.ok_or_else(|| folder.bad_reply(name))?;
+    Ok(Some(Part { number, etag: format!("\"{tag}\"") }))
+}
 
-    pub(super) async fn complete_multipart(&self, upload: &Upload, parts: &[Part]) -> Result<String> {
-        let part = |part: &Part| {
-            format!("<Part><PartNumber>{}</PartNumber><ETag>{}</ETag></Part>", part.number, escape(&part.etag))
+/// Makes the object from `parts`, and returns its ETag.
+pub(super) async fn complete(folder: &BucketFolder, upload: &Upload, parts: &[Part]) -> Result<String> {
+    let to_xml = |part: &Part| {
+        format!("<Part><PartNumber>{}</PartNumber><ETag>{}</ETag></Part>", part.number, escape(&part.etag))
+    };
+    let list: String = parts.iter().map(to_xml).collect();
+    let query = format!("uploadId={}", encode(&upload.id));
+    let request = BucketRequest {
+        write: folder.write(Method::POST, format!("<CompleteMultipartUpload>{list}</CompleteMultipartUpload>")),
+        is_slow: true,
+        ..BucketRequest::new(&upload.name, &query)
+    };
+    let reply = folder.send(request).await?;
+    let body = folder.parse::<ReplyBody>(&upload.name, &reply)?;
+    let tag = match folder.dialect() {
+        Dialect::Google => header(&reply.headers, "x-goog-generation"),
+        _ => strong_tag(&body.e_tag),
+    };
+    // After this error, the caller asks the object itself for its ETag.
+    tag.map(String::from).ok_or_else(|| folder.bad_reply(&upload.name))
+}
+
+/// The parts of `upload` that the store has. `None` if the upload is gone, or the store will not say.
+pub(super) async fn list_parts(folder: &BucketFolder, upload: &Upload) -> Result<Option<Vec<Part>>> {
+    let mut parts = Vec::new();
+    let mut marker = String::new();
+    for _ in 0..MOST_PAGES {
+        let query = format!("{marker}uploadId={}", encode(&upload.id));
+        let page: ReplyBody = match folder.send(BucketRequest::new(&upload.name, &query)).await {
+            Err(error) if error.retry == Retry::Never => return Ok(None),
+            reply => folder.parse(&upload.name, &reply?)?,
         };
-        let body = format!(
-            "<CompleteMultipartUpload>{}</CompleteMultipartUpload>",
-            parts.iter().map(part).collect::<String>()
-        );
-        let (query, write) = (format!("uploadId={}", encode(&upload.id)), self.body(Method::POST, body));
-        let reply = self.call(Some(&upload.name), &query, HeaderMap::new(), write, true).await?;
-        let answer = self.parse::<Answer>(&upload.name, &reply)?;
-        // Without one, the caller asks the object itself.
-        let tag = match self.dialect() {
-            Dialect::Google => header(&reply.headers, "x-goog-generation"),
-            _ => strong_tag(&answer.e_tag),
-        };
-        tag.map(String::from).ok_or_else(|| self.senseless(&upload.name))
-    }
-
-    pub(super) async fn list_parts(&self, upload: &Upload) -> Result<Option<Vec<Part>>> {
-        let (mut parts, mut marker) = (Vec::new(), String::new());
-        // An upload has at most 10,000 parts, and a page usually 1,000.
-        for _ in 0..1000 {
-            let query = format!("{marker}uploadId={}", encode(&upload.id));
-            let page: Answer = match self.call(Some(&upload.name), &query, HeaderMap::new(), None, false).await {
-                Err(error) if error.retry == Retry::Never => return Ok(None),
-                reply => self.parse(&upload.name, &reply?)?,
-            };
-            parts.extend(page.part);
-            if !page.is_truncated {
-                break;
-            }
-            marker = format!("part-number-marker={}&", encode(&page.next_part_number_marker));
+        parts.extend(page.part);
+        if !page.is_truncated {
+            break;
         }
-        Ok(Some(parts))
+        marker = format!("part-number-marker={}&", encode(&page.next_part_number_marker));
     }
+    Ok(Some(parts))
+}
 
-    pub(super) async fn list_uploads(&self, name: &str) -> Result<Vec<String>> {
-        // MinIO lists only for a whole key. The first page has those of the key itself.
-        let key = self.0.join(name).path;
-        match self.call(None, &format!("prefix={}&uploads=", encode(&key)), HeaderMap::new(), None, false).await {
-            Err(error) if error.retry == Retry::Never => Ok(Vec::new()),
-            reply => {
-                let uploads = self.parse::<Answer>(name, &reply?).unwrap_or_default().upload.into_iter();
-                Ok(uploads.filter(|upload| upload.key == key).map(|upload| upload.upload_id).collect())
-            }
-        }
-    }
+/// The ids of the unfinished uploads to the file `name`. It is empty if the store will not say.
+pub(super) async fn list_uploads(folder: &BucketFolder, name: &str) -> Result<Vec<String>> {
+    // The prefix is the whole key, since MinIO takes no other. The key's own uploads come first, so one page is enough.
+    let key = folder.path().join(name).path;
+    let query = format!("prefix={}&uploads=", encode(&key));
+    let reply = match folder.send(BucketRequest { query: &query, ..BucketRequest::default() }).await {
+        Err(error) if error.retry == Retry::Never => return Ok(Vec::new()),
+        reply => reply?,
+    };
+    let uploads = folder.parse::<ReplyBody>(name, &reply).unwrap_or_default().upload;
+    Ok(uploads.into_iter().filter(|upload| upload.key == key).map(|upload| upload.upload_id).collect())
 }

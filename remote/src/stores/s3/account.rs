@@ -1,34 +1,45 @@
-//! Endpoint, region and addressing style, found where the AWS CLI finds them.
+//! The S3 endpoint, region and addressing style, found where the AWS CLI finds them.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use aws_config::profile::ProfileSet;
 use aws_runtime::env_config::property::PropertiesKey;
 use aws_types::os_shim_internal::{Env, Fs};
+use tokio::sync::OnceCell;
 use url::{Host, Url};
 
 use super::credentials::{Credentials, likely_source};
-use crate::stores::{below, encode, parse_endpoint, variable};
-use crate::{Error, Result, Settings, locked};
+use crate::error::{Error, Result};
+use crate::net::address::{below, encode, origin, parse_endpoint};
+use crate::settings::{Settings, variable};
+use crate::util::locked;
 
+/// The endpoint and the credentials for all buckets.
 pub(crate) struct Account {
-    /// `None` is AWS itself.
+    /// `None` for AWS itself.
     endpoint: Option<Url>,
+    /// The configured region.
     region: String,
-    /// Regions that the store has named for its buckets.
-    learnt: Mutex<HashMap<String, String>>,
+    /// The regions that the store has said its buckets are in, by bucket.
+    bucket_regions: Mutex<HashMap<String, String>>,
     /// Whether the bucket goes into the host name, if the profile says.
     virtual_hosts: Option<bool>,
     pub(super) credentials: Credentials,
     pub(super) requester_pays: bool,
+    /// Where credentials would come from, going by the settings alone.
     pub likely_source: Option<String>,
 }
 
 impl Account {
-    pub async fn load(settings: &Settings) -> Result<Self> {
+    /// The account in `cell`, which is loaded from the settings and the environment if this is its first use.
+    pub async fn get_or_load(cell: &OnceCell<Arc<Self>>, settings: &Settings) -> Result<Arc<Self>> {
+        cell.get_or_try_init(async || Self::load(settings).await.map(Arc::new)).await.cloned()
+    }
+
+    async fn load(settings: &Settings) -> Result<Self> {
         let loaded = aws_config::profile::load(&Fs::real(), &Env::real(), &Default::default(), None).await;
-        // The parser's own message may quote a line that holds a key.
+        // The parser's own error is not kept, since it may quote a line that holds a key.
         let broken = |_| {
             let hint = "check them with `aws configure list`; they must be UTF-8 without a byte-order mark";
             Error::argument("the AWS config or credentials file cannot be parsed", hint)
@@ -55,46 +66,47 @@ impl Account {
             requester_pays: settings.requester_pays
                 || variable("AWS_REQUEST_PAYER").is_some_and(|who| who == "requester"),
             region,
-            learnt: Mutex::default(),
+            bucket_regions: Mutex::default(),
             virtual_hosts,
         })
     }
 
+    /// The endpoint and the region, for messages.
     pub fn describe(&self) -> String {
-        format!("{} in {}", self.endpoint.as_ref().map_or("AWS".into(), crate::reply::origin), self.region)
+        format!("{} in {}", self.endpoint.as_ref().map_or("AWS".into(), origin), self.region)
     }
 
-    /// Stands for the endpoint in cache keys. Bucket names are unique across the regions of an AWS partition.
+    /// What stands for the endpoint in cache keys. It leaves out the region, since a bucket's name is unique across all
+    /// the regions of an AWS partition.
     pub(super) fn identity(&self) -> &str {
         self.endpoint.as_ref().map_or(aws_domain(&self.region), |url| url.as_str().trim_end_matches('/'))
     }
 
+    /// The region to sign requests to `bucket` for.
     pub(super) fn region(&self, bucket: &str) -> String {
-        locked(&self.learnt).get(bucket).unwrap_or(&self.region).clone()
+        locked(&self.bucket_regions).get(bucket).unwrap_or(&self.region).clone()
     }
 
     pub(super) fn set_region(&self, bucket: &str, region: &str) {
-        locked(&self.learnt).insert(bucket.into(), region.into());
+        locked(&self.bucket_regions).insert(bucket.into(), region.into());
     }
 
     pub(super) fn url(&self, bucket: &str, region: &str, encoded_key: &str) -> Result<Url> {
         address(self.endpoint.as_ref(), self.virtual_hosts, bucket, region, encoded_key).map_err(|cause| {
-            Error::argument(format!("the bucket `{bucket}` has no valid address: {cause}"), "check its name")
+            let message = format!("the bucket `{bucket}` has no valid address: {cause}");
+            Error::argument(message, "check its name").with_source(cause)
         })
     }
 }
 
-/// The endpoint and the name of the setting that gave it.
+/// The configured endpoint, if there is one, and the name of the setting that gave it.
 fn endpoint(settings: &Settings, profiles: &ProfileSet) -> Option<(String, &'static str)> {
     if let Some(url) = &settings.endpoint_url {
         return Some((url.clone(), "the endpoint URL"));
     }
     let ignore = variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS");
-    if ignore
-        .as_deref()
-        .or(profiles.get("ignore_configured_endpoint_urls"))
-        .is_some_and(|v| v.eq_ignore_ascii_case("true"))
-    {
+    let ignore = ignore.as_deref().or(profiles.get("ignore_configured_endpoint_urls"));
+    if ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
         return None;
     }
     let of_service = || {
@@ -110,6 +122,8 @@ fn aws_domain(region: &str) -> &'static str {
     if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" }
 }
 
+/// The URL of the encoded `key` in `bucket`. Unless `virtual_hosts` says otherwise, the bucket goes into the host name on
+/// AWS itself, and into the path elsewhere.
 fn address(
     endpoint: Option<&Url>,
     virtual_hosts: Option<bool>,

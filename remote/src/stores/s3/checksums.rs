@@ -1,19 +1,24 @@
-//! S3's checksums. Listings leave them out, and so do replies with a range, so they take a HEAD or a whole GET.
+//! S3's checksums of whole objects.
+//!
+//! Listings leave them out, and so do replies with a range, so they take a HEAD or a GET of the whole object. An object
+//! that was uploaded in parts may have a *composite* checksum: the checksum of its parts' checksums. To compute that,
+//! one has to know where each part ends, which takes further requests.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::header::{CONTENT_LENGTH, IF_MATCH};
 use http::{HeaderMap, HeaderName, Method};
 
-use super::S3;
-use crate::client::Call;
-use crate::error::Retry;
-use crate::payload::Payload;
-use crate::reply::{etag, header};
-use crate::stores::bucket::{Bucket, Dialect};
-use crate::stores::headers;
-use crate::{Algorithm, Assumption, Checksum, Error, ErrorKind, ObjectInfo, Place, Result};
+use crate::checksum::{Algorithm, Assumption, Checksum};
+use crate::error::{Error, ErrorKind, Result, Retry};
+use crate::net::reply::{etag, header};
+use crate::net::request::headers;
+use crate::net::session::Session;
+use crate::stores::call::Call;
+use crate::stores::store::{Bucket, Dialect};
+use crate::version::ObjectInfo;
 
-/// CRCs come first, since they can be computed block by block, in any order.
+/// The headers that can hold a checksum, the preferred first. CRCs are preferred, since they can be computed block by
+/// block, in any order.
 const HEADERS: [(&str, Algorithm); 5] = [
     ("x-amz-checksum-crc64nvme", Algorithm::Crc64Nvme),
     ("x-amz-checksum-crc32c", Algorithm::Crc32c),
@@ -21,8 +26,9 @@ const HEADERS: [(&str, Algorithm); 5] = [
     ("x-amz-checksum-sha256", Algorithm::Sha256),
     ("x-amz-checksum-sha1", Algorithm::Sha1),
 ];
-/// S3's own limit.
+/// The most parts that S3 allows an object.
 const MOST_PARTS: u64 = 10_000;
+/// How many parts' sizes are asked for at once.
 const PARTS_AT_ONCE: usize = 16;
 
 /// The header that asks for a checksum. It must be signed.
@@ -41,13 +47,15 @@ fn parse(reply: &HeaderMap) -> Option<(Checksum, Option<u64>)> {
     Some((Checksum::from_base64(algorithm, value)?, parts))
 }
 
-/// The ETag of a multipart upload ends in the number of its parts.
+/// The number of parts that `etag` ends in, as that of a multipart upload does.
 fn part_count(etag: &str) -> Option<u64> {
     etag.rsplit_once('-')?.1.parse().ok()
 }
 
-/// The ETag of an object that was uploaded in one part is its MD5, unless KMS or the customer's key encrypts it.
-/// Other servers make up ETags of the same length, so a reply that lacks S3's request id is not taken at its word.
+/// The ETag of `reply` as an MD5, if it probably is one.
+///
+/// The ETag of an S3 object that was uploaded in one part is its MD5, unless KMS or the customer's key encrypts it. Other
+/// servers make up ETags of the same length, so this needs a reply that has S3's request id.
 pub(crate) fn etag_as_md5(reply: &HeaderMap) -> Option<Checksum> {
     let has_kms = header(reply, "x-amz-server-side-encryption").is_some_and(|kind| kind != "AES256");
     let has_customer_key = reply.contains_key("x-amz-server-side-encryption-customer-algorithm");
@@ -72,75 +80,77 @@ fn equal_parts(first: u64, count: u64, size: u64) -> Option<Vec<u64>> {
     (first > 0 && size.div_ceil(first) == count).then(|| (1..=count).map(|part| size.min(part * first)).collect())
 }
 
-impl S3 {
-    pub(super) async fn ask_for_checksum(&self, file: &Place, info: &ObjectInfo) -> Result<Option<Checksum>> {
-        // Asking for the first part's size only once the checksum turns out to be a composite would take a round trip.
-        let has_parts = info.version.tag().and_then(part_count).is_some_and(|count| count > 1);
-        let first_part = async { if has_parts { self.part_size(file, info, 1).await } else { Ok(None) } };
-        let (reply, first_part) = tokio::try_join!(self.head(file, info, None, checksum_mode()), first_part)?;
+/// Asks about the checksum of one version of one object.
+pub(super) struct ChecksumQuery<'a> {
+    pub bucket: &'a dyn Bucket,
+    pub session: &'a Session,
+    pub path: &'a str,
+    pub info: &'a ObjectInfo,
+}
+
+impl ChecksumQuery<'_> {
+    /// Asks for the checksum. `None` if the object has none that can be used, or the store refuses.
+    pub async fn checksum(&self) -> Result<Option<Checksum>> {
+        // The first part's size is asked for at once, which saves a round trip if the checksum is a composite.
+        let has_parts = self.info.version.tag().and_then(part_count).is_some_and(|count| count > 1);
+        let first_part = async { if has_parts { self.part_size(1).await } else { Ok(None) } };
+        let (reply, first_part) = tokio::try_join!(self.head(None, checksum_mode()), first_part)?;
         let Some(reply) = reply else { return Ok(None) };
+        let size = self.info.size;
         let (checksum, count) = match parse(&reply) {
             None => return Ok(etag_as_md5(&reply)),
             Some((checksum, None)) => return Ok(Some(checksum)),
-            Some((checksum, Some(1))) => return Ok(Some(Checksum { part_ends: Some(vec![info.size]), ..checksum })),
+            Some((checksum, Some(1))) => return Ok(Some(Checksum { part_ends: Some(vec![size]), ..checksum })),
             Some((checksum, Some(count @ 2..=MOST_PARTS))) => (checksum, count),
             Some(_) => return Ok(None),
         };
-        if let Some(ends) = first_part.and_then(|first| equal_parts(first, count, info.size)) {
+        if let Some(ends) = first_part.and_then(|first| equal_parts(first, count, size)) {
             let assumption = (count > 2).then_some(Assumption::EqualParts);
             return Ok(Some(Checksum { part_ends: Some(ends), assumption, ..checksum }));
         }
-        let ends = self.ask_for_part_ends(file, info, count).await?;
+        let ends = self.part_ends(count).await?;
         Ok(ends.map(|ends| Checksum { part_ends: Some(ends), ..checksum }))
     }
 
-    /// Asks for the size of each of `count` parts. `None` if the store does not tell.
-    pub(super) async fn ask_for_part_ends(
-        &self,
-        file: &Place,
-        info: &ObjectInfo,
-        count: u64,
-    ) -> Result<Option<Vec<u64>>> {
-        let sizes = stream::iter(1..=count).map(|part| self.part_size(file, info, part)).buffered(PARTS_AT_ONCE);
-        let (mut ends, mut end) = (Vec::new(), 0u64);
+    /// Asks for the size of each of `count` parts, and returns where they end. `None` if the store does not say.
+    pub async fn part_ends(&self, count: u64) -> Result<Option<Vec<u64>>> {
+        let sizes = stream::iter(1..=count).map(|part| self.part_size(part)).buffered(PARTS_AT_ONCE);
+        let mut ends = Vec::new();
+        let mut end = 0u64;
         for size in sizes.try_collect::<Vec<_>>().await? {
             let Some(size) = size else { return Ok(None) };
             end = end.saturating_add(size);
             ends.push(end);
         }
         // A store that does not know `partNumber` gives the whole object's size each time.
-        Ok((end == info.size).then_some(ends))
+        Ok((end == self.info.size).then_some(ends))
     }
 
-    async fn part_size(&self, file: &Place, info: &ObjectInfo, part: u64) -> Result<Option<u64>> {
-        let reply = self.head(file, info, Some(&format!("partNumber={part}")), HeaderMap::new()).await?;
+    async fn part_size(&self, part: u64) -> Result<Option<u64>> {
+        let reply = self.head(Some(&format!("partNumber={part}")), HeaderMap::new()).await?;
         Ok(reply.and_then(|reply| header(&reply, CONTENT_LENGTH)?.parse().ok()))
     }
 
-    /// The headers of this version of the object. `None` if the store refuses: the reads will say why, if it matters.
-    async fn head(
-        &self,
-        file: &Place,
-        info: &ObjectInfo,
-        query: Option<&str>,
-        signed: HeaderMap,
-    ) -> Result<Option<HeaderMap>> {
-        let (client, subject) = (&file.client, &file.to_string());
+    /// Sends a HEAD for this version of the object, and returns the reply's headers.
+    ///
+    /// `None` if the store refuses. If that matters, the reads of the object will be refused too, and will say why.
+    async fn head(&self, query: Option<&str>, signed: HeaderMap) -> Result<Option<HeaderMap>> {
+        let subject = &self.bucket.display(self.path);
+        let our_tag = self.info.version.tag();
         let attempt = || async {
-            let method = Some((Method::HEAD, Payload::new(Default::default(), Dialect::S3)));
-            let request = self.address(&file.path, query, signed.clone(), method).await?;
-            let headers = headers([(IF_MATCH, info.version.tag().map(|tag| format!("\"{tag}\"")))]);
-            let wait = client.settings().stall_timeout;
-            client.send(Call { store: self, subject, request, headers, wait }).await
+            let method = Some((Method::HEAD, Dialect::S3.payload(Default::default())));
+            let request = self.bucket.address(self.path, query, signed.clone(), method).await?;
+            let headers = headers([(IF_MATCH, our_tag.map(|tag| format!("\"{tag}\"")))]);
+            Call { headers, ..Call::new(self.session, self.bucket, subject, request) }.send().await
         };
-        let reply = match file.retrying_optional(attempt).await {
+        let reply = match self.session.retrying_optional(attempt).await {
             Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
             Err(error) if error.retry == Retry::Never && error.refusal.is_some() => return Ok(None),
             reply => reply?,
         };
-        let is_other = etag(reply.headers()).zip(info.version.tag()).is_some_and(|(theirs, ours)| theirs != ours);
-        // Some stores give a part's own ETag.
-        if reply.status() == 412 || is_other && query.is_none() {
+        let has_other_tag = etag(reply.headers()).zip(our_tag).is_some_and(|(theirs, ours)| theirs != ours);
+        // Asked about one part, some stores give that part's own ETag.
+        if reply.status() == 412 || (has_other_tag && query.is_none()) {
             return Err(Error::changed(subject, "it has another ETag"));
         }
         Ok(reply.status().is_success().then(|| reply.headers().clone()))
@@ -163,6 +173,19 @@ mod tests {
         let typed = [("x-amz-checksum-crc32", "AQIDBA=="), ("x-amz-checksum-type", "COMPOSITE"), ("etag", "\"a-7\"")];
         assert_eq!(parts(&typed), Some((vec![1, 2, 3, 4], Some(7))));
         assert_eq!(parts(&[("x-amz-checksum-crc64nvme", "AQIDBA==")]), None);
+    }
+
+    #[test]
+    fn an_etag_counts_as_an_md5_only_from_s3_and_without_kms() {
+        let etag = ("etag", "\"0123456789abcdef0123456789abcdef\"");
+        let from_s3 = ("x-amz-request-id", "1");
+        let assumption = |pairs: &[_]| etag_as_md5(&reply(pairs)).map(|checksum| checksum.assumption);
+        let encrypted = |kind| assumption(&[etag, from_s3, ("x-amz-server-side-encryption", kind)]);
+        assert_eq!(assumption(&[etag, from_s3]), Some(Some(Assumption::EtagIsMd5)));
+        assert_eq!(encrypted("AES256"), Some(Some(Assumption::EtagIsMd5)));
+        assert_eq!(encrypted("aws:kms"), None);
+        assert_eq!(assumption(&[etag]), None);
+        assert_eq!(assumption(&[("etag", "\"0123456789abcdef0123456789abcdef-2\""), from_s3]), None);
     }
 
     #[test]

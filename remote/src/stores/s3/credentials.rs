@@ -1,6 +1,7 @@
-//! The AWS CLI's chain of credential sources, with one shared refresh before each expiry.
+//! AWS credentials, looked for in the same order as the AWS CLI does. All requests share one refresh before each expiry.
 //!
-//! The chain is walked here, not by aws-config, so that errors can name the source and later sources cost nothing.
+//! The chain of sources is walked here and not by aws-config, so that errors can name the source, and so that the
+//! sources after the one that answers cost nothing.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -19,50 +20,53 @@ use http::{HeaderMap, HeaderValue};
 use object_store::aws::AwsCredential;
 use tokio::sync::Mutex;
 
-use crate::error::{Retry, root_cause};
-use crate::reply::header;
-use crate::stores::variable;
-use crate::{Error, ErrorKind, Result, Settings};
+use crate::error::{Error, ErrorKind, Result, Retry, is_certificate_error, root_cause};
+use crate::net::reply::header;
+use crate::settings::{Settings, variable};
 
+/// One set of keys.
 pub(super) struct Keys {
     pub secret: AwsCredential,
+    /// Where they came from, for messages.
     source: String,
     expires: Option<SystemTime>,
     refresh_at: Option<SystemTime>,
 }
 
+/// The current keys, and what is needed to find new ones.
 pub(super) struct Credentials {
     anonymous: bool,
     region: String,
     profile: String,
-    /// Whether the profile assumes a role, which is all that comes before web identity.
+    /// Whether the profile assumes a role. Only then does the profile come before web identity in the chain.
     has_role: bool,
-    /// Keys in the credentials file, where they come before a `credential_process`.
+    /// The profile's keys in the credentials file, if it also has a `credential_process`. The AWS CLI prefers the keys.
     shared_keys: Option<aws_credential_types::Credentials>,
     timeout: Duration,
     current: Mutex<Option<Arc<Keys>>>,
 }
 
-type Source<'a> = &'a (dyn Fn(&ProviderConfig) -> Box<dyn ProvideCredentials> + Sync);
+/// Makes the provider of one source in the chain.
+type MakeProvider<'a> = &'a (dyn Fn(&ProviderConfig) -> Box<dyn ProvideCredentials> + Sync);
 
-/// The settings of a profile that come before any keys in it.
+/// The settings of a profile that take precedence over any keys in it.
 const OUTRANK_KEYS: [&str; 3] = ["role_arn", "sso_session", "sso_start_url"];
 
+/// The keys of the selected profile in the credentials file alone.
 async fn shared_keys() -> Option<aws_credential_types::Credentials> {
     let file = EnvConfigFiles::builder().include_default_credentials_file(true).build();
     let profiles = aws_config::profile::load(&Fs::real(), &Env::real(), &file, None).await.ok()?;
-    let (key, secret) = (profiles.get("aws_access_key_id")?, profiles.get("aws_secret_access_key")?);
-    Some(aws_credential_types::Credentials::new(
-        key,
-        secret,
-        profiles.get("aws_session_token").map(Into::into),
-        None,
-        "",
-    ))
+    let key = profiles.get("aws_access_key_id")?;
+    let secret = profiles.get("aws_secret_access_key")?;
+    let token = profiles.get("aws_session_token").map(Into::into);
+    Some(aws_credential_types::Credentials::new(key, secret, token, None, ""))
 }
 
-/// The SDK's errors tell an endpoint's status only in their text.
-fn is_passing(error: &CredentialsError) -> bool {
+/// Whether a credential service has answered with a server error or with 429.
+///
+/// This has to go by the error's text. The container's provider reports the status only inside a string, and the others
+/// each have an error type of their own, from crates that aws-config does not export.
+fn is_service_busy(error: &CredentialsError) -> bool {
     let text = format!("{error:?}");
     ["StatusCode(5", "StatusCode(429)"].iter().any(|status| text.contains(status))
 }
@@ -70,13 +74,13 @@ fn is_passing(error: &CredentialsError) -> bool {
 impl Credentials {
     pub async fn new(settings: &Settings, region: &str, profiles: &ProfileSet) -> Self {
         let has = |key: &str| profiles.get(key).is_some();
-        let is_contested = has("credential_process") && !OUTRANK_KEYS.into_iter().any(has);
+        let may_have_both = has("credential_process") && !OUTRANK_KEYS.into_iter().any(has);
         Self {
             anonymous: settings.anonymous,
             region: region.into(),
             profile: profiles.selected_profile().into(),
             has_role: has("role_arn"),
-            shared_keys: if is_contested { shared_keys().await } else { None },
+            shared_keys: if may_have_both { shared_keys().await } else { None },
             timeout: settings.retry_timeout,
             current: Mutex::default(),
         }
@@ -88,18 +92,20 @@ impl Credentials {
             return Ok(None);
         }
         let mut current = self.current.lock().await;
-        let ahead = |time: Option<SystemTime>| time.is_none_or(|time| SystemTime::now() < time);
-        if !current.as_ref().is_some_and(|keys| ahead(keys.refresh_at)) {
+        let is_ahead = |time: Option<SystemTime>| time.is_none_or(|time| SystemTime::now() < time);
+        if !current.as_ref().is_some_and(|keys| is_ahead(keys.refresh_at)) {
             match self.find(subject).await {
                 Ok(keys) => *current = Some(keys),
-                Err(_) if current.as_ref().is_some_and(|keys| ahead(keys.expires)) => {}
+                // Keys are refreshed early, so the old ones may still be good.
+                Err(_) if current.as_ref().is_some_and(|keys| is_ahead(keys.expires)) => {}
                 Err(error) => return Err(error),
             }
         }
         Ok(current.clone())
     }
 
-    /// Called when the store calls the token in `sent` expired. True if there is another to try.
+    /// Looks for new keys, after the store has refused the session token in the headers `sent`. Returns whether there is
+    /// now another token to try.
     pub async fn renew(&self, sent: &HeaderMap, subject: &str) -> bool {
         let was_sent = |keys: &Arc<Keys>| keys.secret.token.as_deref() == header(sent, "x-amz-security-token");
         let mut current = self.current.lock().await;
@@ -117,9 +123,10 @@ impl Credentials {
         current.as_ref().map_or("no credentials".into(), |keys| format!("credentials from {}", keys.source))
     }
 
+    /// Walks the chain until a source has keys, or fails.
     async fn find(&self, subject: &str) -> Result<Arc<Keys>> {
         let profile = format!("the profile `{}`", self.profile);
-        let mut chain: [(&str, Source); 5] = [
+        let mut chain: [(&str, MakeProvider); 5] = [
             ("the environment", &|_| Box::new(EnvironmentVariableCredentialsProvider::new())),
             ("web identity", &|config| {
                 Box::new(WebIdentityTokenCredentialsProvider::builder().configure(config).build())
@@ -140,7 +147,7 @@ impl Credentials {
                 let message = format!("cannot get credentials for `{subject}` from {source}: {cause}");
                 Error::new(kind, message, "check them with `aws sts get-caller-identity`, or log in again")
             };
-            let silent = || failed(ErrorKind::Unreachable, "no answer in time").retry(Retry::Later);
+            let silent = || failed(ErrorKind::Unreachable, "no answer in time").with_retry(Retry::Later);
             let provider = provider(&config);
             match tokio::time::timeout(self.timeout, provider.provide_credentials()).await.map_err(|_| silent())? {
                 Ok(found) => {
@@ -149,16 +156,14 @@ impl Credentials {
                 }
                 Err(CredentialsError::CredentialsNotLoaded(_)) => {}
                 Err(CredentialsError::ProviderTimedOut(_)) => return Err(silent()),
-                Err(error) if is_passing(&error) => {
-                    let hint = "try again later".into();
-                    return Err(Error {
-                        hint,
-                        ..failed(ErrorKind::Unreachable, &root_cause(&error)).retry(Retry::Later)
-                    });
+                // The SDK's errors are not kept as sources, since they can hold a reply that has keys in it.
+                Err(error) if is_service_busy(&error) => {
+                    let busy = failed(ErrorKind::Unreachable, &root_cause(&error)).with_retry(Retry::Later);
+                    return Err(Error { hint: "try again later".into(), ..busy });
                 }
-                Err(error) => {
-                    let mut error = failed(ErrorKind::AccessDenied, &root_cause(&error));
-                    if error.message.contains("certificate") {
+                Err(cause) => {
+                    let mut error = failed(ErrorKind::AccessDenied, &root_cause(&cause));
+                    if is_certificate_error(&cause) {
                         error.hint = "if the login service has a private CA, name its PEM file in SSL_CERT_FILE".into();
                     }
                     return Err(error);
@@ -174,7 +179,7 @@ impl Credentials {
     }
 }
 
-/// The first source in the chain that is set up, going by the settings alone.
+/// Describes the first source in the chain that is set up, going by the settings alone.
 pub(super) fn likely_source(profiles: &ProfileSet) -> Option<String> {
     let is_set = |name: &str| variable(name).is_some();
     let methods = OUTRANK_KEYS.into_iter().chain(["credential_process", "aws_access_key_id"]);
@@ -193,7 +198,7 @@ pub(super) fn likely_source(profiles: &ProfileSet) -> Option<String> {
 }
 
 impl Keys {
-    /// `None` if they cannot go into a header, where the signer would panic.
+    /// `None` if the keys cannot go into a header, since the signer would panic on those.
     fn new(found: &aws_credential_types::Credentials, source: &str) -> Option<Self> {
         // Keys that come from a mounted secret often end in a newline.
         let secret = AwsCredential {
@@ -202,16 +207,17 @@ impl Keys {
             token: found.session_token().map(|token| token.trim().into()),
         };
         let fits = |text: &String| text.is_ascii() && HeaderValue::from_str(text).is_ok();
-        let (now, expires) = (SystemTime::now(), found.expiry());
+        if !fits(&secret.key_id) || !secret.token.iter().all(fits) {
+            return None;
+        }
+        let now = SystemTime::now();
+        let expires = found.expiry();
+        // Keys are refreshed when a quarter of their life is left, or five minutes if that is less.
         let refresh_at = expires.map(|expires| {
             let life = expires.duration_since(now).unwrap_or_default();
-            now + (life - (life / 4).min(Duration::from_secs(300))).max(Duration::from_millis(500))
+            let margin = (life / 4).min(Duration::from_secs(300));
+            now + (life - margin).max(Duration::from_millis(500))
         });
-        (fits(&secret.key_id) && secret.token.iter().all(fits)).then(|| Self {
-            secret,
-            source: source.into(),
-            expires,
-            refresh_at,
-        })
+        Some(Self { secret, source: source.into(), expires, refresh_at })
     }
 }

@@ -1,18 +1,20 @@
-//! One page of a ListObjectsV2 reply.
+//! Reading one page of a ListObjectsV2 reply.
 
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-use crate::reply::strong_tag;
-use crate::stores::bucket::{Page, name_in};
-use crate::{ObjectInfo, Published, Version};
+use crate::checksum::Published;
+use crate::net::reply::strong_tag;
+use crate::stores::bucket::name_in;
+use crate::stores::store::Page;
+use crate::version::{ObjectInfo, Version};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Listing {
+struct ListBucketResult {
     is_truncated: bool,
     #[serde(default)]
-    contents: Vec<Item>,
+    contents: Vec<ListedObject>,
     #[serde(default)]
     common_prefixes: Vec<Prefix>,
     encoding_type: Option<String>,
@@ -21,7 +23,7 @@ struct Listing {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Item {
+struct ListedObject {
     key: String,
     size: u64,
     e_tag: Option<String>,
@@ -34,22 +36,25 @@ struct Prefix {
     prefix: String,
 }
 
-/// What the page has directly in `folder`.
+/// Reads what the page in `body` has directly in `folder`.
 pub(super) fn parse(body: &[u8], folder: &str) -> Result<Page, String> {
-    let listing: Listing = quick_xml::de::from_reader(body).map_err(|error| error.to_string())?;
+    let listing: ListBucketResult = quick_xml::de::from_reader(body).map_err(|error| error.to_string())?;
     let next = listing.next_continuation_token.filter(|token| listing.is_truncated && !token.is_empty());
     if listing.is_truncated && next.is_none() {
         return Err("it is cut short, with no way to continue".into());
     }
-    let encoded = listing.encoding_type.is_some();
-    let decode = |key: &str| match encoded {
-        true => percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into_owned(),
-        false => key.into(),
+    let are_keys_encoded = listing.encoding_type.is_some();
+    let decode = |key: &str| {
+        if are_keys_encoded {
+            percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into_owned()
+        } else {
+            key.into()
+        }
     };
-    let file = |item: Item| {
+    let file = |item: ListedObject| {
         let version = match item.e_tag.as_deref().and_then(strong_tag) {
             Some(tag) => Version::ListedEtag(tag.into()),
-            None => Version::unpinned(item.last_modified.as_deref().unwrap_or_default()),
+            None => Version::unidentified(item.last_modified.as_deref().unwrap_or_default()),
         };
         let modified = item.last_modified.and_then(|text| humantime::parse_rfc3339(&text).ok());
         let info = ObjectInfo::new(name_in(folder, &decode(&item.key))?, item.size, version, modified);

@@ -1,24 +1,24 @@
 //! Web addresses that people copy from a browser, and the URLs of stores that they stand for.
 //!
-//! A page of the hub or of a cloud's console is never a model, so it is dealt with before any request. An address that
-//! may work as plain HTTP is tried as that, and its other spelling only goes into the hint of a failure.
+//! A page of the hub or of a cloud's console is never a model, so it is translated or refused before any request.
+//! An address that may work as plain HTTP is tried as that, and its other spelling only goes into the hint of a failure.
 
 use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::hub;
+use crate::error::{Error, Result};
 use crate::secrets::find_signed_query;
-use crate::{Error, Result};
 
 const HUB_HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
 /// Paths on the hub that look like `org/name`, and are not.
 const HUB_SECTIONS: [&str; 8] = ["api", "blog", "collections", "docs", "models", "organizations", "papers", "settings"];
-/// A mirror's host may serve plain files too.
+/// On a mirror's host, a path like `a/b` with one of these endings is a plain file and not a model's page.
 const FILE_ENDINGS: [&str; 9] = [".safetensors", ".json", ".mega", ".megakv", ".gguf", ".bin", ".pt", ".pth", ".ckpt"];
 
-/// What an address on the hub is.
+/// The kinds of address on the hub.
 #[derive(Debug, PartialEq)]
-enum HubLink {
+enum HubUrl {
     /// The page of a model, or of a folder or a file in it, with its `hf://` spelling.
     Page(String),
     /// Anything else in a model's repository, such as a download link, with the nearest `hf://` spelling.
@@ -27,25 +27,26 @@ enum HubLink {
     NotModel,
 }
 
-/// The `hf://` URL for a page of the hub. `None` if `text` is to be taken as it is.
+/// The `hf://` URL for `text`, if that is the page of a model on the hub. `None` if `text` is to be taken as it is.
+/// Fails for a page that cannot be read at all.
 pub(super) fn resolve_page(text: &str) -> Result<Option<String>> {
     let Some(url) = unsigned_web_address(text) else { return Ok(None) };
     if let Some(spelling) = console_spelling(&url) {
         let message = "the URL is a page of a cloud's console, which only a browser can read";
         return Err(Error::argument(message, format!("write it as `{spelling}`")));
     }
-    match hub_link(&url, hub::endpoint().ok().as_ref()) {
-        Some(HubLink::Page(spelling)) => Ok(Some(spelling)),
-        Some(HubLink::NotModel) => Err(hub::not_a_model()),
-        Some(HubLink::Other(_)) | None => Ok(None),
+    match classify_hub_url(&url, hub::endpoint().ok().as_ref()) {
+        Some(HubUrl::Page(spelling)) => Ok(Some(spelling)),
+        Some(HubUrl::NotModel) => Err(hub::not_a_model()),
+        Some(HubUrl::Other(_)) | None => Ok(None),
     }
 }
 
-/// How else to write the web address `text`, for the hint of a failure to read it as plain HTTP.
+/// Advice on how else to write the web address `text`, for the hint of a failure to read it as plain HTTP.
 pub fn advice_on_url(text: &str) -> Option<String> {
     let url = unsigned_web_address(text)?;
-    let spelling = match hub_link(&url, hub::endpoint().ok().as_ref()) {
-        Some(HubLink::Other(spelling)) => spelling,
+    let spelling = match classify_hub_url(&url, hub::endpoint().ok().as_ref()) {
+        Some(HubUrl::Other(spelling)) => spelling,
         Some(_) => return None,
         None if HUB_HOSTS.contains(&url.host_str()?) => "hf://org/name".into(),
         None => bucket_spelling(&url)?,
@@ -53,7 +54,7 @@ pub fn advice_on_url(text: &str) -> Option<String> {
     Some(format!("plain HTTP has no listings and sends no credentials, so write it as `{spelling}`"))
 }
 
-/// An address with credentials of its own is meant as it is.
+/// Parses `text` if it is a web address without credentials. One that has credentials is meant exactly as it is.
 fn unsigned_web_address(text: &str) -> Option<Url> {
     let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
     let has_credentials = !url.username().is_empty() || url.password().is_some() || find_signed_query(text).is_some();
@@ -64,8 +65,8 @@ fn decoded(path: &str) -> String {
     percent_decode_str(path).decode_utf8_lossy().into_owned()
 }
 
-/// `endpoint` is the configured hub, which may be a mirror below some path.
-fn hub_link(url: &Url, endpoint: Option<&Url>) -> Option<HubLink> {
+/// What `url` is on the hub, if it is there. `endpoint` is the configured hub, which may be a mirror below some path.
+fn classify_hub_url(url: &Url, endpoint: Option<&Url>) -> Option<HubUrl> {
     let is_public_hub = HUB_HOSTS.contains(&url.host_str()?);
     let path = if is_public_hub {
         url.path()
@@ -77,7 +78,7 @@ fn hub_link(url: &Url, endpoint: Option<&Url>) -> Option<HubLink> {
     let [org, name, rest @ ..] = &parts[..] else { return None };
     if hub::NOT_MODELS.contains(org) {
         let is_page = matches!(rest, [_, "tree" | "blob", ..]) || is_public_hub && rest.len() <= 1;
-        return is_page.then_some(HubLink::NotModel);
+        return is_page.then_some(HubUrl::NotModel);
     }
     // The oldest models have no organisation in their addresses.
     if HUB_SECTIONS.contains(org) || ["tree", "blob", "resolve", "raw"].contains(name) {
@@ -91,14 +92,14 @@ fn hub_link(url: &Url, endpoint: Option<&Url>) -> Option<HubLink> {
     };
     Some(match rest {
         [] if !is_public_hub && FILE_ENDINGS.iter().any(|ending| name.ends_with(ending)) => return None,
-        [] => HubLink::Page(spell("main", &[])),
-        ["tree" | "blob" | "commit", revision, path @ ..] => HubLink::Page(spell(revision, path)),
-        ["resolve" | "raw", revision, path @ ..] => HubLink::Other(spell(revision, path)),
-        _ => HubLink::Other(spell("main", &[])),
+        [] => HubUrl::Page(spell("main", &[])),
+        ["tree" | "blob" | "commit", revision, path @ ..] => HubUrl::Page(spell(revision, path)),
+        ["resolve" | "raw", revision, path @ ..] => HubUrl::Other(spell(revision, path)),
+        _ => HubUrl::Other(spell("main", &[])),
     })
 }
 
-/// For the pages of buckets and objects in the consoles of AWS and Google.
+/// The `s3://` or `gs://` URL for `url`, if that is the page of a bucket or an object in AWS's or Google's console.
 fn console_spelling(url: &Url) -> Option<String> {
     let host = url.host_str()?;
     if host == "console.aws.amazon.com" || host.ends_with(".console.aws.amazon.com") {
@@ -112,7 +113,8 @@ fn console_spelling(url: &Url) -> Option<String> {
     Some(format!("gs://{}", decoded(path.trim_start_matches("_details/").split(';').next()?)))
 }
 
-/// For the endpoints of S3, Google and Azure, with the bucket in the host or in the path.
+/// The `s3://`, `gs://` or `az://` URL for `url`, if that is on a cloud's endpoint. The bucket may be in its host or in
+/// its path.
 fn bucket_spelling(url: &Url) -> Option<String> {
     let (host, path) = (url.host_str()?, decoded(url.path().trim_start_matches('/')));
     let (scheme, bucket) = if let Some(rest) = host.trim_end_matches(".cn").strip_suffix(".amazonaws.com") {
@@ -146,22 +148,22 @@ mod tests {
 
     #[test]
     fn pages_of_the_hub_are_told_from_its_downloads() {
-        let page = |spelling: &str| Some(HubLink::Page(spelling.into()));
+        let page = |spelling: &str| Some(HubUrl::Page(spelling.into()));
         for (text, link) in [
             ("https://huggingface.co/o/n?library=transformers#usage", page("hf://o/n")),
             ("https://hf.co/o/n.git", page("hf://o/n")),
             ("https://huggingface.co/o/n.gguf", page("hf://o/n.gguf")),
             ("https://huggingface.co/o/n/tree/refs%2Fpr%2F3/a%20b", page("hf://o/n@refs%2Fpr%2F3/a b")),
             ("https://mirror/hub/o/n/blob/v1/m.gguf", page("hf://o/n@v1/m.gguf")),
-            ("https://huggingface.co/o/n/resolve/main/m.gguf", Some(HubLink::Other("hf://o/n/m.gguf".into()))),
-            ("https://huggingface.co/spaces/o/n", Some(HubLink::NotModel)),
+            ("https://huggingface.co/o/n/resolve/main/m.gguf", Some(HubUrl::Other("hf://o/n/m.gguf".into()))),
+            ("https://huggingface.co/spaces/o/n", Some(HubUrl::NotModel)),
             ("https://huggingface.co/datasets/o/n/resolve/main/m.gguf", None),
             ("https://huggingface.co/gpt2/resolve/main/m.gguf", None),
             ("https://mirror/hub/files/m.gguf", None),
             ("https://mirror/hubris/o/n", None),
             ("https://other/hub/o/n", None),
         ] {
-            assert_eq!(hub_link(&url(text), Some(&url("https://mirror/hub/"))), link, "{text}");
+            assert_eq!(classify_hub_url(&url(text), Some(&url("https://mirror/hub/"))), link, "{text}");
         }
     }
 

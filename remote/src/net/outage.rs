@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use crate::Error;
+use crate::error::Error;
 
-/// A request that has been refused, failed or throttled at every try for this long shows its store to be down.
+/// A store counts as down once every attempt at some request has failed, or been refused or throttled, for this long.
 pub(crate) const FAILING_FOR: Duration = Duration::from_secs(2);
 
-/// Goes off when a request shows its store to be down: it keeps failing, or has had no answer for the stall time.
-/// The request goes on being retried. An answer that is only slow, and a wait for credentials, do not set it off.
+/// Goes off when a request finds its store down: it keeps failing, or has had no answer for the stall timeout.
+///
+/// The request goes on being retried. Neither an answer that is only slow nor a wait for credentials sets it off.
 #[derive(Default)]
 pub struct OutageAlarm {
     cause: OnceLock<Error>,
@@ -24,7 +25,7 @@ impl OutageAlarm {
         self.raised.notify_one();
     }
 
-    /// Waits until it goes off, and returns the failure that did it. It is for one waiter.
+    /// Waits until the alarm goes off, and returns the failure that set it off. Only one task may wait.
     pub async fn wait(&self) -> Error {
         loop {
             if let Some(cause) = self.cause.get() {

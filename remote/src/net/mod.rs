@@ -1,0 +1,17 @@
+//! HTTP for all stores. Nothing here knows one store from another.
+//!
+//! A [`session`] bundles what all requests share. Its [`transport`] sends one request and follows redirects, its
+//! [`link`] decides how many requests go at once and how large they are, and [`backoff`] decides when to try again.
+
+pub(crate) mod address;
+pub(crate) mod backoff;
+pub(crate) mod link;
+pub(crate) mod outage;
+pub(crate) mod payload;
+mod proxy;
+pub(crate) mod refusal;
+pub(crate) mod reply;
+pub(crate) mod request;
+pub(crate) mod session;
+pub(crate) mod transport;
+pub(crate) mod window;
