@@ -1,4 +1,6 @@
-//! DirectStorage: spans go to a Direct3D 12 buffer that CUDA has imported. This is type-checked, and has never run.
+//! Microsoft's DirectStorage, which reads spans into a Direct3D 12 buffer that CUDA has imported.
+//!
+//! This module is type-checked for Windows, but has never been run.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -18,9 +20,11 @@ use windows::Win32::Graphics::Dxgi::{Common::DXGI_SAMPLE_DESC, CreateDXGIFactory
 use windows::core::{HSTRING, PCSTR, PCWSTR};
 
 use crate::cuda::{DeviceMemory, Gpu};
-use crate::{Driver, Error, Place, QUEUE_DEADLINE, Result, Shape, Staged, length};
+use crate::driver::{Driver, QUEUE_DEADLINE, SpanSink, Staged, StagingLayout};
+use crate::error::{Error, Result};
+use crate::util::length;
 
-/// Under DirectStorage's own staging buffer of 32 MiB, which no request may exceed.
+/// The size of a span. No request may exceed DirectStorage's own staging buffer of 32 MiB.
 const SPAN: u64 = 16 << 20;
 
 fn failed(action: &'static str) -> impl Fn(windows::core::Error) -> Error {
@@ -41,35 +45,35 @@ fn load_libraries() -> Result<()> {
     Ok(())
 }
 
-/// An object of Direct3D 12 or DirectStorage.
-pub struct Shared<T>(T);
+/// An object of Direct3D 12 or DirectStorage, which may be used from any thread.
+pub struct FreeThreaded<T>(T);
 
-// SAFETY: both make their objects free-threaded.
-unsafe impl<T> Send for Shared<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Shared<T> {}
+// SAFETY: Direct3D 12 and DirectStorage make their objects free-threaded.
+unsafe impl<T> Send for FreeThreaded<T> {}
+// SAFETY: Direct3D 12 and DirectStorage make their objects free-threaded.
+unsafe impl<T> Sync for FreeThreaded<T> {}
 
 /// DirectStorage, set up for one GPU.
 pub struct DirectStorage {
     gpu: &'static Gpu,
-    device: Shared<d3d::ID3D12Device>,
-    factory: Shared<IDStorageFactory>,
-    shape: Shape,
+    device: FreeThreaded<d3d::ID3D12Device>,
+    factory: FreeThreaded<IDStorageFactory>,
+    layout: StagingLayout,
 }
 
 /// A queue, and the buffer that it reads into.
-pub struct Lane {
-    queue: Shared<IDStorageQueue>,
-    status: Shared<IDStorageStatusArray>,
+pub struct DirectStorageLane {
+    queue: FreeThreaded<IDStorageQueue>,
+    status: FreeThreaded<IDStorageStatusArray>,
     // Dropped before the resource that it is a view of.
     memory: DeviceMemory,
-    resource: Shared<d3d::ID3D12Resource>,
+    resource: FreeThreaded<d3d::ID3D12Resource>,
 }
 
-/// CUDA's hold on a Direct3D buffer.
+/// CUDA's reference to a Direct3D buffer, which is released when this is dropped.
 struct Imported {
     gpu: &'static Gpu,
-    external: Shared<sys::CUexternalMemory>,
+    external: FreeThreaded<sys::CUexternalMemory>,
     address: u64,
 }
 
@@ -84,7 +88,7 @@ impl Drop for Imported {
 }
 
 impl DirectStorage {
-    /// For copies to `gpu`. About `staging` bytes of its memory are taken.
+    /// A driver for copies to `gpu`. It takes about `staging` bytes of that GPU's memory.
     pub fn new(gpu: &'static Gpu, staging: u64) -> Result<Self> {
         load_libraries()?;
         let luid = u64::from_le_bytes(gpu.luid()?);
@@ -99,10 +103,12 @@ impl DirectStorage {
             ds::runtime_loaded::DStorageGetFactory().map_err(failed("start"))?
         };
         let device = device.ok_or_else(windows::core::Error::empty).map_err(failed("open the GPU"))?;
-        let shape = Shape { lanes: 2, batch: (staging / SPAN / 2).clamp(1, 8) as usize, span: SPAN, alignment: 4096 };
-        Ok(Self { gpu, device: Shared(device), factory: Shared(factory), shape })
+        let layout =
+            StagingLayout { lanes: 2, batch: (staging / SPAN / 2).clamp(1, 8) as usize, span: SPAN, alignment: 4096 };
+        Ok(Self { gpu, device: FreeThreaded(device), factory: FreeThreaded(factory), layout })
     }
 
+    /// Makes a Direct3D buffer of `size` bytes that can be shared with CUDA.
     fn shared_buffer(&self, size: u64) -> windows::core::Result<d3d::ID3D12Resource> {
         let heap = d3d::D3D12_HEAP_PROPERTIES { Type: d3d::D3D12_HEAP_TYPE_DEFAULT, ..Default::default() };
         let buffer = d3d::D3D12_RESOURCE_DESC {
@@ -121,6 +127,7 @@ impl DirectStorage {
         resource.ok_or_else(windows::core::Error::empty)
     }
 
+    /// Makes the Direct3D buffer `resource` reachable as CUDA memory.
     fn import(&self, resource: &d3d::ID3D12Resource, size: u64) -> Result<DeviceMemory> {
         // SAFETY: zero is valid for every field of the description but its type, which is written first. The driver
         // keeps its own reference, so the handle can be closed. The lane keeps the resource for as long as the memory.
@@ -138,7 +145,7 @@ impl DirectStorage {
             let imported = self.gpu.call("import a Direct3D buffer", import);
             CloseHandle(handle).map_err(failed("share its buffer")).and(imported)?;
 
-            let mut hold = Imported { gpu: self.gpu, external: Shared(external), address: 0 };
+            let mut hold = Imported { gpu: self.gpu, external: FreeThreaded(external), address: 0 };
             let map = || result::external_memory::get_mapped_buffer(external, 0, size);
             hold.address = self.gpu.call("map a Direct3D buffer", map)?;
             Ok(DeviceMemory::foreign(self.gpu, hold.address, size as usize, Box::new(hold)))
@@ -147,20 +154,20 @@ impl DirectStorage {
 }
 
 impl Driver for DirectStorage {
-    type File = Shared<IDStorageFile>;
-    type Lane = Lane;
+    type File = FreeThreaded<IDStorageFile>;
+    type Lane = DirectStorageLane;
 
-    fn shape(&self) -> Shape {
-        self.shape
+    fn shape(&self) -> StagingLayout {
+        self.layout
     }
 
     fn open(&self, _: File, path: &Path) -> Result<Self::File> {
         // SAFETY: the name outlives the call.
-        unsafe { self.factory.0.OpenFile(&HSTRING::from(path)) }.map(Shared).map_err(failed("open the file"))
+        unsafe { self.factory.0.OpenFile(&HSTRING::from(path)) }.map(FreeThreaded).map_err(failed("open the file"))
     }
 
-    fn lane(&self) -> Result<Lane> {
-        let size = self.shape.batch as u64 * SPAN;
+    fn lane(&self) -> Result<DirectStorageLane> {
+        let size = self.layout.batch as u64 * SPAN;
         let resource = self.shared_buffer(size).map_err(failed("make its buffer"))?;
         let memory = self.import(&resource, size)?;
         // SAFETY: the description borrows the device without counting a reference, and is not dropped as one.
@@ -175,11 +182,22 @@ impl Driver for DirectStorage {
             (self.factory.0.CreateQueue(&description), self.factory.0.CreateStatusArray(1, PCSTR::null()))
         };
         let (queue, status) = (queue.map_err(failed("make a queue"))?, status.map_err(failed("make a queue"))?);
-        Ok(Lane { queue: Shared(queue), status: Shared(status), memory, resource: Shared(resource) })
+        Ok(DirectStorageLane {
+            queue: FreeThreaded(queue),
+            status: FreeThreaded(status),
+            memory,
+            resource: FreeThreaded(resource),
+        })
     }
 
-    fn read(&self, lane: &mut Lane, file: &Self::File, spans: &[Range<u64>], place: &mut Place) -> Result<()> {
-        assert!(spans.len() <= self.shape.batch && spans.iter().all(|span| length(span) as u64 <= SPAN));
+    fn read(
+        &self,
+        lane: &mut DirectStorageLane,
+        file: &Self::File,
+        spans: &[Range<u64>],
+        sink: &mut SpanSink,
+    ) -> Result<()> {
+        assert!(spans.len() <= self.layout.batch && spans.iter().all(|span| length(span) as u64 <= SPAN));
         let mut options = ds::DSTORAGE_REQUEST_OPTIONS::default();
         options.set_SourceType(ds::DSTORAGE_REQUEST_SOURCE_FILE);
         options.set_DestinationType(ds::DSTORAGE_REQUEST_DESTINATION_BUFFER);
@@ -216,7 +234,7 @@ impl Driver for DirectStorage {
         }
         spans.iter().enumerate().try_for_each(|(number, span)| {
             let start = number * SPAN as usize;
-            place(number, Staged::Device(lane.memory.all().part(start..start + length(span))))
+            sink(number, Staged::Device(lane.memory.all().part(start..start + length(span))))
         })
     }
 }

@@ -1,11 +1,13 @@
-//! Finding and loading C libraries. None is ever unloaded: their destructors are not safe to run.
+//! Finding and loading C libraries.
+//!
+//! None is ever unloaded, because their destructors are not safe to run.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(crate) struct Library {
     library: &'static libloading::Library,
@@ -13,7 +15,7 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    /// The first `name` that loads: by the system's own search, then from each of `folders`.
+    /// Loads the library `name` from where the system looks for it, or else from the first of `folders` that works.
     pub fn find(name: &str, folders: Vec<PathBuf>, hint: &'static str) -> Result<Self> {
         let present = folders.into_iter().map(|folder| folder.join(name)).filter(|path| path.exists());
         let mut cause = String::new();
@@ -27,17 +29,20 @@ impl Library {
         Err(Error::new(format!("cannot load {name} ({cause})"), hint))
     }
 
+    /// Looks up the function `name`.
+    ///
     /// # Safety
     /// `F` must be the type of the function `name`.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
-        // SAFETY: the caller's promise. The pointer stays valid, since the library stays loaded.
+        // SAFETY: the caller promises the type. The pointer stays valid, since the library stays loaded.
         unsafe { self.library.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| {
             Error::new(format!("`{}` has no function {name}", self.path.display()), "install a later version of it")
         })
     }
 }
 
-/// Where Python wheels may be: beside the package that this code is in, and in the active environments.
+/// The folders that Python wheels may be installed in: the one that holds this code's own package, and those of the
+/// active environments.
 pub(crate) fn site_packages() -> Vec<PathBuf> {
     let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os);
     let pythons = prefixes.filter_map(|prefix| Path::new(&prefix).join("lib").read_dir().ok()).flatten().flatten();
@@ -46,6 +51,7 @@ pub(crate) fn site_packages() -> Vec<PathBuf> {
     beside.into_iter().chain(pythons.map(|item| item.path().join("site-packages"))).collect()
 }
 
+/// The path of the shared library or program that this code is in.
 fn own_file() -> Option<PathBuf> {
     // SAFETY: `Dl_info` is pointers, for which zero is valid. `dladdr` fills it with a name that the loader owns.
     unsafe {

@@ -1,4 +1,4 @@
-//! Files as memory, which a GPU can read in place once its pages are registered.
+//! Files mapped into memory, which a GPU can read in place once their pages are registered with it.
 //!
 //! Each registration has a mapping of its own. So two never overlap, even where they share a page of the file, and
 //! dropping one discards its pages from the process.
@@ -15,9 +15,13 @@ use cudarc::driver::sys;
 use memmap2::{Mmap, MmapOptions, MmapRaw};
 
 use crate::cuda::Gpu;
-use crate::{Driver, Error, Place, Result, Shape, Staged, length, locked};
+use crate::driver::{Driver, SpanSink, Staged, StagingLayout};
+use crate::error::{Error, Result};
+use crate::util::{length, locked};
 
-/// A multiple of the page size of every system that has a GPU.
+pub use RegistrationMeter as Meter; // SHIM
+
+/// Mappings start at multiples of this, which is a multiple of the page size of every system that has a GPU.
 const GRANULE: u64 = 64 << 10;
 
 /// What registering pages with a GPU has cost.
@@ -32,12 +36,12 @@ pub struct Registrations {
     pub time: Duration,
 }
 
-/// Counts registrations. Clones share the count.
+/// Adds up what registrations cost. Clones share the totals.
 #[derive(Clone, Debug, Default)]
-pub struct Meter(Arc<Mutex<Registrations>>);
+pub struct RegistrationMeter(Arc<Mutex<Registrations>>);
 
-impl Meter {
-    /// The count so far.
+impl RegistrationMeter {
+    /// The totals so far.
     pub fn read(&self) -> Registrations {
         *locked(&self.0)
     }
@@ -51,10 +55,12 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
+    /// Registers `len` bytes at `start`, with these `CU_MEMHOSTREGISTER` flags.
+    ///
     /// # Safety
     /// The memory must stay mapped until the registration is dropped.
     pub(crate) unsafe fn new(gpu: &'static Gpu, start: *mut u8, len: usize, flags: u32) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory mapped.
         gpu.call("register host memory", || unsafe { sys::cuMemHostRegister_v2(start.cast(), len, flags) }.result())?;
         Ok(Self { gpu, start: start.expose_provenance() })
     }
@@ -72,7 +78,7 @@ impl Drop for Registration {
     }
 }
 
-/// A range of a file, mapped, that a GPU can read. The file must not be truncated or written to while this lives.
+/// A mapped range of a file that a GPU can read. The file must not be truncated or written to while this lives.
 #[derive(Debug)]
 pub struct Registered {
     // Dropped before the mapping.
@@ -80,7 +86,7 @@ pub struct Registered {
     map: MmapRaw,
     /// Where the range starts in the mapping.
     skip: usize,
-    meter: Meter,
+    meter: RegistrationMeter,
 }
 
 fn cannot_map(error: std::io::Error) -> Error {
@@ -89,7 +95,7 @@ fn cannot_map(error: std::io::Error) -> Error {
 
 impl Registered {
     /// Maps `range`, which must be inside `file` and not empty, and registers its pages.
-    pub fn new(gpu: &'static Gpu, file: &File, range: Range<u64>, meter: &Meter) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu, file: &File, range: Range<u64>, meter: &RegistrationMeter) -> Result<Self> {
         let start = range.start / GRANULE * GRANULE;
         let mut options = MmapOptions::new();
         options.offset(start).len(length(&(start..range.end)));
@@ -97,26 +103,28 @@ impl Registered {
         let (map, flags) = if gpu.registers_read_only() {
             (options.map_raw_read_only(file), sys::CU_MEMHOSTREGISTER_READ_ONLY)
         } else {
-            // SAFETY: the type's rule about the file.
+            // SAFETY: whoever makes a `Registered` promises that the file does not change while it lives.
             (unsafe { options.map_copy(file) }.map(MmapRaw::from), 0)
         };
-        let (map, began) = (map.map_err(cannot_map)?, Instant::now());
+        let map = map.map_err(cannot_map)?;
+        let began = Instant::now();
         let flags = flags | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the two are kept together, and dropped in the right order.
+        // SAFETY: the mapping and its registration are kept together, and the registration is dropped first.
         let registration = unsafe { Registration::new(gpu, map.as_mut_ptr(), map.len(), flags) }?;
         let mut count = locked(&meter.0);
         count.bytes += map.len() as u64;
-        (count.peak_bytes, count.time) = (count.peak_bytes.max(count.bytes), count.time + began.elapsed());
+        count.peak_bytes = count.peak_bytes.max(count.bytes);
+        count.time += began.elapsed();
         Ok(Self { registration, map, skip: (range.start - start) as usize, meter: meter.clone() })
     }
 
-    /// The range, for the host.
+    /// The bytes of the range, for the host to read.
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the mapping is readable, and by the type's rule nothing changes it.
+        // SAFETY: the mapping is readable, and the file does not change while a `Registered` lives.
         unsafe { &std::slice::from_raw_parts(self.map.as_ptr(), self.map.len())[self.skip..] }
     }
 
-    /// Where the GPU finds the range's first byte.
+    /// The address at which the GPU finds the range's first byte.
     pub fn device_address(&self) -> Result<u64> {
         let mut address = 0;
         // SAFETY: the pointer is registered, and `address` outlives the call.
@@ -138,18 +146,30 @@ pub fn map(file: &File, range: Range<u64>) -> Result<Mmap> {
     unsafe { MmapOptions::new().offset(range.start).len(length(&range)).map(file) }.map_err(cannot_map)
 }
 
-/// Reads by mapping each span and registering it, for as long as it is copied from.
+/// A driver that reads by mapping each span, and registers it with the GPU for as long as it is copied from.
 pub struct Mapper {
     gpu: Option<&'static Gpu>,
     most_bytes: u64,
-    /// Why registering has been given up, if it has. The driver then stages the copies itself.
+    /// Why registering has been given up, if it has. CUDA then stages the copies itself.
     pub refused: std::sync::OnceLock<Error>,
 }
 
 impl Mapper {
-    /// For copies to `gpu`, or else to the host, with at most `most_bytes` registered at once.
+    /// A driver for copies to `gpu`, or else to the host, with at most `most_bytes` registered at once.
     pub fn new(gpu: Option<&'static Gpu>, most_bytes: u64) -> Self {
         Self { gpu, most_bytes, refused: Default::default() }
+    }
+
+    /// Maps and registers `span`. `None` if there is no GPU, or if registering has failed, this time or before.
+    fn register(&self, file: &File, span: Range<u64>) -> Option<Registered> {
+        let gpu = self.gpu.filter(|_| self.refused.get().is_none())?;
+        match Registered::new(gpu, file, span, &RegistrationMeter::default()) {
+            Ok(registered) => Some(registered),
+            Err(error) => {
+                let _ = self.refused.set(error);
+                None
+            }
+        }
     }
 }
 
@@ -157,11 +177,11 @@ impl Driver for Mapper {
     type File = File;
     type Lane = ();
 
-    fn shape(&self) -> Shape {
+    fn shape(&self) -> StagingLayout {
         // Some lanes fault pages in and register them while others copy.
         const LANES: u64 = 4;
         let span = (self.most_bytes / LANES / GRANULE).clamp(1, 1024) * GRANULE;
-        Shape { lanes: LANES as usize, batch: 1, span, alignment: GRANULE }
+        StagingLayout { lanes: LANES as usize, batch: 1, span, alignment: GRANULE }
     }
 
     fn open(&self, file: File, _: &Path) -> Result<File> {
@@ -172,13 +192,11 @@ impl Driver for Mapper {
         Ok(())
     }
 
-    fn read(&self, (): &mut (), file: &File, spans: &[Range<u64>], place: &mut Place) -> Result<()> {
+    fn read(&self, (): &mut (), file: &File, spans: &[Range<u64>], sink: &mut SpanSink) -> Result<()> {
         for (number, span) in spans.iter().cloned().enumerate() {
-            let gpu = self.gpu.filter(|_| self.refused.get().is_none());
-            let registered = gpu.map(|gpu| Registered::new(gpu, file, span.clone(), &Meter::default()));
-            match registered.and_then(|tried| tried.map_err(|error| self.refused.set(error)).ok()) {
-                Some(registered) => place(number, Staged::Host(registered.bytes()))?,
-                None => place(number, Staged::Host(&map(file, span)?))?,
+            match self.register(file, span.clone()) {
+                Some(registered) => sink(number, Staged::Host(registered.bytes()))?,
+                None => sink(number, Staged::Host(&map(file, span)?))?,
             }
         }
         Ok(())

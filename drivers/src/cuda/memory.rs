@@ -1,17 +1,21 @@
-//! Memory that a GPU addresses. The host never dereferences it, so copies into it need no exclusive borrow.
+//! Memory that a GPU addresses.
+//!
+//! The host never dereferences it, so a copy into it needs no exclusive borrow.
+#![allow(unsafe_code)]
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use cudarc::driver::{result, sys};
 
-use super::Gpu;
-use crate::Result;
+use super::gpu::Gpu;
+use crate::error::Result;
 
-/// An allocation. Freeing it waits for all work on the GPU first, since kernels of others may still be using it.
+/// An allocation on a GPU. Freeing it first waits for all work on that GPU, since other libraries' kernels may still be
+/// using it.
 pub struct DeviceMemory {
     whole: DeviceSlice<'static>,
-    /// Whose it is, unless it is ours to free.
+    /// What keeps the memory alive, if this crate did not allocate it.
     owner: Option<Box<dyn Send + Sync>>,
 }
 
@@ -25,17 +29,17 @@ pub struct DeviceSlice<'a> {
 }
 
 impl DeviceMemory {
-    /// `len` bytes of any content, aligned to 256.
+    /// Allocates `len` bytes, which are uninitialised and aligned to 256.
     ///
-    /// They come from `cuMemAlloc`. Memory from a pool is closed to GPUDirect and to other GPUs.
+    /// They come from `cuMemAlloc`, because neither GPUDirect nor other GPUs can reach memory from a pool.
     pub fn allocate(gpu: &'static Gpu, len: usize) -> Result<Self> {
         // SAFETY: the host never reads the bytes in place.
         Self::own(gpu, len, || unsafe { result::malloc_sync(len) })
     }
 
-    /// The same in managed memory, which the driver moves between host and GPU.
+    /// Allocates `len` uninitialised bytes of managed memory, which the driver moves between the host and the GPU.
     pub fn managed(gpu: &'static Gpu, len: usize) -> Result<Self> {
-        // SAFETY: as above.
+        // SAFETY: the host never reads the bytes in place.
         Self::own(gpu, len, || unsafe { result::malloc_managed(len, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL) })
     }
 
@@ -48,7 +52,7 @@ impl DeviceMemory {
         Ok(Self { whole: DeviceSlice { gpu, address, len, memory: PhantomData }, owner: None })
     }
 
-    /// Memory that is someone else's. Only this crate's own copies are waited for before `owner` is dropped.
+    /// Wraps memory that `owner` keeps alive. Before `owner` is dropped, only this crate's own copies are waited for.
     ///
     /// # Safety
     /// `gpu` must be able to reach `len` bytes at `address` until `owner` is dropped, and no Rust reference may cover
@@ -57,7 +61,7 @@ impl DeviceMemory {
         Self { whole: DeviceSlice { gpu, address, len, memory: PhantomData }, owner: Some(owner) }
     }
 
-    /// All of it.
+    /// The whole allocation, as a slice.
     pub fn all(&self) -> DeviceSlice<'_> {
         self.whole
     }
@@ -92,7 +96,7 @@ impl DeviceSlice<'_> {
         self.address..self.address + self.len as u64
     }
 
-    /// A part of it.
+    /// The bytes `range` of this slice.
     pub fn part(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "a range past the end of device memory");
         Self { address: self.address + range.start as u64, len: range.len(), ..self }
@@ -115,6 +119,8 @@ impl DeviceSlice<'_> {
         })
     }
 
+    /// Starts a copy from `bytes` on the host. The caller has entered the GPU's context.
+    ///
     /// # Safety
     /// `bytes` must stay as they are until the copy has finished.
     pub(super) unsafe fn start_write(self, bytes: &[u8]) -> std::result::Result<(), result::DriverError> {
@@ -125,7 +131,7 @@ impl DeviceSlice<'_> {
 }
 
 impl Gpu {
-    /// Copies each source to its slice of this GPU, and waits.
+    /// Copies each run of host bytes to its slice of this GPU's memory, and waits until that is done.
     pub fn write(&self, copies: &[(DeviceSlice<'_>, &[u8])]) -> Result<()> {
         assert!(copies.iter().all(|(to, _)| std::ptr::eq(to.gpu, self)));
         // SAFETY: the sources stay borrowed until the stream has finished, which is waited for after a failure too.

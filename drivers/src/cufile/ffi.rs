@@ -1,13 +1,34 @@
-//! libcufile's functions and structures. Codes are plain integers, since new releases add to them.
+//! libcufile's functions, structures and error codes, after `cufile.h`.
+//!
+//! Codes from the library are plain integers and not enums, since new releases add to them.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
 
+use crate::error::{Error, Result};
 use crate::library::{Library, site_packages};
-use crate::{Error, Result};
 
 pub(super) type Handle = *mut c_void;
 
+/// `CUfileOpcode_t`.
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Read = 0,
+    Write = 1,
+}
+
+impl Direction {
+    /// What errors call a transfer in this direction.
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        }
+    }
+}
+
+/// `CUfileError_t`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(super) struct Status {
@@ -15,6 +36,7 @@ pub(super) struct Status {
     cuda: c_int,
 }
 
+/// `CUfileDescr_t`.
 #[repr(C)]
 pub(super) struct Descriptor {
     pub kind: c_int,
@@ -26,6 +48,7 @@ pub(super) struct Descriptor {
 #[repr(C, align(8))]
 pub(super) struct DescriptorHandle(pub c_int);
 
+/// `CUfileDrvProps_t`, with room for later releases to grow.
 #[repr(C)]
 #[derive(Default)]
 pub(super) struct Properties {
@@ -39,8 +62,9 @@ pub(super) struct Properties {
     room_to_grow: [c_uint; 31],
 }
 
+/// `CUfileIOParams_t`: one request of a batch.
 #[repr(C)]
-pub(super) struct Request {
+pub(super) struct IoParams {
     pub mode: c_int,
     pub buffer: *mut c_void,
     pub file_offset: i64,
@@ -51,6 +75,7 @@ pub(super) struct Request {
     pub cookie: usize,
 }
 
+/// `CUfileIOEvents_t`: how one request of a batch has ended.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(super) struct Completion {
@@ -59,10 +84,11 @@ pub(super) struct Completion {
     pub result: isize,
 }
 
-const _: () = assert!(size_of::<Descriptor>() == 24 && size_of::<Request>() == 64 && size_of::<Completion>() == 24);
+const _: () = assert!(size_of::<Descriptor>() == 24 && size_of::<IoParams>() == 64 && size_of::<Completion>() == 24);
 
-pub(super) type Transfer = unsafe extern "C" fn(Handle, *mut c_void, usize, i64, i64) -> isize;
+pub(super) type ReadOrWrite = unsafe extern "C" fn(Handle, *mut c_void, usize, i64, i64) -> isize;
 
+/// The library's path and its functions.
 pub(super) struct Functions {
     pub path: PathBuf,
     /// Old releases lack this.
@@ -73,10 +99,10 @@ pub(super) struct Functions {
     pub deregister_file: unsafe extern "C" fn(Handle),
     pub register_buffer: unsafe extern "C" fn(*const c_void, usize, c_int) -> Status,
     pub deregister_buffer: unsafe extern "C" fn(*const c_void) -> Status,
-    pub read: Transfer,
-    pub write: Transfer,
+    pub read: ReadOrWrite,
+    pub write: ReadOrWrite,
     pub make_batch: unsafe extern "C" fn(*mut Handle, c_uint) -> Status,
-    pub submit: unsafe extern "C" fn(Handle, c_uint, *mut Request, c_uint) -> Status,
+    pub submit: unsafe extern "C" fn(Handle, c_uint, *mut IoParams, c_uint) -> Status,
     pub collect: unsafe extern "C" fn(Handle, c_uint, *mut c_uint, *mut Completion, *mut libc::timespec) -> Status,
     pub cancel: unsafe extern "C" fn(Handle) -> Status,
     pub destroy_batch: unsafe extern "C" fn(Handle),
@@ -85,6 +111,7 @@ pub(super) struct Functions {
 }
 
 impl Functions {
+    /// Loads libcufile from where the system looks for it, or else from a CUDA toolkit or a Python wheel.
     pub fn load() -> Result<Self> {
         let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
         let toolkits =
@@ -118,11 +145,12 @@ impl Functions {
 }
 
 impl Status {
+    /// Turns a failure into an error that says that cuFile cannot do `action`.
     pub fn doing(self, action: &str) -> Result<()> {
         match self.code {
             0 => Ok(()),
             5011 => Err(failure(action, format_args!("CUDA error {}", self.cuda))),
-            code => Err(coded(action, code as isize)),
+            code => Err(coded_failure(action, code as isize)),
         }
     }
 }
@@ -131,8 +159,8 @@ pub(super) fn failure(action: &str, cause: impl std::fmt::Display) -> Error {
     Error::new(format!("cuFile cannot {action}: {cause}"), "run `mega doctor`, or use the nogds backend")
 }
 
-/// For one of cuFile's codes, or an `errno`.
-pub(super) fn coded(action: &str, code: isize) -> Error {
+/// The error for an `action` that has failed with `code`, which is one of cuFile's own or an `errno`.
+pub(super) fn coded_failure(action: &str, code: isize) -> Error {
     let meaning = match code {
         ..=5000 => return failure(action, std::io::Error::from_raw_os_error(code as i32)),
         5001 | 5033 => ", the nvidia-fs driver is not set up",

@@ -1,23 +1,28 @@
 //! Opening cuFile's driver, which on some systems spins forever or closes standard input.
 //!
-//! The known causes are looked for first. For the unknown, it is opened on a thread of its own with a deadline, and
+//! The known causes are checked first. In case of unknown ones, it is opened on a thread of its own with a deadline, and
 //! descriptors 0 to 2 are put back afterwards. It is opened once and never closed, since closing can crash at exit.
+#![allow(unsafe_code)]
 
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::{Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
+use rustix::io::FdFlags;
+
 use super::ffi::{Functions, Properties, failure};
-use super::{Compat, Mode};
+use super::settings::{Compat, Mode};
 use crate::cuda::Gpu;
-use crate::{Error, Result, locked};
+use crate::error::{Error, Result};
+use crate::util::locked;
 
 const DEADLINE: Duration = Duration::from_secs(15);
 const DRIVER_ALREADY_OPEN: i32 = 5026;
 const ALLOW_COMPAT_MODE: i32 = 1;
 const FORCE_COMPAT_MODE: i32 = 2;
 
+/// cuFile's driver, open, and what it has said about itself.
 #[derive(Clone, Copy)]
 pub(super) struct Opened {
     pub functions: &'static Functions,
@@ -32,9 +37,10 @@ fn functions() -> Result<&'static Functions> {
     FUNCTIONS.get_or_init(Functions::load).as_ref().map_err(Clone::clone)
 }
 
-/// Which libcufile would be used. This does not open its driver.
+/// Describes the libcufile that would be used. This does not open its driver.
 pub fn describe() -> Result<String> {
-    let (functions, mut version) = (functions()?, 0);
+    let functions = functions()?;
+    let mut version = 0;
     // SAFETY: `version` outlives the call.
     let told = functions.version.clone().and_then(|tell| unsafe { tell(&mut version) }.doing("tell its version"));
     let release = told.map_or(String::new(), |()| format!(" {}.{}", version / 1000, version % 1000 / 10));
@@ -48,7 +54,7 @@ fn has_kernel_module() -> Result<bool> {
     Ok(modules.lines().any(|line| line.starts_with("nvidia_fs ")))
 }
 
-/// cuFile's own configuration, which it reads for itself too.
+/// The text of the configuration file that cuFile will read.
 fn configuration() -> Result<String> {
     match std::env::var_os("CUFILE_ENV_PATH_JSON").filter(|path| !path.is_empty()) {
         None => Ok(fs::read_to_string("/etc/cufile.json").unwrap_or_default()),
@@ -58,7 +64,7 @@ fn configuration() -> Result<String> {
     }
 }
 
-/// Fails where opening the driver is known to do harm.
+/// Fails on a system where opening cuFile's driver is known to do harm.
 pub fn check_hazards() -> Result<()> {
     if fs::read_to_string("/proc/sys/kernel/osrelease").is_ok_and(|name| name.to_lowercase().contains("microsoft")) {
         return Err(Error::new("cuFile does not work under WSL", "use the nogds backend"));
@@ -72,7 +78,7 @@ pub fn check_hazards() -> Result<()> {
     configuration().map(drop)
 }
 
-/// Fails where it is plain, without the cost of opening the driver, that no read could go direct.
+/// Fails if it is clear that no read could be direct. It does not open cuFile's driver, which is slow.
 pub fn check_direct_path() -> Result<()> {
     let is_on = |line: &str| line.trim_start().starts_with("\"use_pci_p2pdma\"") && line.contains("true");
     let wants_p2p = configuration()?.split(['\n', '{', ',']).any(is_on)
@@ -87,8 +93,10 @@ pub fn check_direct_path() -> Result<()> {
         .map_err(|_| Error::new("/run/udev is missing, so cuFile cannot identify disks", hint))
 }
 
-/// The first call that succeeds decides `compat` for the process. After one that hung, no other is tried.
+/// Opens the driver, unless it is open. The first call that succeeds decides `compat` for the whole process. After a
+/// call that hung, no other is tried.
 pub(super) fn open(gpu: Option<&'static Gpu>, compat: Compat) -> Result<Opened> {
+    // This holds the id of the process that has opened it, and the outcome.
     static OPENED: Mutex<Option<(u32, Result<Opened>)>> = Mutex::new(None);
     let mut opened = locked(&OPENED);
     let (process, outcome) = match &*opened {
@@ -104,10 +112,11 @@ pub(super) fn open(gpu: Option<&'static Gpu>, compat: Compat) -> Result<Opened> 
     outcome.clone()
 }
 
-/// `None` if it gave no answer in time.
+/// Opens the driver on a thread of its own. `None` if that has not finished by the deadline.
 fn open_guarded(gpu: Option<&'static Gpu>, compat: Compat) -> Result<Option<Opened>> {
     check_hazards()?;
-    let (functions, _streams) = (functions()?, StandardStreams::save());
+    let functions = functions()?;
+    let _streams = StandardStreams::save();
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::Builder::new().name("mega-cufile".into());
     let spawned = thread.spawn(move || sender.send(open_unguarded(functions, gpu, compat)));
@@ -148,7 +157,7 @@ fn open_unguarded(functions: &'static Functions, gpu: Option<&'static Gpu>, comp
     })
 }
 
-/// Copies of descriptors 0 to 2, which take the places of those that were closed when this is dropped.
+/// Copies of descriptors 0 to 2. When this is dropped, each of those that has been closed meanwhile is put back.
 struct StandardStreams([Option<OwnedFd>; 3]);
 
 impl StandardStreams {
@@ -161,15 +170,14 @@ impl StandardStreams {
 impl Drop for StandardStreams {
     fn drop(&mut self) {
         for (number, saved) in (0..).zip(&self.0) {
-            if let Some(saved) = saved {
-                // Not `dup2`: another thread may have been given the number meanwhile, and would lose its file.
-                // SAFETY: the call takes no pointers, and the new descriptor is ours alone.
-                unsafe {
-                    let copy = libc::fcntl(saved.as_raw_fd(), libc::F_DUPFD, number);
-                    if copy > number {
-                        libc::close(copy);
-                    }
-                }
+            // This takes the lowest free number from `number` on. `dup2` would be wrong: another thread may have been
+            // given the number meanwhile, and would lose its file.
+            if let Some(saved) = saved
+                && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(saved, number)
+                && copy.as_raw_fd() == number
+            {
+                let _ = rustix::io::fcntl_setfd(&copy, FdFlags::empty());
+                let _ = copy.into_raw_fd();
             }
         }
     }

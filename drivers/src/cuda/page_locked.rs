@@ -1,68 +1,71 @@
-//! Host memory that a GPU copies from while the host goes on.
+//! Page-locked host memory, which a GPU can copy from while the host does other work. CUDA also calls it pinned.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::ops::Range;
 
 use cudarc::driver::{result, sys};
 
-use super::{DeviceSlice, Gpu};
-use crate::Result;
+use super::gpu::Gpu;
+use super::memory::DeviceSlice;
+use crate::error::Result;
 
-/// Direct I/O needs this, and the driver does not promise it.
+/// Direct I/O needs this alignment, which the driver does not promise.
 const ALIGNMENT: usize = 4096;
 
 /// A page-aligned, page-locked buffer. Its bytes cannot be reached while a copy from it is under way.
 #[derive(Debug)]
-pub struct Pinned {
+pub struct PageLockedBuffer {
     gpu: &'static Gpu,
     allocation: *mut c_void,
     len: usize,
-    /// Marks the end of the copies from it.
+    /// Fires when the copies from the buffer have finished.
     event: sys::CUevent,
-    sending: bool,
+    is_sending: bool,
 }
 
 // SAFETY: it owns its bytes, and the driver's handles may be used from any thread.
-unsafe impl Send for Pinned {}
+unsafe impl Send for PageLockedBuffer {}
 
-impl Pinned {
-    /// `len` zeroed bytes.
+impl PageLockedBuffer {
+    /// Allocates `len` zeroed bytes.
     pub fn allocate(gpu: &'static Gpu, len: usize) -> Result<Self> {
         // A thread that waits for the event sleeps, which leaves its core to the readers.
         let event = gpu.call("make an event", || result::event::create(sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC))?;
-        let mut pinned = Self { gpu, allocation: std::ptr::null_mut(), len, event, sending: false };
-        // No flags: write-combined memory would be slow to take a CRC of.
+        let mut buffer = Self { gpu, allocation: std::ptr::null_mut(), len, event, is_sending: false };
+        // No flags are given, because computing a CRC over write-combined memory would be slow.
         // SAFETY: the bytes are zeroed before anything reads them.
         unsafe {
-            pinned.allocation = gpu.call("pin host memory", || result::malloc_host(len + ALIGNMENT, 0))?;
-            pinned.start().write_bytes(0, len);
+            buffer.allocation = gpu.call("pin host memory", || result::malloc_host(len + ALIGNMENT, 0))?;
+            buffer.start().write_bytes(0, len);
         }
-        Ok(pinned)
+        Ok(buffer)
     }
 
+    /// The first aligned byte of the allocation.
     fn start(&self) -> *mut u8 {
         self.allocation.cast::<u8>().map_addr(|address| address.next_multiple_of(ALIGNMENT))
     }
 
     fn wait(&mut self) -> Result<()> {
-        if self.sending {
+        if self.is_sending {
             // SAFETY: the event lives as long as `self`.
             self.gpu.call("finish copying", || unsafe { result::event::synchronize(self.event) })?;
-            self.sending = false;
+            self.is_sending = false;
         }
         Ok(())
     }
 
-    /// The bytes, once the copies from them have finished.
+    /// Waits until the copies from the buffer have finished, and returns its bytes.
     pub fn bytes(&mut self) -> Result<&mut [u8]> {
         self.wait()?;
         // SAFETY: they are initialised and ours, and the GPU is done with them.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) })
     }
 
-    /// Starts to copy each range of the buffer to its slice.
+    /// Starts to copy each range of the buffer to its slice of the GPU's memory.
     pub fn send<'a>(&mut self, mut copies: impl Iterator<Item = (DeviceSlice<'a>, Range<usize>)>) -> Result<()> {
-        self.sending = true;
+        self.is_sending = true;
         // SAFETY: `bytes` and `drop` wait for the event, which is recorded behind these copies even if one fails.
         self.gpu.call("copy to memory", || unsafe {
             let bytes = std::slice::from_raw_parts(self.start(), self.len);
@@ -75,7 +78,7 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PageLockedBuffer {
     fn drop(&mut self) {
         // If the wait fails, the GPU may still read the memory, so it is leaked.
         if self.wait().is_ok() {
