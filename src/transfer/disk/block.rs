@@ -109,7 +109,7 @@ fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<
     let route = match read_into_targets(job, &open.reader, &data, range, scratch, &mut inspect)? {
         Ok(route) => route,
         Err(Failure::Read(_)) => return Ok(None),
-        Err(Failure::Direct(error)) => return Err(no_direct_io(&file.label, &error)),
+        Err(Failure::Direct(error)) => return Err(no_direct_io(&file.label, error)),
     };
 
     if !open.entry.check(job.block, crc.value()) {
@@ -145,7 +145,7 @@ fn read_local(job: &mut Job, local: &LocalFile, goal: Goal, scratch: &mut Buffer
         Ok(route) => route,
         Err(Failure::Read(error)) if error.kind() == UnexpectedEof => return Err(Error::changed(&file.label)),
         Err(Failure::Read(error)) => return Err(Error::io("read", &file.label, &error)),
-        Err(Failure::Direct(error)) => return Err(no_direct_io(&file.label, &error)),
+        Err(Failure::Direct(error)) => return Err(no_direct_io(&file.label, error)),
     };
 
     if !agrees_with_header {
@@ -206,9 +206,9 @@ fn read_into_targets(
     })
 }
 
-fn no_direct_io(label: &str, error: &std::io::Error) -> Error {
+fn no_direct_io(label: &str, error: std::io::Error) -> Error {
     let message = format!("direct I/O does not work for `{label}`: {error}");
-    Error::new(ErrorKind::Unsupported, message, "set --direct-io or MEGA_DIRECT_IO to auto")
+    Error::new(ErrorKind::Unsupported, message, "set --direct-io or MEGA_DIRECT_IO to auto").with_source(error)
 }
 
 /// Takes the job's block out of the cache, so that it can be fetched again.
