@@ -5,7 +5,7 @@
 //! in their files.
 //!
 //! Either way, the caller is shown every byte of the range, in order, so that it can check them. Targets here are always
-//! in host memory: for a GPU, the caller passes a pinned buffer as the scratch buffer, and uploads that.
+//! in host memory: for a GPU, the caller passes a page-locked buffer as the scratch buffer, and uploads that.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use mega_drivers::{Driver, Error, Result, Shape, Staged};
+use mega_drivers::{Driver, Error, Result, Staged, StagingLayout};
 
 pub(crate) use self::{AnyDriver as Engine, FileRead as Order}; // SHIM
 use crate::base::ranges::length;
@@ -162,24 +162,24 @@ fn copy_to_targets(targets: &mut [Target], span: &Range<u64>, staged: Staged<'_>
     }
 }
 
-/// Covers the `targets` of one file with spans that fit `shape`, in batches. A target that does not fit in one span is
+/// Covers the `targets` of one file with spans that fit `layout`, in batches. A target that does not fit in one span is
 /// split.
-fn plan_batches(file: usize, targets: Vec<Target>, shape: Shape) -> Vec<Batch> {
+fn plan_batches(file: usize, targets: Vec<Target>, layout: StagingLayout) -> Vec<Batch> {
     let mut batches: Vec<Batch> = Vec::new();
     for Target { mut offset, mut window } in targets {
         while window.len() > 0 {
             let last_span = batches.last().and_then(|batch| batch.spans.last());
             let extends_last_span =
-                last_span.is_some_and(|span| offset <= span.end + LARGEST_GAP && offset < span.start + shape.span);
-            if !extends_last_span && batches.last().is_none_or(|batch| batch.spans.len() == shape.batch) {
+                last_span.is_some_and(|span| offset <= span.end + LARGEST_GAP && offset < span.start + layout.span);
+            if !extends_last_span && batches.last().is_none_or(|batch| batch.spans.len() == layout.batch) {
                 batches.push(Batch { file, spans: Vec::new(), targets: Vec::new() });
             }
             let batch = batches.last_mut().expect("one was there or was just added");
             if !extends_last_span {
-                batch.spans.push(offset / shape.alignment * shape.alignment..offset);
+                batch.spans.push(offset / layout.alignment * layout.alignment..offset);
             }
             let span = batch.spans.last_mut().expect("one was there or was just added");
-            let len = (span.start + shape.span - offset).min(window.len() as u64);
+            let len = (span.start + layout.span - offset).min(window.len() as u64);
             batch.targets.push(Target { offset, window: window.take(len as usize) });
             offset += len;
             span.end = offset;
@@ -196,10 +196,11 @@ mod tests {
     use crate::memory::window::PendingMemory;
 
     #[test]
-    fn spans_fit_the_shape_and_cover_each_wanted_byte_once() {
+    fn spans_fit_the_layout_and_cover_each_wanted_byte_once() {
         let mut rng = fastrand::Rng::with_seed(2);
         for _ in 0..300 {
-            let shape = Shape { lanes: 1, batch: rng.usize(1..5), span: 4096 * rng.u64(1..20), alignment: 4096 };
+            let layout =
+                StagingLayout { lanes: 1, batch: rng.usize(1..5), span: 4096 * rng.u64(1..20), alignment: 4096 };
             let (mut end, mut wanted, mut targets) = (0, 0, Vec::new());
             for _ in 0..rng.usize(..12) {
                 let (offset, size) =
@@ -209,11 +210,11 @@ mod tests {
                 (end, wanted) = (offset + size, wanted + size);
             }
             let (mut covered, mut read) = (0, 0);
-            for Batch { spans, mut targets, .. } in plan_batches(0, targets, shape) {
-                assert!((1..=shape.batch).contains(&spans.len()));
+            for Batch { spans, mut targets, .. } in plan_batches(0, targets, layout) {
+                assert!((1..=layout.batch).contains(&spans.len()));
                 for span in spans {
                     let len = length(&span);
-                    assert!(span.start % 4096 == 0 && (1..=shape.span).contains(&len) && span.end <= end);
+                    assert!(span.start % 4096 == 0 && (1..=layout.span).contains(&len) && span.end <= end);
                     covered +=
                         overlaps(&mut targets, span.start, len as usize).map(|(_, part)| part.len()).sum::<usize>();
                     read += len;

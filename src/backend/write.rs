@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use mega_cache::BLOCK_SIZE;
 use mega_drivers::cufile::Gds;
-use mega_drivers::{Driver, Room, Staged};
+use mega_drivers::{Driver, Staged, Writable};
 
 use super::staged::DriverPool;
 use crate::base::os;
@@ -77,15 +77,15 @@ impl<'a> Contents<'a> {
     /// Writes `file` through cuFile. That writes whole sectors, so the caller must cut the file to its length afterwards.
     pub fn write_gds(&self, pool: &DriverPool<Gds>, file: File, stop: &AtomicBool) -> Result<()> {
         let gds = &pool.driver;
-        let shape = gds.shape();
+        let layout = gds.shape();
         let file = gds.open(file, "".as_ref())?;
-        let spans = self.spans(shape.span);
+        let spans = self.spans(layout.span);
         let first_error = OnceLock::new();
-        pool.run_in_parallel(spans.chunks(shape.batch).collect(), |lane, batch| {
+        pool.run_in_parallel(spans.chunks(layout.batch).collect(), |lane, batch| {
             if first_error.get().is_some() || stop.load(Relaxed) {
                 return;
             }
-            let fill = |index: usize, staging: Room<'_>| self.copy_span(&batch[index], staging);
+            let fill = |index: usize, staging: Writable<'_>| self.copy_span(&batch[index], staging);
             if let Err(error) = pool.with_lane(lane, |lane| gds.write(lane, &file, batch, fill)) {
                 let _ = first_error.set(error);
             }
@@ -97,12 +97,14 @@ impl<'a> Contents<'a> {
     }
 
     /// Copies the bytes of `span` to the start of a driver's `staging` memory, and waits until they have arrived.
-    fn copy_span(&self, span: &Range<u64>, staging: Room<'_>) -> mega_drivers::Result<()> {
+    fn copy_span(&self, span: &Range<u64>, staging: Writable<'_>) -> mega_drivers::Result<()> {
         let mut sources = self.sources(span);
         match staging {
-            Room::Host(bytes) => sources.try_for_each(|(source, part)| Room::Host(&mut bytes[part]).fill(source)),
-            Room::Device(slice) => {
-                let started = sources.try_for_each(|(source, part)| Room::Device(slice.part(part)).fill(source));
+            Writable::Host(bytes) => {
+                sources.try_for_each(|(source, part)| Writable::Host(&mut bytes[part]).fill(source))
+            }
+            Writable::Device(slice) => {
+                let started = sources.try_for_each(|(source, part)| Writable::Device(slice.part(part)).fill(source));
                 // Even after a failure, wait for the copies that were started.
                 let finished = slice.gpu().finish_copies();
                 started.and(finished)

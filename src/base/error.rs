@@ -273,9 +273,15 @@ fn is_no_space(error: &io::Error) -> bool {
 }
 
 fn is_caused_by_too_many_open_files(error: &(dyn StdError + 'static)) -> bool {
-    std::iter::successors(Some(error), |&error| error.source())
-        .filter_map(|error| error.downcast_ref::<io::Error>())
-        .any(|error| error.raw_os_error() == Some(libc::EMFILE))
+    let io_error = error.downcast_ref::<io::Error>();
+    if io_error.and_then(io::Error::raw_os_error) == Some(libc::EMFILE) {
+        return true;
+    }
+    // The `source()` of an `io::Error` would skip the error that it wraps.
+    match io_error.and_then(io::Error::get_ref) {
+        Some(wrapped) => is_caused_by_too_many_open_files(wrapped),
+        None => error.source().is_some_and(is_caused_by_too_many_open_files),
+    }
 }
 
 /// An error with the same code or kind, and the same text. `io::Error` is not `Clone`.
@@ -328,7 +334,8 @@ mod tests {
     fn running_out_of_descriptors_overrides_any_other_hint() {
         assert_eq!(failed_read(libc::EIO).with_hint("check the disk").hint(), "check the disk");
         assert_eq!(failed_read(libc::EMFILE).with_hint("check the disk").hint(), OPEN_FILES_HINT);
-        let wrapped = Error::argument("cannot start", "check the path").with_source(failed_read(libc::EMFILE));
+        let wrapped =
+            Error::argument("cannot start", "check the path").with_source(io::Error::other(failed_read(libc::EMFILE)));
         assert_eq!(wrapped.hint(), OPEN_FILES_HINT);
     }
 

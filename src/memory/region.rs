@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use mega_drivers::cuda::{DeviceMemory, Gpu, Idle};
-use mega_drivers::{Room, Staged};
+use mega_drivers::cuda::{DeviceMemory, Gpu, SyncOnDrop};
+use mega_drivers::{Staged, Writable};
 
 use super::device::Device;
 use super::host::Buffer;
@@ -26,7 +26,7 @@ impl Memory {
         let address = buffer.start.expose_provenance() as u64;
         let len = buffer.len;
         // SAFETY: such a GPU reaches all host memory, and the buffer, once boxed as the owner, is never dereferenced.
-        Self::Gpu(unsafe { DeviceMemory::foreign(gpu, address, len, Box::new((Idle(gpu), buffer))) })
+        Self::Gpu(unsafe { DeviceMemory::foreign(gpu, address, len, Box::new((SyncOnDrop(gpu), buffer))) })
     }
 
     pub fn device(&self) -> Device {
@@ -68,8 +68,8 @@ impl Memory {
     /// Overwrites it with `bytes`, of the same length, and waits until they have arrived.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let destination = match self {
-            Self::Host(buffer) => Room::Host(buffer),
-            Self::Gpu(memory) => Room::Device(memory.all()),
+            Self::Host(buffer) => Writable::Host(buffer),
+            Self::Gpu(memory) => Writable::Device(memory.all()),
         };
         Ok(destination.fill(Staged::Host(bytes))?)
     }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use mega_drivers::Room;
+use mega_drivers::Writable;
 
 pub(crate) use self::scatter_non_temporal as scatter_far; // SHIM
 use super::host;
@@ -32,7 +32,7 @@ pub(crate) fn overlaps(
     targets: &mut [Target],
     offset: u64,
     len: usize,
-) -> impl Iterator<Item = (Room<'_>, Range<usize>)> {
+) -> impl Iterator<Item = (Writable<'_>, Range<usize>)> {
     let end = offset + len as u64;
     let first = targets.partition_point(|target| target.end() <= offset);
     targets[first..].iter_mut().take_while(move |target| target.offset < end).filter_map(move |target| {
@@ -61,8 +61,8 @@ fn scatter_with(
     let mut gpu_copies = Vec::new();
     for (destination, part) in overlaps(targets, offset, bytes.len()) {
         match destination {
-            Room::Host(to) => copy_on_host(to, &bytes[part]),
-            Room::Device(to) => gpu_copies.push((to, &bytes[part])),
+            Writable::Host(to) => copy_on_host(to, &bytes[part]),
+            Writable::Device(to) => gpu_copies.push((to, &bytes[part])),
         }
     }
     // All targets of a read are on one device, so one call makes all these copies and waits once.

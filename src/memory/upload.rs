@@ -1,4 +1,4 @@
-//! Copies bytes to a GPU through pinned host buffers, so that one is being filled and checked while the last few are
+//! Copies bytes to a GPU through page-locked host buffers, so that one is being filled and checked while the last few are
 //! still being copied.
 //!
 //! A copy is only started here. A buffer waits for its own copy before it is filled again, but whoever wants to use the
@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use mega_cache::BLOCK_SIZE;
-use mega_drivers::Room;
-use mega_drivers::cuda::{Gpu, Pinned};
+use mega_drivers::Writable;
+use mega_drivers::cuda::{Gpu, PageLockedBuffer};
 
 pub(crate) use self::{GpuUploader as Uplink, PendingUpload as Gathered}; // SHIM
 use super::target::{Target, overlaps};
@@ -29,14 +29,14 @@ pub(crate) struct GpuUploader {
     /// How many buffers of each size may be left to the GPU before the oldest is waited for and used again.
     depth: usize,
     /// The buffers for blocks read from disk that no thread is filling, the oldest first.
-    block_buffers: Mutex<VecDeque<Pinned>>,
+    block_buffers: Mutex<VecDeque<PageLockedBuffer>>,
     /// The buffers for replies that no thread is filling, the oldest first.
-    reply_buffers: Mutex<VecDeque<Pinned>>,
+    reply_buffers: Mutex<VecDeque<PageLockedBuffer>>,
 }
 
-/// Bytes in a pinned buffer that have yet to be copied to the GPU.
+/// Bytes in a page-locked buffer that have yet to be copied to the GPU.
 pub(crate) struct PendingUpload {
-    buffer: Pinned,
+    buffer: PageLockedBuffer,
     /// Where they start in the file.
     offset: u64,
     len: usize,
@@ -55,7 +55,7 @@ impl GpuUploader {
     }
 
     /// The oldest buffer in `queue` if that is full, or else a new one of `len` bytes.
-    fn take_buffer(&self, queue: &Mutex<VecDeque<Pinned>>, len: usize) -> Result<Pinned> {
+    fn take_buffer(&self, queue: &Mutex<VecDeque<PageLockedBuffer>>, len: usize) -> Result<PageLockedBuffer> {
         let oldest = {
             let mut queue = locked(queue);
             if queue.len() >= self.depth { queue.pop_front() } else { None }
@@ -65,7 +65,7 @@ impl GpuUploader {
         }
         // Pages are allocated on the node where the thread runs.
         let _near_gpu = self.go_near();
-        Ok(Pinned::allocate(self.gpu, len)?)
+        Ok(PageLockedBuffer::allocate(self.gpu, len)?)
     }
 
     /// Calls `fill` to put the `len` bytes at `offset` in the file at the start of a block-sized buffer, then starts to
@@ -115,10 +115,10 @@ impl GpuUploader {
 
 impl PendingUpload {
     /// Starts the copies to `targets`, and puts the buffer at the end of `queue`.
-    fn start(mut self, targets: &mut [Target], queue: &Mutex<VecDeque<Pinned>>) -> Result<()> {
+    fn start(mut self, targets: &mut [Target], queue: &Mutex<VecDeque<PageLockedBuffer>>) -> Result<()> {
         let copies = overlaps(targets, self.offset, self.len).map(|(destination, part)| match destination {
-            Room::Device(to) => (to, part),
-            Room::Host(_) => unreachable!("all targets of a read are on its device"),
+            Writable::Device(to) => (to, part),
+            Writable::Host(_) => unreachable!("all targets of a read are on its device"),
         });
         self.buffer.send(copies)?;
         locked(queue).push_back(self.buffer);

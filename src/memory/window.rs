@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use mega_drivers::Room;
+use mega_drivers::Writable;
 
 use super::region::Memory;
 
@@ -62,20 +62,20 @@ impl Window {
 
     /// All its bytes, for writing. Panics if they are on a GPU.
     pub fn host(&mut self) -> &mut [u8] {
-        let Room::Host(bytes) = self.room(0..self.len()) else { unreachable!("the memory is on a GPU") };
+        let Writable::Host(bytes) = self.room(0..self.len()) else { unreachable!("the memory is on a GPU") };
         bytes
     }
 
     /// The bytes in `part`, which counts from the start of the window, for writing.
-    pub fn room(&mut self, part: Range<usize>) -> Room<'_> {
+    pub fn room(&mut self, part: Range<usize>) -> Writable<'_> {
         assert!(part.start <= part.end && part.end <= self.len());
         let start = self.range.start + part.start;
         match &*self.memory {
             Memory::Host(buffer) => {
                 // SAFETY: the part lies in this window, which by the module's invariant alone can reach those bytes.
-                Room::Host(unsafe { std::slice::from_raw_parts_mut(buffer.start.add(start), part.len()) })
+                Writable::Host(unsafe { std::slice::from_raw_parts_mut(buffer.start.add(start), part.len()) })
             }
-            Memory::Gpu(memory) => Room::Device(memory.all().part(start..start + part.len())),
+            Memory::Gpu(memory) => Writable::Device(memory.all().part(start..start + part.len())),
         }
     }
 }

@@ -18,7 +18,7 @@ const MAX_DEFAULT_MEMORY_BUDGET: u64 = 512 << 20;
 pub(crate) struct Tuning {
     /// The most threads that read from disk. `None` suits their number to the machine.
     pub max_threads: Option<usize>,
-    /// Bytes of pinned memory that may be on their way to a GPU.
+    /// Bytes of page-locked memory that may be on their way to a GPU.
     pub bounce_size: u64,
     /// Whether the threads that feed a GPU run on its NUMA node.
     pub set_numa: bool,
