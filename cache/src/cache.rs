@@ -30,7 +30,7 @@ use crate::space::{self, Shortfall, SpaceRequest};
 /// A cache folder, which any number of processes may share. Nothing is created in it until something is stored.
 #[derive(Clone, Debug)]
 pub struct Cache {
-    pub(crate) context: Arc<CacheContext>,
+    context: Arc<CacheContext>,
 }
 
 /// The folder and its settings.

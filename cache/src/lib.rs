@@ -34,7 +34,6 @@ mod eviction_lock;
 mod inventory;
 mod key;
 mod metadata;
-mod migration;
 mod replace;
 mod shared_state;
 mod space;
