@@ -1,7 +1,7 @@
 //! The [`Driver`] trait, and the memory that passes through it.
 //!
-//! A *span* is an aligned range of a file. A *batch* is the spans of one call. A *lane* is what one thread needs to read
-//! batches: its own staging memory and queue.
+//! A *span* is an aligned range of a file. A *batch* is the spans of one call. A *lane* is what one thread needs to
+//! read batches: its own staging memory and queue.
 
 use std::fs::File;
 use std::ops::Range;

@@ -201,8 +201,8 @@ impl Object {
         Ok(Fetched::All)
     }
 
-    /// Asks for `range` once, after so many `failures`. Returns the reply, whose head has been checked, and the range of
-    /// the object that its body holds.
+    /// Asks for `range` once, after so many `failures`. Returns the reply, whose head has been checked, and the range
+    /// of the object that its body holds.
     async fn request(&self, range: &Range<u64>, failures: u32) -> Result<(Response, Range<u64>)> {
         let asked = if self.info.version.is_unidentified() {
             0..range.end.max(locked(&self.longest_prefix).len)

@@ -5,7 +5,8 @@
 //! ([`folders`]).
 //!
 //! A damaged block of a partial entry is marked as missing and fetched again. Anything worse, such as damage to a
-//! sealed file or a writer that is stopped while it holds a lock, has one cure: [`Entry::replace`](crate::Entry::replace).
+//! sealed file or a writer that is stopped while it holds a lock, has one cure:
+//! [`Entry::replace`](crate::Entry::replace).
 
 pub(crate) mod folders;
 pub(crate) mod handle;

@@ -1,7 +1,7 @@
 //! Opening cuFile's driver, which on some systems spins forever or closes standard input.
 //!
-//! The known causes are checked first. In case of unknown ones, it is opened on a thread of its own with a deadline, and
-//! descriptors 0 to 2 are put back afterwards. It is opened once and never closed, since closing can crash at exit.
+//! The known causes are checked first. In case of unknown ones, it is opened on a thread of its own with a deadline,
+//! and descriptors 0 to 2 are put back afterwards. It is opened once and never closed, since closing can crash at exit.
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};

@@ -179,7 +179,7 @@ fn settling_time(latency: Duration) -> Duration {
 mod tests {
     use super::*;
 
-    /// The limit at each 10 ms step, against a store that serves `rate(limit)` MB/s and refuses requests past `accepts`.
+    /// The limit at each 10 ms step, with a store that serves `rate(limit)` MB/s and refuses requests past `accepts`.
     fn run(latency_ms: u64, steps: u32, accepts: usize, rate: impl Fn(u64) -> u64) -> Vec<usize> {
         let (start, latency) = (Instant::now(), Duration::from_millis(latency_ms));
         let (mut window, mut totals) = (ConnectionWindow::new(256, latency, start), Traffic::default());

@@ -1,7 +1,8 @@
 //! Web addresses that people copy from a browser, and the URLs of stores that they stand for.
 //!
 //! A page of the hub or of a cloud's console is never a model, so it is translated or refused before any request.
-//! An address that may work as plain HTTP is tried as that, and its other spelling only goes into the hint of a failure.
+//! An address that may work as plain HTTP is tried as that, and its other spelling only goes into the hint of a
+//! failure.
 
 use percent_encoding::percent_decode_str;
 use url::Url;

@@ -72,7 +72,8 @@ impl<'a> Call<'a> {
         let refusal = Refusal::parse(&response, &body, subject);
         drop(response);
         let error = store.explain(&request, &refusal).await;
-        // Asking for a file that may not be there is no failure, and an error that is retried is counted by the backoff.
+        // Asking for a file that may not be there is no failure, and an error that is retried is counted by the
+        // backoff.
         if error.retry == Retry::Never && error.kind != ErrorKind::NotFound {
             link.meter.add_error();
         }

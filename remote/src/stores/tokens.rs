@@ -137,8 +137,8 @@ impl<C: PartialEq> Tokens<C> {
         got.or_else(|error| current.last.clone().ok_or_else(|| self.explain(error, subject)))
     }
 
-    /// Calls `send` with the current credential. If the store refuses that, it is called once more with a new one, which
-    /// all the requests that were refused share.
+    /// Calls `send` with the current credential. If the store refuses that, it is called once more with a new one,
+    /// which all the requests that were refused share.
     pub async fn send<F: Future<Output = Result<Response>>>(
         &self,
         subject: &str,

@@ -2,8 +2,8 @@
 //!
 //! Every request is retried, so one whose reply was lost may find its own effect in the store.
 //!
-//! [`uploader`] is the public face. It leaves uploads in parts to [`multipart`] for S3 and Google, and to [`blocks`] for
-//! Azure. All three send their requests through [`folder`].
+//! [`uploader`] is the public face. It leaves uploads in parts to [`multipart`] for S3 and Google, and to [`blocks`]
+//! for Azure. All three send their requests through [`folder`].
 
 mod blocks;
 mod folder;

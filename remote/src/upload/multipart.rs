@@ -41,7 +41,8 @@ pub(super) async fn begin(folder: &BucketFolder, name: &str, token: &str) -> Res
     if id.is_empty() { Err(folder.bad_reply(name)) } else { Ok(id) }
 }
 
-/// Sends `payload` as a part, or has the store copy what the headers in `source` name. `None` if the source has changed.
+/// Sends `payload` as a part, or has the store copy what the headers in `source` name. `None` if the source has
+/// changed.
 pub(super) async fn put(
     folder: &BucketFolder,
     upload: &Upload,

@@ -122,8 +122,8 @@ fn aws_domain(region: &str) -> &'static str {
     if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" }
 }
 
-/// The URL of the encoded `key` in `bucket`. Unless `virtual_hosts` says otherwise, the bucket goes into the host name on
-/// AWS itself, and into the path elsewhere.
+/// The URL of the encoded `key` in `bucket`. Unless `virtual_hosts` says otherwise, the bucket goes into the host name
+/// on AWS itself, and into the path elsewhere.
 fn address(
     endpoint: Option<&Url>,
     virtual_hosts: Option<bool>,

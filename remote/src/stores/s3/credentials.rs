@@ -1,4 +1,5 @@
-//! AWS credentials, looked for in the same order as the AWS CLI does. All requests share one refresh before each expiry.
+//! AWS credentials, looked for in the same order as the AWS CLI does. All requests share one refresh before each
+//! expiry.
 //!
 //! The chain of sources is walked here and not by aws-config, so that errors can name the source, and so that the
 //! sources after the one that answers cost nothing.
@@ -104,8 +105,8 @@ impl Credentials {
         Ok(current.clone())
     }
 
-    /// Looks for new keys, after the store has refused the session token in the headers `sent`. Returns whether there is
-    /// now another token to try.
+    /// Looks for new keys, after the store has refused the session token in the headers `sent`. Returns whether there
+    /// is now another token to try.
     pub async fn renew(&self, sent: &HeaderMap, subject: &str) -> bool {
         let was_sent = |keys: &Arc<Keys>| keys.secret.token.as_deref() == header(sent, "x-amz-security-token");
         let mut current = self.current.lock().await;
