@@ -18,7 +18,7 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::format::manifest::{FileChecksums, Manifest, placed};
 use crate::format::{Header, layout};
-use crate::read::{ChecksumScan, Failure, has_checksums};
+use crate::read::{ChecksumScan, FailedChecksum, has_checksums};
 use crate::resolve::{
     Folder, ManifestLookup, ManifestState, Need, Purpose, Source, blame_push, check_no_push_is_committing, find_files,
 };
@@ -244,7 +244,7 @@ async fn against_other_checksums(
     if failures.is_empty() {
         return Ok(None);
     }
-    let range_of = |failure: &Failure| Some(header?.extents[failure.extent()?].range.clone());
+    let range_of = |failure: &FailedChecksum| Some(header?.extents[failure.extent()?].range.clone());
     let ranges: Vec<_> = failures.iter().filter_map(range_of).collect();
     let is_doubtful = ranges.is_empty() && published.is_some_and(|it| it.assumption == Some(Assumption::EtagIsMd5));
     let problem = if is_doubtful { "does not match its ETag, which looks like an MD5" } else { "fails its checksums" };
@@ -257,7 +257,7 @@ async fn scan_for_failures(
     header: Option<&Arc<Header>>,
     published: Option<&Checksum>,
     reports_progress: bool,
-) -> Result<Vec<Failure>> {
+) -> Result<Vec<FailedChecksum>> {
     let state = (header.cloned().map(ChecksumScan::new), published.map(|it| FileHasher::new(it, file.size)));
     let (own, hasher) = scan(file, reports_progress, state, |(own, hasher), block| {
         if let Some(own) = own {
@@ -273,7 +273,7 @@ async fn scan_for_failures(
         None => Vec::new(),
     };
     if hasher.is_some_and(|hasher| !hasher.matches()) {
-        failures.push(Failure::Whole);
+        failures.push(FailedChecksum::Whole);
     }
     Ok(failures)
 }

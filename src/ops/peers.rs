@@ -28,13 +28,13 @@ pub struct Exchange {
     reader: Arc<ModelReader>,
     need: Need,
     files: Arc<[Arc<SourceFile>]>,
-    pieces: Arc<[Piece]>,
+    pieces: Arc<[PieceRange]>,
     /// The number of the first piece of each file that has pieces.
     first_pieces: Arc<HashMap<Key, usize>>,
 }
 
 #[derive(Clone)]
-struct Piece {
+struct PieceRange {
     file: Arc<SourceFile>,
     range: Range<u64>,
 }
@@ -66,7 +66,7 @@ impl Exchange {
         for file in files.iter().filter(|file| file.can_relay()) {
             first_pieces.insert(file.key.clone(), pieces.len());
             for start in (0..file.size).step_by(PIECE as usize) {
-                pieces.push(Piece { file: file.clone(), range: start..file.size.min(start + PIECE) });
+                pieces.push(PieceRange { file: file.clone(), range: start..file.size.min(start + PIECE) });
             }
         }
         Self { reader, need, files: files.into(), pieces: pieces.into(), first_pieces: first_pieces.into() }
@@ -128,7 +128,7 @@ impl Exchange {
         Ok(pieces.into_iter().map(|piece| first + piece as usize).collect())
     }
 
-    fn piece(&self, number: usize) -> Result<Piece> {
+    fn piece(&self, number: usize) -> Result<PieceRange> {
         let absent = || Error::argument(format!("there is no piece {number}"), "use the same release on every node");
         self.pieces.get(number).cloned().ok_or_else(absent)
     }
@@ -136,7 +136,7 @@ impl Exchange {
     /// Reads a piece from the cache, or else from the store into the cache. Returns it with its checksum, which the
     /// receiver passes to [`write`](Self::write).
     pub async fn read(&self, number: usize) -> Result<(Tensor, u32)> {
-        let Piece { file, range } = self.piece(number)?;
+        let PieceRange { file, range } = self.piece(number)?;
         let reader = self.reader.clone();
         let work = async move {
             let (bytes, checksum, fetched) = file.relay_out(range).await?;
@@ -151,7 +151,7 @@ impl Exchange {
 
     /// Caches a piece that another node has read, or fails as `corrupt` if it does not have that `checksum`.
     pub async fn write(&self, number: usize, data: Tensor, checksum: u32) -> Result<()> {
-        let Piece { file, range } = self.piece(number)?;
+        let PieceRange { file, range } = self.piece(number)?;
         // A prefetch must survive a power cut, so it waits for the disk. A load need not.
         let sync = self.need == Need::Everything;
         self.context().spawn(async move { file.relay_in(range, data, checksum, sync).await })?.await

@@ -26,7 +26,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::checksums::{ChecksumScan, Failure, Thoroughness, has_checksums};
+pub(crate) use self::checksums::{ChecksumScan, FailedChecksum, Thoroughness, has_checksums};
 pub use self::file::File;
 pub use self::load::Chooser;
 pub(crate) use self::load::load;

@@ -11,6 +11,7 @@
 //! This layer reads indexes, manifests and headers, but no tensors.
 
 mod cache_name;
+pub(crate) mod conversion_record;
 mod fallback;
 mod file_set;
 mod find;
@@ -18,7 +19,6 @@ mod folder;
 pub(crate) mod links;
 mod list;
 mod manifest_state;
-pub(crate) mod origin;
 mod published;
 mod records;
 mod revalidate;

@@ -6,12 +6,12 @@ use crate::Result;
 use crate::base::runtime::all;
 use crate::context::Context;
 use crate::format::manifest::MANIFEST;
-use crate::ops::destination::Destination;
+use crate::ops::destination::LockedDestination;
 use crate::ops::push::FileToPublish;
 use crate::transfer::SourceFile;
 
 /// Stages a manifest of the staged files `names`. Companions are left out, since people edit them.
-pub(super) async fn stage(context: &Arc<Context>, destination: &Destination, names: &[String]) -> Result<()> {
+pub(super) async fn stage(context: &Arc<Context>, destination: &LockedDestination, names: &[String]) -> Result<()> {
     let open = async |name: &String| {
         FileToPublish::new(SourceFile::local(context, &destination.stage.hidden_path, name, None)?).await
     };

@@ -1,13 +1,13 @@
 //! Writes a model into a local folder, in another format or with other shards.
 //!
 //! Tensors are streamed, large ones in pieces, so memory does not grow with the model. All files are staged, and appear
-//! in the [`Destination`] in one step.
+//! in the [`LockedDestination`] in one step.
 
 mod manifest;
 mod options;
-mod origin;
 mod output;
 mod plan;
+mod record;
 mod write;
 
 use std::collections::BTreeSet;
@@ -21,8 +21,8 @@ use serde::Serialize;
 pub use self::options::{Compression, ConvertOptions, Format, ShardMetadata};
 use self::output::Output;
 use self::plan::{Part, plan_conversion};
-use self::write::{Piece, Writer, encode};
-use super::destination::{self, Destination};
+use self::write::{EncodedPiece, Writer, encode};
+use super::destination::{self, LockedDestination};
 use super::weight_files::check_whole;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
@@ -72,10 +72,10 @@ pub(crate) async fn convert(
     let indexes: Vec<_> = parts.iter().filter_map(|part| part.index.clone()).collect();
     let weights = [&shards[..], &indexes].concat();
 
-    let destination = Arc::new(Destination::lock(&context, folder.clone()).await?);
+    let destination = Arc::new(LockedDestination::lock(&context, folder.clone()).await?);
     let output = Output::plan(model, &folder, &weights, &options).await?;
     for part in &mut parts {
-        origin::record(part, &folder, &output.sources_in_place, &output.leaving).await?;
+        record::add_to(part, &folder, &output.sources_in_place, &output.leaving).await?;
     }
     let fetched = stage_companions(&context, &output.companions, &destination).await?;
     output.check_companions(&destination).await?;
@@ -103,7 +103,7 @@ pub(crate) async fn convert(
 async fn stage_companions(
     context: &Arc<Context>,
     companions: &[Arc<SourceFile>],
-    destination: &Arc<Destination>,
+    destination: &Arc<LockedDestination>,
 ) -> Result<bool> {
     let plans = companions.iter().map(|file| Plan::whole(file).quietly());
     let fetched = transfer::store(context, plans.collect(), true).await?.fetched;
@@ -118,7 +118,7 @@ async fn stage_weights(
     reader: &Arc<ModelReader>,
     parts: Vec<Part>,
     options: ConvertOptions,
-    destination: &Arc<Destination>,
+    destination: &Arc<LockedDestination>,
 ) -> Result<u64> {
     let piece_size = LARGEST_PIECE.min(reader.context().budget / 4 / 4096 * 4096);
     let tensors = parts.iter().flat_map(|part| &part.shards).flat_map(|shard| &shard.tensors);
@@ -157,7 +157,7 @@ fn read_and_encode(
     reader: &Arc<ModelReader>,
     pieces: Vec<Vec<TensorRequest>>,
     compression: Option<Compression>,
-) -> BoxStream<'static, Result<Piece>> {
+) -> BoxStream<'static, Result<EncodedPiece>> {
     // New checksums must not vouch for bytes that fail the old ones. A piece cannot be checked against its tensor's
     // checksum, so the shards of such tensors are checked whole beforehand.
     let divided = pieces.iter().filter(|pieces| pieces.len() > 1).map(|pieces| pieces[0].id.shard);

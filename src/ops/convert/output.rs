@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::format::layout;
 use crate::format::manifest::MANIFEST;
 use crate::model::OpenModel;
-use crate::ops::destination::{self, Destination, Sources, Update};
+use crate::ops::destination::{self, LockedDestination, Sources, Update};
 use crate::resolve::Need;
 use crate::resolve::written_files::{WrittenFile, WrittenFiles, folders_above};
 use crate::transfer::SourceFile;
@@ -97,7 +97,7 @@ impl Output {
     }
 
     /// Fails if a file of the user's differs from a companion. They are staged, and the weights are yet to be written.
-    pub async fn check_companions(&self, destination: &Destination) -> Result<()> {
+    pub async fn check_companions(&self, destination: &LockedDestination) -> Result<()> {
         let stage = destination.stage.hidden_path.clone();
         self.check(move |file, theirs| destination::files_differ(&stage.join(&file.name), theirs)).await
     }
@@ -115,7 +115,7 @@ impl Output {
     }
 
     /// Puts the files in place, once all are staged.
-    pub async fn commit(self, context: &Context, destination: Arc<Destination>) -> Result<()> {
+    pub async fn commit(self, context: &Context, destination: Arc<LockedDestination>) -> Result<()> {
         let update = self.update;
         let commit = move || {
             let stage = &destination.stage;

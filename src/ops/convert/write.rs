@@ -11,28 +11,30 @@ use crate::base::os;
 use crate::base::ranges::length;
 use crate::format::{Checksum, Codec, Extent, crc32, write_mega, write_safetensors_header};
 use crate::memory::host::Buffer;
-use crate::ops::destination::Destination;
+use crate::ops::destination::LockedDestination;
 use crate::{Result, Tensor};
 
 /// A tensor, or a piece of one, as it is to be stored.
-pub(super) struct Piece {
+pub(super) struct EncodedPiece {
     plain: Buffer,
     /// A buffer that starts with the compressed bytes, and their length. `None` if they would be too many.
     compressed: Option<(Buffer, usize)>,
 }
 
-pub(super) fn encode(tensor: Tensor, compression: Option<Compression>) -> Result<Piece> {
+pub(super) fn encode(tensor: Tensor, compression: Option<Compression>) -> Result<EncodedPiece> {
     let plain = tensor.data.into_host();
-    let Some(Compression { level, min_ratio }) = compression else { return Ok(Piece { plain, compressed: None }) };
+    let Some(Compression { level, min_ratio }) = compression else {
+        return Ok(EncodedPiece { plain, compressed: None });
+    };
     // Not a `Vec`, whose pages the allocator would keep. What does not fit is not worth compressing.
     let mut buffer = Buffer::with_len((plain.len() as f64 * min_ratio.min(2.0)) as u64)?;
     let len = zstd::bulk::compress_to_buffer(&plain, &mut buffer, level).ok();
-    Ok(Piece { plain, compressed: len.map(|len| (buffer, len)) })
+    Ok(EncodedPiece { plain, compressed: len.map(|len| (buffer, len)) })
 }
 
 /// Writes one shard. The header's length is known from the start, so the tensors are written first and the header last.
 pub(super) struct Writer {
-    destination: Arc<Destination>,
+    destination: Arc<LockedDestination>,
     options: Arc<ConvertOptions>,
     shard: NewShard,
     file: File,
@@ -55,7 +57,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub fn new(
-        destination: Arc<Destination>,
+        destination: Arc<LockedDestination>,
         shard: NewShard,
         counts: Vec<usize>,
         options: Arc<ConvertOptions>,
@@ -90,7 +92,7 @@ impl Writer {
         write_mega::header(&tensors, metadata, self.options.alignment)
     }
 
-    pub fn append(&mut self, piece: &Piece) -> Result<()> {
+    pub fn append(&mut self, piece: &EncodedPiece) -> Result<()> {
         let number = self.next_piece;
         let size = piece.plain.len() as u64;
         let extents = &mut self.extents[self.next_tensor];

@@ -52,12 +52,12 @@ pub(crate) fn local_folder(to: &Path) -> Result<PathBuf> {
 }
 
 /// The folder, locked against other writers.
-pub(crate) struct Destination {
+pub(crate) struct LockedDestination {
     pub stage: StagingFolder,
     context: Arc<Context>,
 }
 
-impl Destination {
+impl LockedDestination {
     /// Waits for another writer for as long as it makes progress.
     pub async fn lock(context: &Arc<Context>, folder: PathBuf) -> Result<Self> {
         let lock = StagingFolder::open_folder(&folder)?;

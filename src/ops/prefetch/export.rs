@@ -8,7 +8,7 @@ use super::options::PrefetchOptions;
 use crate::base::runtime::blocking;
 use crate::context::Context;
 use crate::format::layout;
-use crate::ops::destination::{self, Destination, Sources, Update};
+use crate::ops::destination::{self, LockedDestination, Sources, Update};
 use crate::resolve::written_files::{WrittenFile, WrittenFiles};
 use crate::resolve::{FileSet, Need};
 use crate::transfer::{self, Plan, SourceFile};
@@ -49,7 +49,7 @@ impl<'a> Export<'a> {
         }
         if !export.is_in_place() && export.check(&certain).await.is_err() {
             // What is in the way may be the work of another run that is under way, which holds the lock.
-            let _destination = Destination::lock(context, export.folder.clone()).await?;
+            let _destination = LockedDestination::lock(context, export.folder.clone()).await?;
             export.check(&certain).await?;
         }
         Ok(Some(export))
@@ -68,7 +68,7 @@ impl<'a> Export<'a> {
         let damaged = self.damaged_copies(&files).await?;
         let checked: BTreeSet<_> = self.update(&files, &damaged).incoming.into_iter().collect();
         self.check_crcs(checked.iter().map(|name| &whole[name]).collect()).await?;
-        let destination = Destination::lock(self.context, self.folder.clone()).await?;
+        let destination = LockedDestination::lock(self.context, self.folder.clone()).await?;
         let update = self.update(&files, &damaged);
         let unchecked = update.incoming.iter().filter(|name| !checked.contains(*name));
         self.check_crcs(unchecked.map(|name| &whole[name]).collect()).await?;

@@ -13,5 +13,5 @@ mod shard;
 
 pub(super) use self::decode::{Fault, decode};
 pub(super) use self::scan::SCAN_WINDOW;
-pub(crate) use self::scan::{ChecksumScan, Failure, has_checksums};
+pub(crate) use self::scan::{ChecksumScan, FailedChecksum, has_checksums};
 pub(crate) use self::shard::{ShardChecker, Thoroughness};

@@ -19,14 +19,14 @@ pub(crate) const SCAN_WINDOW: u64 = 4 * BLOCK_SIZE;
 
 /// What has failed its checksum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Failure {
+pub(crate) enum FailedChecksum {
     /// The extent of this number.
     Extent(usize),
     /// The payload or the file as a whole.
     Whole,
 }
 
-impl Failure {
+impl FailedChecksum {
     pub fn extent(self) -> Option<usize> {
         if let Self::Extent(number) = self { Some(number) } else { None }
     }
@@ -44,7 +44,7 @@ pub(crate) fn has_checksums(header: &Header) -> bool {
 /// A checksum of a range of the file. `C` is the expected value, or the state of its computation.
 struct Check<C> {
     range: Range<u64>,
-    subject: Failure,
+    subject: FailedChecksum,
     checksum: C,
 }
 
@@ -53,7 +53,7 @@ pub(crate) struct ChecksumScan {
     /// The checks whose ranges the scan has not reached, by start.
     waiting: VecDeque<Check<Checksum>>,
     running: Vec<Check<Checker>>,
-    failures: Vec<Failure>,
+    failures: Vec<FailedChecksum>,
 }
 
 impl ChecksumScan {
@@ -64,11 +64,11 @@ impl ChecksumScan {
                 && has_checksum(extent)
                 && !extent.is_summed_decoded()
             {
-                waiting.push(Check { range: extent.range.clone(), subject: Failure::Extent(number), checksum });
+                waiting.push(Check { range: extent.range.clone(), subject: FailedChecksum::Extent(number), checksum });
             }
         }
         for (range, checksum) in &header.payload_checks {
-            waiting.push(Check { range: range.clone(), subject: Failure::Whole, checksum: *checksum });
+            waiting.push(Check { range: range.clone(), subject: FailedChecksum::Whole, checksum: *checksum });
         }
         waiting.sort_by_key(|check| check.range.start);
         Self { header, waiting: waiting.into(), running: Vec::new(), failures: Vec::new() }
@@ -108,7 +108,7 @@ impl ChecksumScan {
 
     /// Ends the scan. Extents whose checksums are of their decoded bytes are read from `file` and checked now. Returns all
     /// that has failed, and whether this fetched.
-    pub async fn finish(mut self, file: &Arc<SourceFile>) -> Result<(Vec<Failure>, bool)> {
+    pub async fn finish(mut self, file: &Arc<SourceFile>) -> Result<(Vec<FailedChecksum>, bool)> {
         // An empty payload has a hash too.
         self.update(file.size..file.size, &[]);
         let extents = &self.header.extents;
@@ -129,13 +129,13 @@ impl ChecksumScan {
 }
 
 /// Decodes the extents `numbers` out of `bytes`, which the file has at `start`, and returns those that fail.
-fn check_decoded(header: &Header, numbers: &[usize], start: u64, bytes: &[u8]) -> Result<Vec<Failure>> {
+fn check_decoded(header: &Header, numbers: &[usize], start: u64, bytes: &[u8]) -> Result<Vec<FailedChecksum>> {
     let mut failures = Vec::new();
     for &number in numbers {
         let extent = &header.extents[number];
         let stored = &bytes[(extent.range.start - start) as usize..(extent.range.end - start) as usize];
         if decode(extent, stored, &mut Buffer::with_len(extent.size)?, true)?.is_some() {
-            failures.push(Failure::Extent(number));
+            failures.push(FailedChecksum::Extent(number));
         }
     }
     Ok(failures)

@@ -27,7 +27,7 @@ use crate::{Backend, Result};
 const BATCHES_AT_ONCE: usize = 3;
 
 /// An assembly, with the memory of its results.
-struct Job {
+struct AssemblyJob {
     assembly: Assembly,
     /// One of the tensors that view the storage.
     tensor: TensorId,
@@ -44,7 +44,7 @@ struct Output {
 
 /// A job, with the host memory that it takes on the way.
 struct RunningJob {
-    job: Job,
+    job: AssemblyJob,
     /// The range `assembly.held` of the storage.
     storage: Filling,
     /// The stored bytes of each encoded extent.
@@ -72,7 +72,12 @@ pub(super) async fn assemble(
                 Output { position, view: requests[position].view.clone(), memory }
             };
             let outputs = assembly.positions.iter().map(output).collect();
-            jobs.push(Job { tensor: requests[assembly.positions[0]].id, assembly, outputs, may_replace_memory });
+            jobs.push(AssemblyJob {
+                tensor: requests[assembly.positions[0]].id,
+                assembly,
+                outputs,
+                may_replace_memory,
+            });
         }
         batches.push(run_batch(reader, jobs));
     }
@@ -85,7 +90,7 @@ pub(super) async fn assemble(
     Ok((filled, outcome))
 }
 
-async fn run_batch(reader: &Arc<ModelReader>, jobs: Vec<Job>) -> Result<(Vec<(usize, Memory)>, Outcome)> {
+async fn run_batch(reader: &Arc<ModelReader>, jobs: Vec<AssemblyJob>) -> Result<(Vec<(usize, Memory)>, Outcome)> {
     let shards = &reader.model.shards;
 
     // Read.
@@ -130,7 +135,7 @@ async fn run_batch(reader: &Arc<ModelReader>, jobs: Vec<Job>) -> Result<(Vec<(us
 }
 
 /// Allocates what `job` takes on the way, and returns where each range of its file goes.
-fn start(reader: &ModelReader, job: Job) -> Result<(RunningJob, Vec<Target>)> {
+fn start(reader: &ModelReader, job: AssemblyJob) -> Result<(RunningJob, Vec<Target>)> {
     let host_memory = |size: u64| Buffer::with_len(size).map(|buffer| Filling::new(Memory::Host(buffer)));
     let header = &reader.model.shards[job.tensor.shard].header;
     let assembly = &job.assembly;
@@ -198,7 +203,7 @@ struct Gathered {
 /// Fills the results of `job` from its storage.
 fn gather(reader: &ModelReader, job: RunningJob, check: bool) -> Result<Gathered> {
     let storage = job.storage.finish().into_host();
-    let Job { assembly: Assembly { spans, held, .. }, tensor, mut outputs, may_replace_memory } = job.job;
+    let AssemblyJob { assembly: Assembly { spans, held, .. }, tensor, mut outputs, may_replace_memory } = job.job;
     let header = &reader.model.shards[tensor.shard].header;
     let layout = &header.tensors[tensor.tensor];
 

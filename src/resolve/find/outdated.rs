@@ -1,7 +1,7 @@
 //! Refuses a folder whose converted weights would hide newer ones.
 //!
 //! After `mega convert m m`, a load of `m` prefers the result to its source. If the model is then saved there again,
-//! the result is the older of the two. Its [`Origin`] shows that: a source has other bytes now, or new weights have
+//! the result is the older of the two. Its [`ConversionRecord`] shows that: a source has other bytes now, or new weights have
 //! taken the source's place. A source that is gone, or that was only copied, is no reason to refuse.
 //!
 //! A result without a record is judged by `.mega-files.json` and the files' times, which only a local folder has.
@@ -18,8 +18,8 @@ use super::candidates::Candidates;
 use super::found::Found;
 use crate::format::layout::{self, Choice};
 use crate::format::manifest::MANIFEST;
+use crate::resolve::conversion_record::{self, ConversionRecord, ConvertedFrom};
 use crate::resolve::folder::Folder;
-use crate::resolve::origin::{self, Origin, OriginFile};
 use crate::resolve::source::{Address, Need};
 use crate::resolve::written_files::WrittenFiles;
 use crate::transfer::{SourceFile, read_header};
@@ -40,10 +40,10 @@ pub(super) async fn check_not_outdated(
     let folder = candidates.folder;
     let chosen = Chosen { candidates, folder, found, variant };
     let hidden = chosen.hidden();
-    let newer = match chosen.origin(result, &hidden).await {
-        Some(origin) => match added_since(&origin, &hidden) {
+    let newer = match chosen.record(result, &hidden).await {
+        Some(record) => match added_since(&record, &hidden) {
             Some(name) => Some(name),
-            None => chosen.changed_source(result, &origin).await?,
+            None => chosen.changed_source(result, &record).await?,
         },
         None => chosen.written_later(result, &hidden),
     };
@@ -57,9 +57,9 @@ pub(super) async fn check_not_outdated(
 }
 
 /// One of `hidden` that was not there at the conversion, in the source's format or one that is preferred to it.
-fn added_since(origin: &Origin, hidden: &[String]) -> Option<String> {
-    let known: HashSet<_> = origin.sources.iter().map(|source| &source.name).chain(&origin.others).collect();
-    let source_rank = origin.sources.iter().filter_map(|source| layout::rank(&source.name)).max();
+fn added_since(record: &ConversionRecord, hidden: &[String]) -> Option<String> {
+    let known: HashSet<_> = record.sources.iter().map(|source| &source.name).chain(&record.others).collect();
+    let source_rank = record.sources.iter().filter_map(|source| layout::rank(&source.name)).max();
     hidden.iter().find(|name| !known.contains(name) && layout::rank(name) <= source_rank).cloned()
 }
 
@@ -97,20 +97,20 @@ impl Chosen<'_> {
     }
 
     /// The conversion's record, from the index or else from the header of `result`.
-    async fn origin(&self, result: &Arc<SourceFile>, hidden: &[String]) -> Option<Origin> {
+    async fn record(&self, result: &Arc<SourceFile>, hidden: &[String]) -> Option<ConversionRecord> {
         if let Some(index) = self.found.indexes.first() {
-            return Origin::read(&index.metadata);
+            return ConversionRecord::read(&index.metadata);
         }
         if hidden.is_empty() && self.folder.is_listed_by_store() {
             return None;
         }
         // The file keeps its header, or its error, for the load that follows.
         result.footprint.store(result.size, Relaxed);
-        Origin::read(&read_header(result.clone()).await.ok()?.metadata)
+        ConversionRecord::read(&read_header(result.clone()).await.ok()?.metadata)
     }
 
     /// The name of a source that is still there, with other bytes.
-    async fn changed_source(&self, result: &SourceFile, origin: &Origin) -> Result<Option<String>> {
+    async fn changed_source(&self, result: &SourceFile, record: &ConversionRecord) -> Result<Option<String>> {
         let (folder, cache) = (self.folder, &result.context.cache);
         // A source that no listing shows takes a request to find. So once such sources have passed, a link in the cache
         // says so, and they are not requested again until one of the files that a load opens anyway has changed.
@@ -119,10 +119,10 @@ impl Chosen<'_> {
         let passed = Key::of(["sources passed".into(), result.key.to_string()].into_iter().chain(seen).chain(manifest));
         let is_remote = folder.root.is_remote();
         let takes_request =
-            |source: &OriginFile| is_remote && (!folder.is_listed_by_store() || source.name.contains('/'));
-        let should_ask = origin.sources.iter().any(takes_request) && cache.link(&passed).is_none();
+            |source: &ConvertedFrom| is_remote && (!folder.is_listed_by_store() || source.name.contains('/'));
+        let should_ask = record.sources.iter().any(takes_request) && cache.link(&passed).is_none();
 
-        let mut sources: Vec<_> = origin.sources.iter().collect();
+        let mut sources: Vec<_> = record.sources.iter().collect();
         sources.retain(|source| should_ask || !takes_request(source));
         sources.retain(|source| source.name.contains('/') || folder.may_have(&source.name));
         let found = folder.files(&sources.iter().map(|source| &source.name).collect::<Vec<_>>()).await?;
@@ -141,7 +141,7 @@ impl Chosen<'_> {
     }
 
     /// Whether `file` has the bytes of `source`. It is read only if nothing else tells, and then once for each version.
-    async fn is_unchanged(&self, file: &Arc<SourceFile>, source: &OriginFile, result: &SourceFile) -> Result<bool> {
+    async fn is_unchanged(&self, file: &Arc<SourceFile>, source: &ConvertedFrom, result: &SourceFile) -> Result<bool> {
         if file.size != source.size {
             return Ok(false);
         }
@@ -156,7 +156,7 @@ impl Chosen<'_> {
         if file.size > BLOCK_SIZE && Some(file.clone().read_block(0).await?.sha256) != hashes.start_sha256 {
             return Ok(false);
         }
-        if origin::sha256(file).await? != hashes.sha256 {
+        if conversion_record::sha256(file).await? != hashes.sha256 {
             return Ok(false);
         }
         // The link lasts as long as the result's entry. Without it, the next run reads the file again.
@@ -173,9 +173,9 @@ impl Chosen<'_> {
     }
 
     /// Whether `file`, which has the size of `source`, has its bytes too, if its time or its store can tell.
-    fn compare_unread(&self, file: &SourceFile, source: &OriginFile) -> Option<bool> {
+    fn compare_unread(&self, file: &SourceFile, source: &ConvertedFrom) -> Option<bool> {
         let Some(info) = file.info() else {
-            let modified = origin::modified(&self.local_root()?.join(&file.name))?;
+            let modified = conversion_record::modified(&self.local_root()?.join(&file.name))?;
             return (Some(modified) == source.modified).then_some(true);
         };
         if let Version::Commit { digest: Digest::Sha256(published), .. } = &info.version {

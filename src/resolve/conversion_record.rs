@@ -23,16 +23,16 @@ const VERSION: u32 = 1;
 const AWS_PART: u64 = 8 << 20;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Origin {
+pub(crate) struct ConversionRecord {
     version: u32,
     /// The files that were read.
-    pub sources: Vec<OriginFile>,
+    pub sources: Vec<ConvertedFrom>,
     /// The names of the other weight files and indexes that lay in the folder.
     pub others: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct OriginFile {
+pub(crate) struct ConvertedFrom {
     /// The path below the folder of the record.
     pub name: String,
     pub size: u64,
@@ -51,8 +51,8 @@ pub(crate) struct Hashes {
     pub etag: String,
 }
 
-impl Origin {
-    pub fn new(sources: Vec<OriginFile>, others: Vec<String>) -> Self {
+impl ConversionRecord {
+    pub fn new(sources: Vec<ConvertedFrom>, others: Vec<String>) -> Self {
         Self { version: VERSION, sources, others }
     }
 
@@ -63,9 +63,9 @@ impl Origin {
 
     /// The record in `metadata`, if it has one of a version that this build knows.
     pub fn read(metadata: &Map<String, Value>) -> Option<Self> {
-        let origin: Self = serde_json::from_str(metadata.get(KEY)?.as_str()?).ok()?;
-        let has_safe_names = origin.sources.iter().all(|source| mega_cache::is_safe_name(&source.name));
-        (origin.version == VERSION && has_safe_names).then_some(origin)
+        let record: Self = serde_json::from_str(metadata.get(KEY)?.as_str()?).ok()?;
+        let has_safe_names = record.sources.iter().all(|source| mega_cache::is_safe_name(&source.name));
+        (record.version == VERSION && has_safe_names).then_some(record)
     }
 }
 

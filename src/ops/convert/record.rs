@@ -1,4 +1,4 @@
-//! Writes the [`Origin`] of a conversion into its source's own folder.
+//! Writes the [`ConversionRecord`] of a conversion into its source's own folder.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,13 +8,13 @@ use crate::Result;
 use crate::base::os;
 use crate::base::runtime::all;
 use crate::format::layout;
+use crate::resolve::conversion_record::{self, ConversionRecord, ConvertedFrom};
 use crate::resolve::local_names;
-use crate::resolve::origin::{self, Origin, OriginFile};
 use crate::transfer::{SourceFile, files_at_once};
 
 /// Adds the record to the metadata of `part`, if some of `sources` lie in its folder. They, and the files `leaving` that
 /// the conversion replaces, are named by their paths below `root`.
-pub(super) async fn record(
+pub(super) async fn add_to(
     part: &mut Part,
     root: &Path,
     sources: &[Arc<SourceFile>],
@@ -24,10 +24,10 @@ pub(super) async fn record(
     let own: Vec<_> = sources.iter().filter(|file| file.name.starts_with(&prefix)).collect();
     let Some(first) = own.first() else { return Ok(()) };
     let describe = async |file: &Arc<SourceFile>| {
-        let modified = origin::modified(&root.join(&file.name));
-        let hashes = origin::hashes(file).await?;
+        let modified = conversion_record::modified(&root.join(&file.name));
+        let hashes = conversion_record::hashes(file).await?;
         file.check_unmoved()?;
-        Ok(OriginFile { name: file.name[prefix.len()..].into(), size: file.size, modified, hashes })
+        Ok(ConvertedFrom { name: file.name[prefix.len()..].into(), size: file.size, modified, hashes })
     };
     let at_once = files_at_once(&first.context).min(os::cores());
     let sources = all(own.iter().copied().map(describe).collect(), at_once).await?;
@@ -38,6 +38,6 @@ pub(super) async fn record(
         layout::is_rival(name) && !is_source && !leaving.contains(&format!("{prefix}{name}"))
     });
     let metadata = if part.index.is_some() { &mut part.metadata } else { &mut part.shards[0].metadata };
-    Origin::new(sources, others).write(metadata);
+    ConversionRecord::new(sources, others).write(metadata);
     Ok(())
 }
