@@ -118,6 +118,13 @@ long syscall(long number, ...) {
     return REAL(syscall)(number, with[0], with[1], with[2], with[3], with[4], with[5]);
 }
 
+/* rustix calls these by their other names. */
+BY_BOTH(int, renameat2, TAKES_ROOM, (int in, Path from, int fd, Path path, unsigned how), in, from, fd, path, how)
+int statvfs64(Path path, struct statvfs64 *to) { return statvfs(path, (struct statvfs *)to); }
+int fstatvfs64(int fd, struct statvfs64 *to) { return fstatvfs(fd, (struct statvfs *)to); }
+int fallocate64(int fd, int how, off64_t at, off64_t len) { return fallocate(fd, how, at, len); }
+ssize_t pwritev64(int fd, const struct iovec *parts, int count, off64_t at) { return pwritev(fd, parts, count, at); }
+
 DIR *opendir(Path path) { return is_due(__func__, -1, path, TAKES_NO_ROOM) ? spoil(), NULL : REAL(opendir)(path); }
 
 struct dirent64 *readdir64(DIR *folder) {

@@ -1,22 +1,19 @@
 //! The cache's system calls.
 //!
-//! Locks on byte ranges of an open file, and `sync_file_range`, are called through libc, because rustix lacks them. So
-//! are `statvfs`, `renameat2`, `pwritev` and `fallocate`: rustix calls those by other symbols than the ones that the
-//! tests' faulty disk, `tests/fakes/disk.c`, intercepts.
+//! Most go through rustix. Locks on byte ranges of an open file, and `sync_file_range`, are called through libc,
+//! because rustix lacks them.
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
 use std::fs::{File, Metadata};
 use std::io::{self, IoSlice};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, IntoRawFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{Advice, Timespec, Timestamps, UTIME_NOW};
+use rustix::fs::{Advice, CWD, FallocateFlags, RenameFlags, Timespec, Timestamps, UTIME_NOW};
 use rustix::io::{Errno, FdFlags};
 use rustix::process::Resource;
 
@@ -43,11 +40,7 @@ pub(crate) enum Lock {
 
 /// Measures the filesystem that holds `path`.
 pub fn disk(path: &Path) -> io::Result<Disk> {
-    let path = c_path(path)?;
-    // SAFETY: the structure is plain numbers, for which zero is valid.
-    let mut stats: libc::statvfs = unsafe { std::mem::zeroed() };
-    // SAFETY: the structure and the path outlive the call.
-    check_status(unsafe { libc::statvfs(path.as_ptr(), &mut stats) })?;
+    let stats = rustix::fs::statvfs(path)?;
     let blocks = stats.f_blocks.saturating_sub(stats.f_bfree).saturating_add(stats.f_bavail);
     Ok(Disk { size: blocks.saturating_mul(stats.f_frsize), free: stats.f_bavail.saturating_mul(stats.f_frsize) })
 }
@@ -70,18 +63,10 @@ pub(crate) fn group() -> u32 {
 
 /// Renames `from` to `to`, and fails if `to` exists.
 pub(crate) fn rename_no_replace(from: &Path, to: &Path) -> io::Result<()> {
-    let old = c_path(from)?;
-    let new = c_path(to)?;
-    let here = libc::AT_FDCWD;
-    // SAFETY: both paths outlive the call.
-    let status =
-        unsafe { libc::syscall(libc::SYS_renameat2, here, old.as_ptr(), here, new.as_ptr(), libc::RENAME_NOREPLACE) };
-    match check_status(status as _) {
+    match rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
         // NFS lacks the flag.
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOSYS)) && !to.exists() => {
-            std::fs::rename(from, to)
-        }
-        other => other,
+        Err(Errno::INVAL | Errno::NOSYS) if !to.exists() => std::fs::rename(from, to),
+        other => Ok(other?),
     }
 }
 
@@ -147,11 +132,8 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()>
 pub(crate) fn write_both_at(file: &File, first: &[u8], second: &[u8], offset: u64) -> io::Result<()> {
     let mut done = 0;
     if !first.is_empty() {
-        let parts = [IoSlice::new(first), IoSlice::new(second)];
-        // SAFETY: an `IoSlice` is an `iovec`, and both outlive the call.
-        let count = unsafe { libc::pwritev(file.as_raw_fd(), parts.as_ptr().cast(), 2, offset as _) };
-        done = match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+        done = match rustix::io::pwritev(file, &[IoSlice::new(first), IoSlice::new(second)], offset) {
+            Err(Errno::INTR) => 0,
             written => written?,
         };
     }
@@ -198,10 +180,8 @@ fn lock_call(file: &File, command: libc::c_int, kind: libc::c_int, range: Range<
 /// Allocates disk space for `range` ahead of the writes. Only a lack of space is an error, since some filesystems
 /// cannot allocate ahead.
 pub(crate) fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
-    let length = range.end - range.start;
-    // SAFETY: the descriptor is open, and no memory is passed.
-    match check_status(unsafe { libc::fallocate(file.as_raw_fd(), 0, range.start as _, length as _) }) {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) => Err(error),
+    match rustix::fs::fallocate(file, FallocateFlags::empty(), range.start, range.end - range.start) {
+        Err(error @ (Errno::NOSPC | Errno::DQUOT)) => Err(error.into()),
         _ => Ok(()),
     }
 }
@@ -230,10 +210,6 @@ fn sync_file_range(file: &File, range: Range<u64>, flags: libc::c_uint) -> io::R
 /// Takes the pages of `range` out of the page cache, if they are clean and nobody maps them.
 pub(crate) fn drop_pages(file: &File, range: Range<u64>) {
     let _ = rustix::fs::fadvise(file, range.start, NonZeroU64::new(range.end - range.start), Advice::DontNeed);
-}
-
-fn c_path(path: &Path) -> io::Result<CString> {
-    Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
 fn check_status(status: libc::c_int) -> io::Result<()> {
