@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::file::SourceFile;
 use crate::format::{self, Extent, HeaderBytes};
 use crate::memory::host::Buffer;
 use crate::memory::region::Memory;
 use crate::memory::target::Target;
 use crate::memory::window::PendingMemory;
-use crate::transfer::{Plan, SourceFile};
+use crate::transfer::Plan;
 use crate::{Loader, Options, TensorInfo};
 
 /// As much of a file as its parser needs.

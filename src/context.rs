@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 use mega_cache::{Cache, Counts, Hold, ModelId};
 use mega_remote::{Client, Settings};
 
-use crate::backend::destination::Destination;
+use crate::backend::device::DeviceBackends;
+use crate::backend::nogds::Reader;
 use crate::base::os;
 use crate::base::reporter::Reporter;
 use crate::base::runtime::{Process, Task, blocking, locked};
+use crate::format::HeaderCache;
 use crate::{Device, Error, Options, Result, Stats};
 
 /// Enough to fill 100 Gbit/s at the 50 MB/s of a poor connection to S3.
@@ -29,13 +31,15 @@ pub(crate) struct Context {
     pub cache: Cache,
     pub client: Client,
     pub process: &'static Process,
+    /// Kept here, since looking it up takes a lock, which a worker thread could be holding at a fork.
+    pub headers: &'static HeaderCache,
     pub reporter: Reporter,
-    /// Whether a damaged entry in the cache is replaced. If not, the read that finds it fails.
-    pub may_repair: bool,
+    /// See [`speculative`](Self::speculative). A read that finds a damaged entry then fails, instead of replacing it.
+    pub is_speculative: bool,
     /// The store that was last found to be down, and when.
     pub outage: Mutex<Option<(String, Instant)>>,
     counted: Mutex<CountedBytes>,
-    destinations: tokio::sync::Mutex<HashMap<Device, Arc<Destination>>>,
+    destinations: tokio::sync::Mutex<HashMap<Device, Arc<DeviceBackends>>>,
 }
 
 /// The bytes that have been added to the cache's counters so far.
@@ -72,9 +76,10 @@ impl Context {
             cache: Cache::new(&cache_dir, options.cache_limit, options.cache_public, options.stall_timeout),
             client: Client::new(settings, reporter.meters.network.clone()),
             process: Process::current()?,
+            headers: HeaderCache::current(),
             options,
             reporter,
-            may_repair: true,
+            is_speculative: false,
             outage: Mutex::default(),
             counted: Mutex::default(),
             destinations: Default::default(),
@@ -90,23 +95,29 @@ impl Context {
             cache: self.cache.clone(),
             client: self.client.clone(),
             process: self.process,
+            headers: self.headers,
             reporter: self.reporter.buffered(),
-            may_repair: false,
+            is_speculative: true,
             outage: Mutex::default(),
             counted: Mutex::default(),
             destinations: Default::default(),
         }
     }
 
+    /// The state for reading one local file or entry by nogds.
+    pub fn file_reader(&self) -> Reader {
+        Reader::new(self.options.direct_io, &self.reporter.meters, self.cache.descriptors())
+    }
+
     /// The backends for `device`, which are started on first use.
-    pub async fn destination(&self, device: Device) -> Result<Arc<Destination>> {
+    pub async fn destination(&self, device: Device) -> Result<Arc<DeviceBackends>> {
         let mut known = self.destinations.lock().await;
         if let Some(destination) = known.get(&device) {
             return Ok(destination.clone());
         }
         let options = self.options.clone();
         let budget = self.budget;
-        let destination = blocking(move || Destination::new(&options, budget, device)).await?;
+        let destination = blocking(move || DeviceBackends::new(&options, budget, device)).await?;
         Ok(known.entry(device).or_insert(Arc::new(destination)).clone())
     }
 
@@ -143,10 +154,10 @@ impl Context {
 
     /// Charges the small files that have been written to the cache's limit.
     pub async fn charge_small_files(&self) {
-        if self.cache.is_unsettled() && !self.options.offline {
+        if self.cache.has_uncharged_writes() && !self.options.offline {
             let cache = self.cache.clone();
             // If this fails, the next inventory of the cache finds them anyway.
-            let _ = blocking(move || cache.settle()).await;
+            let _ = blocking(move || cache.charge_writes()).await;
         }
     }
 

@@ -41,9 +41,11 @@ pub use crate::base::options::{Backend, DirectIo, Options};
 pub use crate::base::reporter::{Phase, Progress};
 pub use crate::base::runtime::{block_on, block_on_with};
 pub use crate::base::stats::{Activity, Stage, Stats};
-pub use crate::format::Cut;
+pub use crate::file::CheckedBy;
+pub use crate::format::{Cut, TensorInfo};
 pub use crate::loader::Loader;
-pub use crate::memory::tensor::{Device, Tensor, TensorInfo};
+pub use crate::memory::device::Device;
+pub use crate::memory::tensor::Tensor;
 pub use crate::model::{Distrust, Signature};
 #[doc(hidden)]
 pub use crate::ops::artifact;
@@ -57,6 +59,5 @@ pub use crate::ops::upkeep::{
 };
 pub use crate::read::{Chooser, DeviceView, File, Loaded, Location, Mapping, Model, ReadOptions, Route, TensorStream};
 pub use crate::resolve::{FileChoice, Pattern, Source};
-pub use crate::transfer::CheckedBy;
 pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
 pub use mega_drivers::mapping::Registrations;

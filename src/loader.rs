@@ -271,7 +271,7 @@ impl RestartBudget {
         let left = match error.kind() {
             _ if error.is_final() => return false,
             ErrorKind::Changed | ErrorKind::Corrupt => &mut self.for_source,
-            _ if error.is_removal() => &mut self.for_cache,
+            _ if error.is_removed_from_cache() => &mut self.for_cache,
             _ => return false,
         };
         let is_allowed = *left > 0;

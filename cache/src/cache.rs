@@ -175,7 +175,7 @@ impl Cache {
     }
 
     /// The catalog entry of the model `id`.
-    pub fn card(&self, id: &ModelId) -> Option<CatalogEntry> {
+    pub fn catalog_entry(&self, id: &ModelId) -> Option<CatalogEntry> {
         catalog::get(self.dir(), id)
     }
 
@@ -183,7 +183,7 @@ impl Cache {
     /// had before.
     ///
     /// A new model may wait for an eviction that is under way. With `durable`, this waits until the file is on disk.
-    pub fn put_card(&self, id: &ModelId, entry: CatalogEntry, durable: bool) -> Result<()> {
+    pub fn put_catalog_entry(&self, id: &ModelId, entry: CatalogEntry, durable: bool) -> Result<()> {
         catalog::put(&self.context, id, entry, durable)
     }
 
@@ -226,7 +226,7 @@ impl Cache {
 /// Space and eviction.
 impl Cache {
     /// Takes an inventory of everything in the cache. This reads every folder, but writes nothing and takes no lock.
-    pub fn survey(&self) -> Result<Inventory> {
+    pub fn inventory(&self) -> Result<Inventory> {
         take_inventory(&self.context)
     }
 
@@ -240,13 +240,13 @@ impl Cache {
     }
 
     /// Whether this process has written something without a reservation, for which [`Cache::settle`] has yet to charge.
-    pub fn is_unsettled(&self) -> bool {
+    pub fn has_uncharged_writes(&self) -> bool {
         self.dir().has_uncharged()
     }
 
     /// Adds what was written without a reservation to the shared total of space in use, and evicts if that has taken
     /// the cache 1% past its limit.
-    pub fn settle(&self) -> Result<()> {
+    pub fn charge_writes(&self) -> Result<()> {
         space::charge_unreserved(&self.context)
     }
 

@@ -58,11 +58,3 @@ pub use metadata::pins::PinScope;
 pub use shared_state::Counts;
 pub use space::{Shortfall, SpaceRequest};
 pub use table::{BLOCK_SIZE, Crc, Fill, block_count, block_range, blocks_of};
-
-pub use entry::seal::SealOutcome as Seal; // SHIM
-pub use inventory::model::ModelVersion as Model; // SHIM
-pub use inventory::summary::Inventory as Survey; // SHIM
-pub use metadata::catalog::CatalogEntry as Card; // SHIM
-pub use metadata::catalog::CatalogFile as CardFile; // SHIM
-pub use metadata::catalog::OwnedPath as Belonging; // SHIM
-pub use space::SpaceRequest as Want; // SHIM

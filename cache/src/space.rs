@@ -49,7 +49,7 @@ pub struct Shortfall {
     /// The most that the cache may take.
     pub limit: u64,
     /// Whether `limit` is what the disk allows, rather than the limit that the user has set.
-    pub is_disks: bool,
+    pub is_disk_limit: bool,
     /// If eviction could not free enough: the bytes that are pinned, and the other bytes that cannot be evicted.
     pub kept: Option<(u64, u64)>,
 }
@@ -110,7 +110,7 @@ pub(crate) fn reserve(
     if all_fit {
         return Ok(None);
     }
-    Ok(Some(Shortfall { granted, needed, limit, is_disks: context.limit != Some(limit), kept }))
+    Ok(Some(Shortfall { granted, needed, limit, is_disk_limit: context.limit != Some(limit), kept }))
 }
 
 /// For each of `needs` in turn, whether it fits in what the earlier ones have left of `free`.

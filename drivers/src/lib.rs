@@ -21,6 +21,3 @@ mod util;
 
 pub use driver::{Driver, SpanSink, Staged, StagingLayout, Writable};
 pub use error::{Error, Result};
-
-pub use driver::StagingLayout as Shape; // SHIM
-pub use driver::Writable as Room; // SHIM

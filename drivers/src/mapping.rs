@@ -19,8 +19,6 @@ use crate::driver::{Driver, SpanSink, Staged, StagingLayout};
 use crate::error::{Error, Result};
 use crate::util::{length, locked};
 
-pub use RegistrationMeter as Meter; // SHIM
-
 /// Mappings start at multiples of this, which is a multiple of the page size of every system that has a GPU.
 const GRANULE: u64 = 64 << 10;
 
@@ -140,12 +138,6 @@ impl Drop for Registered {
     }
 }
 
-/// Maps `range` of `file` for the host alone. The file must not be truncated or written to while the mapping lives.
-pub fn map(file: &File, range: Range<u64>) -> Result<Mmap> {
-    // SAFETY: the caller has taken that risk by asking for a mapping.
-    unsafe { MmapOptions::new().offset(range.start).len(length(&range)).map(file) }.map_err(cannot_map)
-}
-
 /// A driver that reads by mapping each span, and registers it with the GPU for as long as it is copied from.
 pub struct Mapper {
     gpu: Option<&'static Gpu>,
@@ -201,4 +193,11 @@ impl Driver for Mapper {
         }
         Ok(())
     }
+}
+
+/// Maps `range` of `file` for the host alone.
+fn map(file: &File, range: Range<u64>) -> Result<Mmap> {
+    // SAFETY: a `Mapper` only copies out of the mapping, and by choosing this backend its user has accepted that the
+    // file must not change meanwhile.
+    unsafe { MmapOptions::new().offset(range.start).len(length(&range)).map(file) }.map_err(cannot_map)
 }

@@ -48,5 +48,3 @@ pub use stores::browser_urls::advice_on_url;
 pub use upload::types::{Condition, Part, Put, Upload};
 pub use upload::uploader::Uploader;
 pub use version::{Digest, Listing, ObjectInfo, Version};
-
-pub use store_path::StorePath as Place; // SHIM

@@ -35,7 +35,7 @@ pub struct StorePath {
     pub(crate) store: Arc<dyn Store>,
     /// Percent-decoded, and without a leading slash.
     pub(crate) path: String,
-    /// Whether a few server errors mean that a file is not there. See [`StorePath::tentative`].
+    /// Whether a few server errors mean that a file is not there. See [`StorePath::optional`].
     is_optional: bool,
 }
 
@@ -67,7 +67,7 @@ impl StorePath {
     }
 
     /// Text like ` (at https://host)`, to follow a message about this path. Empty if the URL itself names the endpoint.
-    pub fn whereabouts(&self) -> String {
+    pub fn endpoint_note(&self) -> String {
         self.store.endpoint().map(|url| format!(" (at {})", origin(&url))).unwrap_or_default()
     }
 
@@ -97,7 +97,7 @@ impl StorePath {
     ///
     /// Some gateways answer 500 or 502 for any name that they do not know. So, except in a bucket, a request through
     /// the result fails as [`ErrorKind::Unsupported`] after a few such answers, instead of being retried to the end.
-    pub fn tentative(&self) -> Self {
+    pub fn optional(&self) -> Self {
         Self { is_optional: self.store.as_bucket().is_none(), ..self.clone() }
     }
 
@@ -153,7 +153,7 @@ impl StorePath {
             Some((folder, file_name)) if self.store.has_commits() => {
                 let files = folder.list().await?.unwrap_or_default().files;
                 files.into_iter().find(|info| info.name == file_name).ok_or_else(|| {
-                    let message = format!("`{file}` was not found{}", file.whereabouts());
+                    let message = format!("`{file}` was not found{}", file.endpoint_note());
                     Error::new(ErrorKind::NotFound, message, "check the URL")
                 })?
             }

@@ -14,8 +14,6 @@ use mega_drivers::cufile::{self, Gds};
 use mega_drivers::mapping::Mapper;
 use mega_drivers::usrbio::{self, Usrbio};
 
-pub(crate) use self::{BackendChoice as Choice, DeviceBackends as Destination}; // SHIM
-pub(crate) use super::choice::ASKED_FOR; // SHIM
 use super::choice::{allows_gds, preferred_backend};
 use super::nogds;
 use super::staged::{AnyDriver, DriverPool};
@@ -33,7 +31,7 @@ pub(crate) struct DeviceBackends {
     /// The most bytes of staging memory that a driver may take.
     staging_limit: u64,
     /// How `nogds` and downloads get bytes to the GPU. `None` if the device is the host.
-    pub uplink: Option<Arc<GpuUploader>>,
+    pub uploader: Option<Arc<GpuUploader>>,
     mapper: Arc<DriverPool<Mapper>>,
     /// cuFile's driver, or why it could not be started. That is tried only once.
     gds: OnceLock<Result<Arc<DriverPool<Gds>>>>,
@@ -66,13 +64,13 @@ impl DeviceBackends {
             Device::Cuda(ordinal) => Some(Gpu::get(ordinal)?),
         };
         let upload_depth = (options.tuning.bounce_size.min(budget / 4) / BLOCK_SIZE) as usize;
-        let uplink = gpu.map(|gpu| Arc::new(GpuUploader::new(gpu, upload_depth, options.tuning.set_numa)));
+        let uploader = gpu.map(|gpu| Arc::new(GpuUploader::new(gpu, upload_depth, options.tuning.set_numa)));
         let staging_limit = budget / 2;
         let backends = Self {
             options: options.clone(),
             staging_limit,
-            mapper: DriverPool::new(Mapper::new(gpu, staging_limit), uplink.clone()),
-            uplink,
+            mapper: DriverPool::new(Mapper::new(gpu, staging_limit), uploader.clone()),
+            uploader,
             gds: OnceLock::new(),
             usrbio: Mutex::default(),
             usrbio_mounts: OnceLock::new(),
@@ -91,7 +89,7 @@ impl DeviceBackends {
 
     /// The device, if it is a GPU.
     pub fn gpu(&self) -> Option<&'static Gpu> {
-        self.uplink.as_ref().map(|uplink| uplink.gpu)
+        self.uploader.as_ref().map(|uploader| uploader.gpu)
     }
 
     /// Memory on the device for tensors of these sizes.
@@ -155,7 +153,7 @@ impl DeviceBackends {
             let message = "cuFile is in compat mode, where it makes ordinary system calls";
             return Err(Error::new(ErrorKind::Device, message, "run `mega doctor`"));
         }
-        Ok(DriverPool::new(gds, self.uplink.clone()))
+        Ok(DriverPool::new(gds, self.uploader.clone()))
     }
 
     /// cuFile's driver for the file at `path`. Under `auto`, it fails if cuFile would silently use compat mode there.
@@ -186,7 +184,7 @@ impl DeviceBackends {
     #[cfg(windows)]
     fn direct_storage(&self) -> Result<Arc<dyn AnyDriver>> {
         let gpu = self.gpu().ok_or_else(|| unsupported("DirectStorage needs a GPU", "give a device such as cuda:0"))?;
-        Ok(DriverPool::new(mega_drivers::dstorage::DirectStorage::new(gpu, self.staging_limit)?, self.uplink.clone()))
+        Ok(DriverPool::new(mega_drivers::dstorage::DirectStorage::new(gpu, self.staging_limit)?, self.uploader.clone()))
     }
 
     #[cfg(not(windows))]
@@ -214,7 +212,7 @@ impl DeviceBackends {
             return Ok(pool.clone());
         }
         let driver = Usrbio::new(&mount, self.gpu(), self.options.tuning.usrbio, self.staging_limit)?;
-        let pool = DriverPool::new(driver, self.uplink.clone());
+        let pool = DriverPool::new(driver, self.uploader.clone());
         pools.insert(mount, pool.clone());
         Ok(pool)
     }

@@ -12,5 +12,3 @@ pub(crate) mod nogds;
 pub(crate) mod ring;
 pub(crate) mod staged;
 pub(crate) mod write;
-
-pub(crate) use self::device as destination; // SHIM

@@ -16,7 +16,6 @@ use std::sync::{Arc, OnceLock};
 use mega_cache::{BLOCK_SIZE, DescriptorPool, Pooled};
 use memmap2::{MmapOptions, MmapRaw};
 
-pub(crate) use self::{DirectRead as Direct, ReadError as Failure, ReadFrom as Route}; // SHIM
 use crate::DirectIo;
 use crate::base::os;
 use crate::base::ranges::length;
@@ -77,11 +76,9 @@ pub(crate) enum ReadError {
     Direct(io::Error),
 }
 
-#[rustfmt::skip] impl Reader { pub fn new(context: &crate::context::Context) -> Self { Self::with_mode(context.options.direct_io, &context.reporter.meters, context.cache.descriptors()) } } // SHIM
-
 impl Reader {
     /// A reader that counts its work in `meters`, and keeps its descriptor for direct I/O in the pool `descriptors`.
-    pub fn with_mode(mode: DirectIo, meters: &Arc<Meters>, descriptors: &Arc<DescriptorPool>) -> Self {
+    pub fn new(mode: DirectIo, meters: &Arc<Meters>, descriptors: &Arc<DescriptorPool>) -> Self {
         Self {
             mode,
             meters: meters.clone(),

@@ -34,7 +34,7 @@ impl<T> Ring<T> {
     }
 
     /// Whether another read can be started.
-    pub fn has_room(&self) -> bool {
+    pub fn has_free_slot(&self) -> bool {
         self.queues.is_some() && self.slots.iter().any(Option::is_none)
     }
 

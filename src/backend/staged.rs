@@ -13,7 +13,6 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use mega_drivers::{Driver, Error, Result, Staged, StagingLayout};
 
-pub(crate) use self::{AnyDriver as Engine, FileRead as Order}; // SHIM
 use crate::base::ranges::length;
 use crate::base::runtime::locked;
 use crate::memory::target::{Target, overlaps, scatter};
@@ -84,7 +83,7 @@ impl<D: Driver> DriverPool<D> {
         // As a function, it releases the lock before the item is worked on.
         let next_item = || locked(&queue).next();
         let run = || {
-            let _near_gpu = self.uploader.as_ref().and_then(|uploader| uploader.go_near());
+            let _near_gpu = self.uploader.as_ref().and_then(|uploader| uploader.run_near_gpu());
             let mut lane = locked(&idle_lanes).pop();
             while let Some(item) = next_item() {
                 work(&mut lane, item);

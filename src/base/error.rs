@@ -96,7 +96,7 @@ const OPEN_FILES_HINT: &str = "raise the limit on open files, as with `ulimit -n
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl AsRef<str>, hint: impl Into<String>) -> Self {
-        let mut error = Self {
+        let error = Self {
             kind,
             message: printable(message.as_ref()),
             hint: String::new(),
@@ -106,7 +106,6 @@ impl Error {
             missing: Box::default(),
             source: None,
         };
-        error.is_out_of_descriptors = error.message.contains(&io::Error::from_raw_os_error(libc::EMFILE).to_string()); // SHIM
         error.with_hint(&hint.into())
     }
 
@@ -151,7 +150,7 @@ impl Error {
     }
 
     /// Whether something in the cache was deleted or replaced while it was in use, so that starting over may succeed.
-    pub(crate) fn is_removal(&self) -> bool {
+    pub(crate) fn is_removed_from_cache(&self) -> bool {
         self.detail == Some(Detail::RemovedFromCache)
     }
 
@@ -176,7 +175,7 @@ impl Error {
     }
 
     /// The paths of the files that the model lacks, if it has others.
-    pub(crate) fn missing(&self) -> &[String] {
+    pub(crate) fn missing_files(&self) -> &[String] {
         &self.missing
     }
 
@@ -201,7 +200,7 @@ impl Error {
     }
 
     /// Records the paths of the files that the model lacks.
-    pub(crate) fn lacking(self, missing: Vec<String>) -> Self {
+    pub(crate) fn with_missing_files(self, missing: Vec<String>) -> Self {
         Self { missing: missing.into(), ..self }
     }
 
@@ -211,7 +210,7 @@ impl Error {
     }
 
     /// Appends `more` to the message.
-    pub(crate) fn and(self, more: &str) -> Self {
+    pub(crate) fn with_suffix(self, more: &str) -> Self {
         Self { message: self.message + &printable(more), ..self }
     }
 }
@@ -323,7 +322,7 @@ mod tests {
             (libc::EDQUOT, ErrorKind::NoSpace),
             (libc::EIO, ErrorKind::Io),
         ] {
-            let error = failed_read(code).and(" (twice)").with_hint("try again");
+            let error = failed_read(code).with_suffix(" (twice)").with_hint("try again");
             assert_eq!(error.kind(), kind);
             let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
             assert_eq!(source.and_then(io::Error::raw_os_error), Some(code));
@@ -342,8 +341,8 @@ mod tests {
     #[test]
     fn a_detail_does_not_depend_on_the_text() {
         let removed = Error::removed("`a` is gone");
-        assert!(removed.clone().and(", twice").with_hint("run again").is_removal());
-        assert!(!Error::new(removed.kind(), removed.to_string(), removed.hint()).is_removal());
+        assert!(removed.clone().with_suffix(", twice").with_hint("run again").is_removed_from_cache());
+        assert!(!Error::new(removed.kind(), removed.to_string(), removed.hint()).is_removed_from_cache());
     }
 
     #[test]

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-pub(crate) use self::{find_overlapping_pair as clash, overlaps_any as touches}; // SHIM
-
 pub(crate) fn length(range: &Range<u64>) -> u64 {
     range.end - range.start
 }

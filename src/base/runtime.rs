@@ -43,14 +43,11 @@ impl<T> PerProcess<T> {
     }
 }
 
-pub(crate) struct HeadersShim; // SHIM
-
 /// The threads that all loaders in a process share.
 pub(crate) struct Process {
     /// The id of the process that started them.
     pub id: u32,
     runtime: Runtime,
-    pub headers: HeadersShim, // SHIM
 }
 
 impl Process {
@@ -70,11 +67,7 @@ impl Process {
         // Make space for the descriptors of the connections and a thousand shards, or for fewer if the limit is lower.
         // It is done in the background, while the first request is under way.
         runtime.spawn_blocking(|| os::grow_descriptor_table(4000).or_else(|_| os::grow_descriptor_table(1000)));
-        Ok(Self {
-            id: std::process::id(),
-            runtime,
-            headers: HeadersShim, // SHIM
-        })
+        Ok(Self { id: std::process::id(), runtime })
     }
 
     /// Starts `work` at once, without waiting for the result to be polled.

@@ -11,15 +11,15 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{FAILURE, Output};
-use crate::backend::destination::{Choice, Destination};
+use crate::backend::device::{BackendChoice, DeviceBackends};
 use crate::backend::nogds::{SECTOR, read_exact};
-use crate::backend::staged::Order;
+use crate::backend::staged::FileRead;
 use crate::base::error::{printable, size};
 use crate::base::os;
 use crate::context::Context;
 use crate::memory::host::Buffer;
-use crate::memory::region::Filling;
 use crate::memory::target::{Target, scatter};
+use crate::memory::window::PendingMemory;
 use crate::{Backend, Device, Error, ErrorKind, GdsMode, Options, Result, block_on};
 
 /// With less free space than this, few models fit in the cache.
@@ -206,7 +206,7 @@ fn check_backends(checks: &mut Checks, context: &Context, sample: Option<&Sample
     let direct = cufile::check_hazards().and_then(|()| cufile::check_direct_path());
     checks.optional("GDS kernel side", direct.map(|()| "module, device files and /run/udev are in place".into()));
 
-    let start = |backend| Destination::new(&Options { backend, ..context.options.clone() }, context.budget, device);
+    let start = |backend| DeviceBackends::new(&Options { backend, ..context.options.clone() }, context.budget, device);
     for (name, backend) in [
         ("backend nogds", Backend::NoGds),
         ("backend mmap", Backend::Mmap),
@@ -222,17 +222,17 @@ fn check_backends(checks: &mut Checks, context: &Context, sample: Option<&Sample
 
 /// Loads the sample to the device and reads it back. Returns a remark to append to the check's line, which may be
 /// empty.
-fn try_backend(destination: &Destination, backend: Backend, sample: Option<&SampleFile>) -> Result<&'static str> {
-    let mut filling = Filling::new(destination.allocate(&[SECTOR])?.remove(0));
+fn try_backend(destination: &DeviceBackends, backend: Backend, sample: Option<&SampleFile>) -> Result<&'static str> {
+    let mut filling = PendingMemory::new(destination.allocate(&[SECTOR])?.remove(0));
     let mut targets = vec![Target { offset: 0, window: filling.window() }];
     let choice = sample.map(|sample| (destination.choose(&sample.file, &sample.path), sample.path.clone()));
-    match (choice, &destination.uplink) {
-        (Some((Choice::Unusable(_, error), _)), _) => return Err(error),
-        (Some((Choice::Driver(_, engine, file, _), path)), _) => {
-            let order = Order { file, path, targets: std::mem::take(&mut targets) };
+    match (choice, &destination.uploader) {
+        (Some((BackendChoice::Unusable(_, error), _)), _) => return Err(error),
+        (Some((BackendChoice::Driver(_, engine, file, _), path)), _) => {
+            let order = FileRead { file, path, targets: std::mem::take(&mut targets) };
             engine.read(vec![order], &false.into(), &|_| {}).remove(0)?;
         }
-        (_, Some(uplink)) => uplink.send_piece(&mut None, &mut targets, 0, &SAMPLE_BYTES, true)?,
+        (_, Some(uploader)) => uploader.send_piece(&mut None, &mut targets, 0, &SAMPLE_BYTES, true)?,
         (_, None) => scatter(&mut targets, 0, &SAMPLE_BYTES)?,
     }
     drop(targets);

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use mega_remote::without_secrets;
 
 use super::args::{Common, Prefetch};
-use crate::base::options::file::read_text;
 use crate::base::os;
+use crate::base::text::read_text;
 use crate::{Error, Result, Source};
 
 const VARIANT: &str = "--variant";

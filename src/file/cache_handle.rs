@@ -25,7 +25,7 @@ pub(crate) struct OpenEntry {
 
 impl OpenEntry {
     pub fn new(context: &Context, entry: Arc<Entry>) -> Arc<Self> {
-        Arc::new(Self { entry, reader: Reader::new(context), seal_is_scheduled: AtomicBool::new(false) })
+        Arc::new(Self { entry, reader: context.file_reader(), seal_is_scheduled: AtomicBool::new(false) })
     }
 }
 

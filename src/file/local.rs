@@ -37,7 +37,7 @@ impl LocalFile {
         }
         let file = Pooled::new(context.cache.descriptors(), 1);
         let metadata = file.get(|| File::open(&path)).and_then(|file| file.metadata()).map_err(failed)?;
-        Ok(Self { path, size: metadata.len(), stamp: os::stamp(&metadata), file, reader: Reader::new(context) })
+        Ok(Self { path, size: metadata.len(), stamp: os::stamp(&metadata), file, reader: context.file_reader() })
     }
 
     /// The open file. If the pool has closed it, it is opened again, which fails unless the path leads to the same

@@ -10,8 +10,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use mega_cache::{Belonging, Cache, Key};
-use mega_remote::{Place, Version};
+use mega_cache::{Cache, Key, OwnedPath};
+use mega_remote::{StorePath, Version};
 
 use super::delta_sources::DeltaSources;
 use crate::base::runtime::locked;
@@ -57,7 +57,7 @@ pub(crate) struct ManifestEntry {
 
 impl ManifestEntry {
     /// The entry for the file `name`, if `manifest` lists it. `remote` is the folder and version of a remote file.
-    pub(super) fn new(manifest: &Manifest, name: &str, remote: Option<(&Place, &Version)>) -> Option<Self> {
+    pub(super) fn new(manifest: &Manifest, name: &str, remote: Option<(&StorePath, &Version)>) -> Option<Self> {
         let checksums = manifest.files.get(name)?.clone();
         let mut has_recorded_etag = None;
         let mut link_parts = Vec::new();
@@ -92,7 +92,7 @@ impl ManifestEntry {
     /// Chooses the cache's entry for the file whose key is `file_key`. The first call decides.
     pub(super) fn entry_choice(&self, cache: &Cache, file_key: &Key) -> &EntryChoice {
         self.entry_choice.get_or_init(|| {
-            let content = self.checksums.content();
+            let content = self.checksums.content_key();
             // A copy of a folder has new ETags. Then the first version that this cache sees is taken to be right.
             let is_expected = self.has_recorded_etag.unwrap_or_else(|| self.is_first_version(cache, file_key));
             if is_expected {
@@ -115,8 +115,8 @@ impl ManifestEntry {
     }
 
     /// The cache's link to the first version seen at this address, unless the manifest's ETag makes it needless.
-    pub(super) fn first_version_link(&self) -> Option<Belonging> {
-        self.has_recorded_etag.is_none().then(|| Belonging::link(&self.first_version_link))
+    pub(super) fn first_version_link(&self) -> Option<OwnedPath> {
+        self.has_recorded_etag.is_none().then(|| OwnedPath::link(&self.first_version_link))
     }
 
     /// Compares the `hash` of `block` with the manifest. `tries` counts the times that it has been read, with this one.

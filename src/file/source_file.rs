@@ -8,8 +8,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use mega_cache::{Belonging, Entry, Key};
-use mega_remote::{Object, ObjectInfo, Place, Version};
+use mega_cache::{Entry, Key, OwnedPath};
+use mega_remote::{Object, ObjectInfo, StorePath, Version};
 use tokio::sync::OnceCell;
 
 use super::cache_handle::{CacheHandle, CachedBlocks, OpenEntry};
@@ -52,11 +52,11 @@ pub(crate) struct SourceFile {
     pub origin: Origin,
     pub verifier: Verifier,
     /// How many requests for its blocks have been made.
-    pub fetches: AtomicU64,
+    pub request_count: AtomicU64,
     /// The size of the model that it is part of. Nothing is evicted for a model that cannot fit.
     pub footprint: AtomicU64,
     /// Whether the load that reads it has fetched it beforehand as a small shard, and counted its progress then.
-    pub came_early: AtomicBool,
+    pub was_fetched_early: AtomicBool,
     /// The result of parsing its header, which is done once.
     pub header: OnceCell<Result<Arc<Header>>>,
     /// The bytes that the header was parsed from. Every later read of them must give the same.
@@ -80,7 +80,7 @@ impl SourceFile {
     /// The object `info` in `folder`, to be read through the cache. It is checked against `manifest`, if that lists it.
     pub fn remote(
         context: &Arc<Context>,
-        folder: &Place,
+        folder: &StorePath,
         mut info: ObjectInfo,
         manifest: Option<&Manifest>,
     ) -> Result<Arc<Self>> {
@@ -101,7 +101,7 @@ impl SourceFile {
     }
 
     /// The object `info` in `folder`, to be read from its store alone.
-    pub fn direct(context: &Arc<Context>, folder: &Place, info: ObjectInfo) -> Result<Arc<Self>> {
+    pub fn direct(context: &Arc<Context>, folder: &StorePath, info: ObjectInfo) -> Result<Arc<Self>> {
         let name = info.name.clone();
         let label = folder.join(&name).to_string();
         Self::new(context, name, label, Origin::Direct(Arc::new(folder.object(info)))).map(Arc::new)
@@ -128,9 +128,9 @@ impl SourceFile {
             key,
             origin,
             verifier,
-            fetches: AtomicU64::new(0),
+            request_count: AtomicU64::new(0),
             footprint: AtomicU64::new(0),
-            came_early: AtomicBool::new(false),
+            was_fetched_early: AtomicBool::new(false),
             header: OnceCell::new(),
             header_bytes: OnceLock::new(),
             rejection: OnceLock::new(),
@@ -307,7 +307,7 @@ impl SourceFile {
     }
 
     /// The cache's link to the first version seen at its address, if a manifest lists the file without its ETag.
-    pub fn first_version_link(&self) -> Option<Belonging> {
+    pub fn first_version_link(&self) -> Option<OwnedPath> {
         self.manifest_entry.as_ref()?.first_version_link()
     }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use mega_cache::BLOCK_SIZE;
-use mega_remote::{Digest, ObjectInfo, Place, Version};
+use mega_remote::{Digest, ObjectInfo, StorePath, Version};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -51,7 +51,7 @@ impl Fixture {
         fs::write(self.store.join(name), bytes).unwrap();
     }
 
-    fn place(&self) -> Place {
+    fn place(&self) -> StorePath {
         self.context.client.mount(self.store.to_str().unwrap())
     }
 

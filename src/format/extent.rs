@@ -54,7 +54,7 @@ impl Extent {
     }
 
     /// Whether it has a checksum that is of the decoded bytes rather than the stored ones, as ZIP's is.
-    pub fn is_summed_decoded(&self) -> bool {
+    pub fn has_decoded_checksum(&self) -> bool {
         self.checksum.is_some() && self.codec == Codec::Deflate
     }
 

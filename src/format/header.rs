@@ -155,7 +155,7 @@ impl Header {
     }
 
     /// The storage of `tensor`, if it is one extent that needs no decoding.
-    pub fn plain(&self, tensor: &TensorLayout) -> Option<&Extent> {
+    pub fn plain_extent(&self, tensor: &TensorLayout) -> Option<&Extent> {
         match self.storage_of(tensor) {
             [extent] if extent.is_plain() => Some(extent),
             _ => None,
@@ -165,13 +165,13 @@ impl Header {
     /// The range of the file that holds `view` of the storage of `tensor` just as it will lie in memory. `None` if it
     /// has to be decoded or gathered.
     pub fn locate(&self, tensor: &TensorLayout, view: &View) -> Option<Range<u64>> {
-        let storage_start = self.plain(tensor)?.range.start;
+        let storage_start = self.plain_extent(tensor)?.range.start;
         let range = view.contiguous()?;
         Some(storage_start + range.start..storage_start + range.end)
     }
 
     /// The indices of the extents that hold `spans` of the storage of `tensor`. The spans must be in order.
-    pub fn touched(&self, tensor: &TensorLayout, spans: &[Range<u64>]) -> Vec<usize> {
+    pub fn extents_holding(&self, tensor: &TensorLayout, spans: &[Range<u64>]) -> Vec<usize> {
         let storage = self.storage_of(tensor);
         let mut indices = Vec::new();
         for span in spans {
@@ -185,8 +185,8 @@ impl Header {
 
     /// Whether some checksum covers more than a tensor's own bytes, so that checking it takes a separate pass over the
     /// file. That is so for a checksum of the payload, and for that of a storage of which a tensor views only a part.
-    pub fn has_wide_checks(&self) -> bool {
-        let views_part_of_checked_storage = |tensor: &TensorLayout| match (self.plain(tensor), &tensor.view) {
+    pub fn needs_checksum_scan(&self) -> bool {
+        let views_part_of_checked_storage = |tensor: &TensorLayout| match (self.plain_extent(tensor), &tensor.view) {
             (Some(extent), Some(view)) => extent.checksum.is_some() && view.spans() != [extent.decoded()],
             _ => false,
         };

@@ -36,5 +36,3 @@ impl HeaderCache {
         self.0.insert(key, header);
     }
 }
-
-#[rustfmt::skip] impl std::ops::Deref for crate::base::runtime::HeadersShim { type Target = HeaderCache; fn deref(&self) -> &HeaderCache { HeaderCache::current() } } // SHIM

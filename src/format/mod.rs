@@ -37,19 +37,17 @@ pub(crate) use self::checksum::{Checker, Checksum, crc32};
 pub(crate) use self::extent::{Codec, Extent, unshuffle};
 pub(crate) use self::header::{Header, TensorLayout};
 pub(crate) use self::header_bytes::HeaderBytes;
+pub(crate) use self::header_cache::HeaderCache;
 pub(crate) use self::index::{Index, check_index, parse_components, parse_index};
-pub(crate) use self::limits::max_decoded_size as most_decoded; // SHIM
-use self::limits::{MAX_HEADER, check_header_len}; // SHIM
+pub(crate) use self::limits::max_decoded_size;
 pub(crate) use self::mega::{PAYLOAD_SHA256, write as write_mega};
-pub(crate) use self::placeholder::{is_impostor, refuse_lfs_pointer as refuse_pointer}; // SHIM
+pub(crate) use self::placeholder::refuse_lfs_pointer;
 pub(crate) use self::registry::parse_header;
 pub(crate) use self::safetensors::write_header as write_safetensors_header;
 pub(crate) use self::stop::{Parsed, Refusal, Stop};
 pub use self::tensor_info::TensorInfo;
-use self::tensor_info::{check_tensors, checked_info as describe, dtype_named}; // SHIM
 pub use self::view::Cut;
 pub(crate) use self::view::{SMALL_GAP, View};
-pub(crate) use crate::base::text::decode_text; // SHIM
 
 #[cfg(test)]
 mod tests;

@@ -29,8 +29,6 @@ pub(crate) fn refuse_lfs_pointer(start: &[u8], label: &str) -> Result<()> {
     if is_lfs_pointer(start) { Err(lfs_pointer().about(label)) } else { Ok(()) }
 }
 
-#[rustfmt::skip] pub(crate) fn is_impostor(error: &crate::Error) -> bool { error.is_placeholder() } // SHIM
-
 fn is_lfs_pointer(start: &[u8]) -> bool {
     start.starts_with(b"version https://git-lfs")
 }

@@ -8,7 +8,6 @@ use mega_drivers::{Staged, Writable};
 
 use super::device::Device;
 use super::host::Buffer;
-pub(crate) use super::window::{PendingMemory as Filling, Window}; // SHIM
 use crate::Result;
 use crate::base::ranges::length;
 

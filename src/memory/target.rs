@@ -6,7 +6,6 @@ use std::ops::Range;
 
 use mega_drivers::Writable;
 
-pub(crate) use self::scatter_non_temporal as scatter_far; // SHIM
 use super::host;
 use super::window::Window;
 use crate::base::ranges::overlap;
@@ -37,7 +36,7 @@ pub(crate) fn overlaps(
     let first = targets.partition_point(|target| target.end() <= offset);
     targets[first..].iter_mut().take_while(move |target| target.offset < end).filter_map(move |target| {
         let (in_target, in_bytes) = overlap(&(target.offset..target.end()), &(offset..end))?;
-        Some((target.window.room(in_target), in_bytes))
+        Some((target.window.slice_mut(in_target), in_bytes))
     })
 }
 

@@ -2,10 +2,10 @@
 
 use mega_drivers::cuda::{DeviceMemory, Gpu};
 
-pub use super::device::Device; // SHIM
+use super::device::Device;
 use super::host::Buffer;
 use super::region::Memory;
-pub use crate::format::TensorInfo; // SHIM
+use crate::format::TensorInfo;
 use crate::{Error, Result};
 
 /// A tensor in memory. The caller owns it: it is writable, aligned, and stays valid whatever happens to the model or

@@ -11,7 +11,6 @@ use mega_cache::BLOCK_SIZE;
 use mega_drivers::Writable;
 use mega_drivers::cuda::{Gpu, PageLockedBuffer};
 
-pub(crate) use self::{GpuUploader as Uplink, PendingUpload as Gathered}; // SHIM
 use super::target::{Target, overlaps};
 use crate::Result;
 use crate::base::os::numa::{AffinityGuard, NumaNode};
@@ -50,7 +49,7 @@ impl GpuUploader {
     }
 
     /// Keeps this thread on the GPU's NUMA node until the result is dropped.
-    pub fn go_near(&self) -> Option<AffinityGuard> {
+    pub fn run_near_gpu(&self) -> Option<AffinityGuard> {
         self.node.as_ref()?.confine_thread()
     }
 
@@ -64,7 +63,7 @@ impl GpuUploader {
             return Ok(buffer);
         }
         // Pages are allocated on the node where the thread runs.
-        let _near_gpu = self.go_near();
+        let _near_gpu = self.run_near_gpu();
         Ok(PageLockedBuffer::allocate(self.gpu, len)?)
     }
 

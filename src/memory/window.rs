@@ -62,12 +62,12 @@ impl Window {
 
     /// All its bytes, for writing. Panics if they are on a GPU.
     pub fn host(&mut self) -> &mut [u8] {
-        let Writable::Host(bytes) = self.room(0..self.len()) else { unreachable!("the memory is on a GPU") };
+        let Writable::Host(bytes) = self.slice_mut(0..self.len()) else { unreachable!("the memory is on a GPU") };
         bytes
     }
 
     /// The bytes in `part`, which counts from the start of the window, for writing.
-    pub fn room(&mut self, part: Range<usize>) -> Writable<'_> {
+    pub fn slice_mut(&mut self, part: Range<usize>) -> Writable<'_> {
         assert!(part.start <= part.end && part.end <= self.len());
         let start = self.range.start + part.start;
         match &*self.memory {

@@ -8,8 +8,9 @@ use serde_json::Value;
 use super::shard::{Shard, TensorId};
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::forget_header;
 use crate::resolve::{Need, Snapshot};
-use crate::transfer::{HEADERS_AT_ONCE, forget_header, reread_document, reread_header};
+use crate::transfer::{HEADERS_AT_ONCE, reread_document, reread_header};
 use crate::{Error, ErrorKind, Result};
 
 type ByName = HashMap<String, TensorId>;
@@ -49,7 +50,7 @@ async fn check(context: &Context, snapshots: &[Snapshot], shards: &[Shard], is_l
                 return Err(Error::new(ErrorKind::InvalidFormat, message, hint));
             }
             // The index is about to be handed over, so make sure that it was not damaged on the way.
-            if file.fetches.load(Relaxed) > 0 {
+            if file.request_count.load(Relaxed) > 0 {
                 reread_document(file).await?;
             }
             context.reporter.warn(&file.label, message);
@@ -117,7 +118,7 @@ async fn forget_possible_damage(context: &Context, snapshots: &[Snapshot], shard
     let indexes = snapshots.iter().flat_map(|snapshot| &snapshot.files.indexes);
     all(indexes.map(reread_document).collect(), 16).await?;
     for file in snapshots.iter().flat_map(|snapshot| snapshot.files.needed(Need::Weights)) {
-        if file.fetches.load(Relaxed) > 0 {
+        if file.request_count.load(Relaxed) > 0 {
             file.discard();
         } else if !context.options.offline && !file.is_on_disk() {
             forget_header(&file);

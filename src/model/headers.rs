@@ -7,17 +7,18 @@ use super::signature::TrustedRoots;
 use crate::Result;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::Header;
 use crate::resolve::{Purpose, Snapshot};
-use crate::transfer::{HEADERS_AT_ONCE, SourceFile, crowd, fetch_crowd, may_be_foreign, read_header};
+use crate::transfer::{HEADERS_AT_ONCE, fetch_small_shards, may_be_foreign, read_header, small_shards};
 
 /// Any file that is shorter than this looks like a header that has been cut off.
 const SHORTEST_HEADER: u64 = 16;
 
 /// If there are very many small shards, fetches them whole. That halves the requests of a load of all tensors.
-pub(super) async fn fetch_small_shards(snapshots: &[Snapshot]) -> Result<()> {
+pub(super) async fn fetch_if_many_and_small(snapshots: &[Snapshot]) -> Result<()> {
     let shards: Vec<_> = snapshots.iter().flat_map(|snapshot| &snapshot.files.shards).cloned().collect();
-    let small = crowd(&shards);
+    let small = small_shards(&shards);
     if small.is_empty() {
         return Ok(());
     }
@@ -25,7 +26,7 @@ pub(super) async fn fetch_small_shards(snapshots: &[Snapshot]) -> Result<()> {
     for snapshot in snapshots {
         snapshot.record().await;
     }
-    fetch_crowd(&small).await
+    fetch_small_shards(&small).await
 }
 
 /// The shards of all `snapshots`. With `is_lenient`, a file in a format that mega cannot read is skipped. With `roots`,
@@ -52,7 +53,7 @@ pub(super) async fn read_shards(
         {
             context.reporter.warn(&file.label, format!("`{}` {warning}", file.label));
         }
-        if set.manifest.exists() && file.sums().is_none() && purpose != Purpose::RawFile {
+        if set.manifest.exists() && file.manifest_checksums().is_none() && purpose != Purpose::RawFile {
             let message =
                 format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
             context.reporter.warn(&format!("unlisted in {}", set.folder), message);

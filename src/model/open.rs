@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::consistency::index_tensors;
-use super::headers::{fetch_small_shards, read_shards};
+use super::headers::{fetch_if_many_and_small, read_shards};
 use super::shard::{Shard, TensorId};
 use super::signature::TrustedRoots;
 use crate::base::os;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::resolve::{FileSet, Need, Purpose, Snapshot, Source, SourceSetRecord, blame_push, open_settled};
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 pub(crate) struct OpenModel {
@@ -61,7 +61,7 @@ impl OpenModel {
         let model = Self { context, snapshots, source_set: None, shards: Vec::new(), by_name: HashMap::new() };
         // Each file is told the model's size, so that the cache evicts nothing for a model that cannot fit.
         let files = model.needed(need);
-        let footprint = files.iter().filter(|file| file.info().is_some()).map(|file| file.size).sum();
+        let footprint = files.iter().filter(|file| file.is_remote()).map(|file| file.size).sum();
         for file in &files {
             file.footprint.store(footprint, Relaxed);
         }
@@ -70,7 +70,7 @@ impl OpenModel {
 
     async fn read_headers(&mut self, purpose: Purpose, roots: Option<&TrustedRoots>) -> Result<()> {
         if purpose == Purpose::AllTensors {
-            fetch_small_shards(&self.snapshots).await?;
+            fetch_if_many_and_small(&self.snapshots).await?;
             for shard in self.snapshots.iter().flat_map(|snapshot| &snapshot.files.shards) {
                 shard.verifier.expect_whole();
             }

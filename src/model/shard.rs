@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::TensorInfo;
+use crate::file::SourceFile;
 use crate::format::Header;
-use crate::transfer::SourceFile;
 
 /// A tensor, by the number of its shard in the model and its own number in that shard's header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,12 +48,16 @@ impl Shard {
         let header = &self.header;
         let layout = &header.tensors[tensor];
         let spans = layout.view().spans();
-        match header.plain(layout) {
+        match header.plain_extent(layout) {
             Some(extent) => {
                 let start = extent.range.start;
                 spans.iter().map(|span| start + span.start..start + span.end).collect()
             }
-            None => header.touched(layout, &spans).iter().map(|extent| header.extents[*extent].range.clone()).collect(),
+            None => header
+                .extents_holding(layout, &spans)
+                .iter()
+                .map(|extent| header.extents[*extent].range.clone())
+                .collect(),
         }
     }
 }

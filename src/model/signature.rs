@@ -67,7 +67,7 @@ fn distrust(risk: &'static str, reason: impl Into<String>) -> Distrust {
 pub(crate) struct TrustedRoots(Vec<TrustAnchor<'static>>);
 
 fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
-    let text = crate::format::decode_text(pem).unwrap_or_else(|| String::from_utf8_lossy(pem).into());
+    let text = crate::base::text::decode_text(pem).unwrap_or_else(|| String::from_utf8_lossy(pem).into());
     let lines: Vec<_> = text.lines().map(str::trim).collect();
     CertificateDer::pem_slice_iter(lines.join("\n").as_bytes()).collect::<Result<_, _>>().ok()
 }

@@ -13,18 +13,17 @@ use serde::Serialize;
 use super::describe::ChunkHasher;
 use super::weight_files::header_of;
 use crate::base::error::some_of;
-use crate::base::ranges::{merge, touches};
+use crate::base::ranges::{merge, overlaps_any};
 use crate::base::runtime::all;
 use crate::context::Context;
-use crate::format::manifest::{FileChecksums, Manifest, placed};
+use crate::file::{FileHasher, MAX_TRIES, SourceFile};
+use crate::format::manifest::{FileChecksums, Manifest, chunk_ranges};
 use crate::format::{Header, layout};
 use crate::read::{ChecksumScan, FailedChecksum, has_checksums};
 use crate::resolve::{
     Folder, ManifestLookup, ManifestState, Need, Purpose, Source, blame_push, check_no_push_is_committing, find_files,
 };
-use crate::transfer::{
-    FileHasher, SourceFile, TRIES, files_at_once, may_be_foreign, published_checksum, scan, with_true_parts,
-};
+use crate::transfer::{files_at_once, may_be_foreign, published_checksum, scan, with_true_parts};
 use crate::{Error, ErrorKind, Result};
 
 /// The result of checking a source.
@@ -189,7 +188,7 @@ async fn against_manifest(file: &Arc<SourceFile>, expected: &FileChecksums) -> R
         // A remote block may have been damaged on the way. Once the file has proved bad, that matters less.
         let rereads = match file.info() {
             None => 0,
-            Some(_) if bad_blocks.len() < 4 => TRIES,
+            Some(_) if bad_blocks.len() < 4 => MAX_TRIES,
             Some(_) => 1,
         };
         let mut is_bad = true;
@@ -212,8 +211,8 @@ async fn against_manifest(file: &Arc<SourceFile>, expected: &FileChecksums) -> R
     );
     // Chunks end where tensors do, so they tell which tensors of a bad block are affected.
     let mut ranges = Vec::new();
-    for ((range, hash), (_, found)) in placed(&expected.chunks).zip(&chunk_hasher.chunks) {
-        if hash != *found && touches(&bad_blocks, &range) {
+    for ((range, hash), (_, found)) in chunk_ranges(&expected.chunks).zip(&chunk_hasher.chunks) {
+        if hash != *found && overlaps_any(&bad_blocks, &range) {
             ranges.push(range);
         }
     }
@@ -227,7 +226,7 @@ async fn against_other_checksums(
     mut published: Option<Checksum>,
 ) -> Result<Option<Finding>> {
     let mut failures = scan_for_failures(file, header, published.as_ref(), true).await?;
-    if file.info().is_some() && !failures.is_empty() {
+    if file.is_remote() && !failures.is_empty() {
         // The first read may have assumed the sizes of an upload's parts wrongly.
         if let Some(assumed) = &published {
             published = with_true_parts(file, assumed).await?.or(published);

@@ -14,10 +14,11 @@ use twox_hash::XxHash3_128;
 
 use crate::Result;
 use crate::base::runtime::blocking;
+use crate::file::{FileHasher, HashedBlock, SourceFile};
 use crate::format::manifest::{ChunkHash, FileChecksums, Hash, Sha};
 use crate::format::{Header, HeaderBytes, parse_header};
 use crate::read::{ChecksumScan, has_checksums};
-use crate::transfer::{Block, FileHasher, SourceFile, published_checksum, scan, scan_twice, with_true_parts};
+use crate::transfer::{published_checksum, scan, scan_twice, with_true_parts};
 
 /// Everything that hashing a file yields.
 pub(crate) struct FileHashes {
@@ -104,7 +105,7 @@ impl Hashers {
         Self { whole: Sha256::new(), chunk_hasher, blocks: Vec::new(), crcs: Vec::new(), published, embedded }
     }
 
-    fn update(&mut self, block: &Block) {
+    fn update(&mut self, block: &HashedBlock) {
         self.whole.update(&*block.bytes);
         self.chunk_hasher.update(&block.bytes);
         self.blocks.push(block.sha256);
@@ -125,7 +126,7 @@ impl Hashers {
 /// Feeds the whole file to new hashers, making sure that a remote file's bytes were not damaged in transit.
 async fn run_hashers(file: &Arc<SourceFile>, header: Option<&Arc<Header>>, report_progress: bool) -> Result<Hashers> {
     let start = |checksum| Hashers::new(file, header, checksum);
-    if file.info().is_none() {
+    if file.is_local() {
         return scan(file, report_progress, start(None), Hashers::update).await;
     }
     let Some(checksum) = published_checksum(file).await? else {
@@ -166,7 +167,7 @@ pub(crate) async fn hash_file(
     if let Some((header, scan)) = header.as_ref().zip(embedded) {
         check_embedded_checksums(file, header, scan).await?;
     }
-    let parsed = file.edges().cloned().zip(header);
+    let parsed = file.header_bytes().cloned().zip(header);
     let header =
         blocking(|| parsed.map(|(header_bytes, header)| header_ranges(header_bytes, &header)).unwrap_or_default())
             .await;

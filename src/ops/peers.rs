@@ -11,11 +11,12 @@ use super::prefetch::{self, HeldFolder, PrefetchOptions};
 use crate::base::ranges::length;
 use crate::base::runtime::blocking;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::memory::region::Memory;
 use crate::model::OpenModel;
 use crate::read::{Model, ModelReader};
 use crate::resolve::{Need, Purpose, Source, version_key};
-use crate::transfer::{SourceFile, reserve_whole};
+use crate::transfer::peer;
 use crate::{Dtype, Error, Result, Tensor, TensorInfo};
 
 /// Large enough to hide the cost of a message, and small enough for many to be in memory.
@@ -49,7 +50,7 @@ impl Model {
 
 /// Text that is equal on nodes that have the same `files`, as far as that can be known without reading them.
 fn shared_version(files: &[Arc<SourceFile>]) -> String {
-    Key::of(files.iter().map(|file| file.fingerprint().to_string())).to_string()
+    Key::of(files.iter().map(|file| peer::fingerprint(file).to_string())).to_string()
 }
 
 impl Exchange {
@@ -63,7 +64,7 @@ impl Exchange {
         let files = reader.model.needed(need);
         let mut pieces = Vec::new();
         let mut first_pieces = HashMap::new();
-        for file in files.iter().filter(|file| file.can_relay()) {
+        for file in files.iter().filter(|file| peer::can_share(file)) {
             first_pieces.insert(file.key.clone(), pieces.len());
             for start in (0..file.size).step_by(PIECE as usize) {
                 pieces.push(PieceRange { file: file.clone(), range: start..file.size.min(start + PIECE) });
@@ -83,7 +84,7 @@ impl Exchange {
 
     /// Text that changes when one of the model's local files does. It can be compared only on one machine.
     pub fn stamp(&self) -> String {
-        let local: Vec<_> = self.files.iter().filter(|file| file.info().is_none()).cloned().collect();
+        let local: Vec<_> = self.files.iter().filter(|file| file.is_local()).cloned().collect();
         version_key(&local).to_string()
     }
 
@@ -107,7 +108,7 @@ impl Exchange {
         let look_up = move || {
             let mut held = Vec::new();
             for file in files {
-                let blocks = file.blocks_at_hand();
+                let blocks = peer::available_blocks(&file);
                 held.extend(blocks.chunks((PIECE / BLOCK_SIZE) as usize).map(|piece| !piece.contains(&false)));
             }
             held
@@ -139,7 +140,7 @@ impl Exchange {
         let PieceRange { file, range } = self.piece(number)?;
         let reader = self.reader.clone();
         let work = async move {
-            let (bytes, checksum, fetched) = file.relay_out(range).await?;
+            let peer::Piece { bytes, check: checksum, fetched } = peer::read_piece(&file, range).await?;
             if fetched {
                 reader.model.revalidate(true).await?;
             }
@@ -152,9 +153,8 @@ impl Exchange {
     /// Caches a piece that another node has read, or fails as `corrupt` if it does not have that `checksum`.
     pub async fn write(&self, number: usize, data: Tensor, checksum: u32) -> Result<()> {
         let PieceRange { file, range } = self.piece(number)?;
-        // A prefetch must survive a power cut, so it waits for the disk. A load need not.
-        let sync = self.need == Need::Everything;
-        self.context().spawn(async move { file.relay_in(range, data, checksum, sync).await })?.await
+        let is_prefetch = self.need == Need::Everything;
+        self.context().spawn(async move { peer::write_piece(&file, range, data, checksum, is_prefetch).await })?.await
     }
 
     /// Revalidates the version, as a read would, so that what has been written can be used offline.
@@ -166,7 +166,7 @@ impl Exchange {
     /// Makes room in the cache for all pieces.
     pub async fn reserve(&self) -> Result<()> {
         let files = self.files_with_pieces();
-        self.context().spawn(async move { reserve_whole(&files).await })?.await
+        self.context().spawn(async move { peer::reserve_whole(&files).await })?.await
     }
 
     /// Fails if a prefetch of `source` would refuse it for its headers.

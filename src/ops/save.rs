@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::backend::destination::Destination;
+use crate::backend::device::DeviceBackends;
 use crate::backend::write::Contents;
 use crate::base::os;
 use crate::base::runtime::stoppable;
@@ -38,7 +38,7 @@ pub(crate) async fn save(
 }
 
 /// The device through whose GPUDirect Storage driver to write, or `None` to write through host memory.
-async fn choose_gds(context: &Arc<Context>, tensors: &[Tensor]) -> Result<Option<Arc<Destination>>> {
+async fn choose_gds(context: &Arc<Context>, tensors: &[Tensor]) -> Result<Option<Arc<DeviceBackends>>> {
     let mut gpus: Vec<_> = tensors.iter().map(Tensor::device).filter(|device| *device != Device::Cpu).collect();
     gpus.dedup();
     match (context.options.backend, &gpus[..]) {
@@ -60,7 +60,7 @@ fn write(
     tensors: &[Tensor],
     path: &Path,
     metadata: &BTreeMap<String, String>,
-    gds: Option<&Destination>,
+    gds: Option<&DeviceBackends>,
     stop: &AtomicBool,
 ) -> Result<Backend> {
     // Wide elements first, so that every tensor is aligned in the file.
@@ -74,7 +74,7 @@ fn write(
     let label = path.display().to_string();
     let failed = |error| Error::io("write", &label, &error);
     let draft = Draft::beside(path).map_err(failed)?;
-    let write_by_gds = |destination: &Destination| {
+    let write_by_gds = |destination: &DeviceBackends| {
         let pool = destination.gds_for(&draft.path)?;
         let direct = destination.reopen_for_gds(&draft.file, true)?;
         draft.file.set_len(contents.len).map_err(failed)?;
@@ -86,7 +86,7 @@ fn write(
         match write_by_gds(destination) {
             Ok(()) => backend = Backend::Gds,
             Err(error) if context.options.backend == Backend::Gds => {
-                return Err(error.and(&format!(" (writing `{label}`)")));
+                return Err(error.with_suffix(&format!(" (writing `{label}`)")));
             }
             Err(error) => context.reporter.warn("gds", format!("writing `{label}` by nogds, not gds: {error}")),
         }

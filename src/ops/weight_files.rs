@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::format::{Header, layout, refuse_pointer};
-use crate::transfer::{SourceFile, read_header, read_range};
+use crate::file::SourceFile;
+use crate::format::{Header, layout, refuse_lfs_pointer};
+use crate::transfer::{read_header, read_range};
 use crate::{ErrorKind, Result};
 
 /// The sizes that a Git LFS pointer can have.
@@ -20,7 +21,7 @@ pub(super) async fn header_of(file: &Arc<SourceFile>) -> Result<Option<Arc<Heade
 /// Whether the name or the first bytes of `file` show a weight format. A `.bin` file may hold any data, which would look
 /// like a header that has been cut off.
 pub(super) async fn claims_to_be_weights(file: &Arc<SourceFile>) -> Result<bool> {
-    if layout::names_its_format(&file.name) {
+    if layout::must_be_loadable(&file.name) {
         return Ok(true);
     }
     if file.size < 4 {
@@ -35,7 +36,7 @@ pub(super) async fn claims_to_be_weights(file: &Arc<SourceFile>) -> Result<bool>
 pub(super) async fn check_whole(file: &Arc<SourceFile>) -> Result<()> {
     if POINTER_SIZES.contains(&file.size) && file.check_not_rejected().is_ok() {
         let (bytes, _) = read_range(file, 0..file.size).await?;
-        match refuse_pointer(&bytes, &file.label) {
+        match refuse_lfs_pointer(&bytes, &file.label) {
             Err(error) if layout::holds_weights(&file.name) => return Err(error),
             Err(error) => file.context.reporter.warn(&file.label, error.to_string()),
             Ok(()) => {}

@@ -65,9 +65,9 @@ pub(crate) async fn load(
 /// Opening a model of very many small shards fetches them all. Its revalidation can then run beside the read.
 async fn revalidate_if_fetched(reader: Arc<ModelReader>) -> Result<()> {
     let model = &reader.model;
-    let has_fetched_shards = model.shards.iter().any(|shard| shard.file.came_early.load(Relaxed));
+    let has_fetched_shards = model.shards.iter().any(|shard| shard.file.was_fetched_early.load(Relaxed));
     let is_cached =
-        |snapshot: &Snapshot| snapshot.files.shards[0].info().is_some() && snapshot.files.are_on_disk(Need::Weights);
+        |snapshot: &Snapshot| snapshot.files.shards[0].is_remote() && snapshot.files.are_on_disk(Need::Weights);
     if has_fetched_shards && model.snapshots.iter().all(is_cached) {
         model.revalidate(true).await?;
     }

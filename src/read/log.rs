@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::loaded::{Route, are_verified};
 use crate::base::runtime::locked;
-use crate::transfer::Verdict;
+use crate::file::Verdict;
 
 #[derive(Default)]
 pub(crate) struct ReadLog(Mutex<State>);

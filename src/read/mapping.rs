@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use mega_drivers::cuda::{Gpu, Idle};
-use mega_drivers::mapping::{Meter, Registered};
+use mega_drivers::cuda::{Gpu, SyncOnDrop};
+use mega_drivers::mapping::{Registered, RegistrationMeter};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::checksums::Thoroughness;
@@ -37,7 +37,7 @@ pub struct Location {
 pub struct Mapping {
     files: HashMap<PathBuf, MappedFile>,
     locations: HashMap<String, Location>,
-    meter: Meter,
+    meter: RegistrationMeter,
 }
 
 #[derive(Debug)]
@@ -51,7 +51,7 @@ struct MappedFile {
 /// Bytes of a file that a GPU can read in place. Dropping it waits for the GPU, then unregisters and discards its pages.
 #[derive(Debug)]
 pub struct DeviceView {
-    _idle: Idle,
+    _idle: SyncOnDrop,
     addresses: Range<u64>,
     _pages: Option<Registered>,
 }
@@ -74,8 +74,8 @@ pub(super) async fn map_model(reader: Arc<ModelReader>) -> Result<Mapping> {
         return Err(Error::new(ErrorKind::Unsupported, message, "read it, or `mega convert` the model"));
     }
     let plans = model.shards.iter().map(|shard| Plan::whole(&shard.file)).collect();
-    let mut fetched = transfer::store(&model.context, plans, true).await?.fetched;
-    let (remote, local) = (0..model.shards.len()).partition(|shard| model.shards[*shard].file.info().is_some());
+    let mut fetched = transfer::cache_and_seal(&model.context, plans, true).await?.fetched;
+    let (remote, local) = (0..model.shards.len()).partition(|shard| model.shards[*shard].file.is_remote());
     fetched |= reader.check_shards(&remote, Thoroughness::TrustMarks).await?;
     reader.check_shards(&local, Thoroughness::ReadAll).await?;
     reader.finish_read(fetched).await?;
@@ -175,7 +175,7 @@ impl Mapping {
         let len = location.range.end - location.range.start;
         let pages = (len > 0).then(|| Registered::new(gpu, file, location.range.clone(), &self.meter)).transpose()?;
         let start = pages.as_ref().map_or(Ok(0), Registered::device_address)?;
-        Ok(DeviceView { _idle: Idle(gpu), addresses: start..start + len, _pages: pages })
+        Ok(DeviceView { _idle: SyncOnDrop(gpu), addresses: start..start + len, _pages: pages })
     }
 
     /// What this mapping's device views have cost.

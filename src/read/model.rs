@@ -12,7 +12,7 @@ use super::options::ReadOptions;
 use super::reader::{Delivery, ModelReader};
 use super::request::TensorRequest;
 use super::stream::TensorStream;
-use crate::base::ranges::clash;
+use crate::base::ranges::find_overlapping_pair;
 use crate::model::{Distrust, Signature, TrustedRoots};
 use crate::resolve::Snapshot;
 use crate::{Cut, Error, ErrorKind, Result, Tensor, TensorInfo};
@@ -138,7 +138,9 @@ fn check_destinations(requests: &[TensorRequest], tensors: &[Tensor]) -> Result<
             return Err(Error::argument("the destinations are on several devices", "read once for each device"));
         }
     }
-    if let Some([a, b]) = clash(tensors.iter().map(|tensor| (tensor.data.addresses(), &tensor.info.name))) {
+    if let Some([a, b]) =
+        find_overlapping_pair(tensors.iter().map(|tensor| (tensor.data.addresses(), &tensor.info.name)))
+    {
         let message = format!("the destinations of `{a}` and `{b}` overlap");
         return Err(Error::argument(message, "leave one of them out"));
     }

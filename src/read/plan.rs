@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::request::TensorRequest;
-use crate::base::ranges::{clash, length, merge};
+use crate::base::ranges::{find_overlapping_pair, length, merge};
 use crate::format::SMALL_GAP;
 
 #[derive(Debug, Default)]
@@ -52,7 +52,7 @@ impl ReadPlan {
             let ranges: Option<Vec<_>> = group.iter().map(|position| requests[*position].range_in_file()).collect();
             match ranges {
                 // A transfer puts each byte of a file in only one place, so tensors that overlap cannot be copied.
-                Some(ranges) if clash(ranges.iter().cloned().zip(0..)).is_none() => {
+                Some(ranges) if find_overlapping_pair(ranges.iter().cloned().zip(0..)).is_none() => {
                     plan.copies.extend(group.into_iter().zip(ranges.iter().map(|range| range.start)));
                 }
                 _ => plan.assemblies.push(Assembly::new(requests, group)),
@@ -67,7 +67,8 @@ impl Assembly {
         let first = &requests[positions[0]];
         let (header, layout) = (&first.header, first.layout());
         let spans = merge(positions.iter().flat_map(|position| requests[*position].view.spans()).collect(), SMALL_GAP);
-        let encoded = if header.plain(layout).is_some() { Vec::new() } else { header.touched(layout, &spans) };
+        let encoded =
+            if header.plain_extent(layout).is_some() { Vec::new() } else { header.extents_holding(layout, &spans) };
         let extents = || encoded.iter().map(|extent| &header.extents[*extent]);
         let ranges = || spans.iter().cloned().chain(extents().map(|extent| extent.decoded()));
         let start = ranges().map(|range| range.start).min().unwrap_or(0);

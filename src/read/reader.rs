@@ -63,7 +63,7 @@ impl ModelReader {
         self.model.revalidate(fetched).await?;
         let context = self.context();
         let uses_cache = self.model.snapshots.iter().any(|snapshot| snapshot.files.folder.is_remote());
-        if uses_cache && context.may_repair {
+        if uses_cache && !context.is_speculative {
             let is_hit = !self.has_read.swap(true, Relaxed) && !fetched;
             let is_miss = fetched && !self.has_fetched.swap(true, Relaxed);
             context.update_cache_counters(Counts { hits: is_hit.into(), misses: is_miss.into(), ..Counts::default() });
@@ -110,7 +110,7 @@ impl ModelReader {
                 continue;
             }
             let (shard, checker) = (&self.model.shards[number], &self.checkers[number]);
-            let needs_own_checksums = match (bypasses_transfer, shard.file.info().is_some()) {
+            let needs_own_checksums = match (bypasses_transfer, shard.file.is_remote()) {
                 (false, _) => checker.has_wide_checksums(),
                 (true, true) => checker.has_checksums(),
                 // A local file is mapped or given to a driver just to spare the CPU from reading it.
@@ -123,7 +123,7 @@ impl ModelReader {
                     || positions.iter().any(|position| requests[*position].range_in_file().is_none())
                     || shard.header.tensors.len() > shard.header.extents.len()
             };
-            if needs_own_checksums || (shard.file.has_digest() && shard.file.awaits_check() && is_read_in_steps()) {
+            if needs_own_checksums || (shard.file.has_hub_digest() && shard.file.awaits_check() && is_read_in_steps()) {
                 shards.insert(number);
             }
         }

@@ -65,7 +65,7 @@ impl TensorRequest {
     /// Splits the request into requests for flat bytes, of at most `size` each, if its storage can be read in pieces.
     pub fn into_pieces(self, size: u64) -> Vec<Self> {
         let layout = self.layout();
-        let is_divisible = layout.extents.len() > 1 || self.header.plain(layout).is_some();
+        let is_divisible = layout.extents.len() > 1 || self.header.plain_extent(layout).is_some();
         let whole = match self.view.contiguous() {
             Some(whole) if is_divisible && self.info.size > size => whole,
             _ => return vec![self],

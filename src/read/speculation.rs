@@ -16,9 +16,9 @@ use super::request::TensorRequest;
 use crate::Result;
 use crate::base::runtime::Task;
 use crate::context::Context;
+use crate::file::{SourceFile, Verdict};
 use crate::model::OpenModel;
 use crate::resolve::{Need, Purpose, Source};
-use crate::transfer::{SourceFile, Verdict};
 
 /// How long to wait for a cancelled read to end. Its threads stop after the block that they are at, unless the disk hangs.
 const LONGEST_STOP: Duration = Duration::from_secs(2);
@@ -104,7 +104,7 @@ impl SpeculativeRead {
 fn can_stand_for(cached: &SourceFile, real: &SourceFile) -> bool {
     let is_same_file = cached.name == real.name && cached.key == real.key && cached.entry_key() == real.entry_key();
     is_same_file
-        && cached.sums().is_some() == real.sums().is_some()
+        && cached.manifest_checksums().is_some() == real.manifest_checksums().is_some()
         && real.check_not_rejected().is_ok()
         // The speculative read cannot ask the store for a checksum, so it can vouch only for what has passed before.
         && !real.is_due_for_check()

@@ -8,9 +8,9 @@ use super::loaded::Route;
 use super::log::ReadLog;
 use super::plan::{ReadPlan, into_batches};
 use super::request::{TensorRequest, wants_whole_shard};
+use crate::file::Verdict;
 use crate::format::{Checksum, Codec, Extent, Header, TensorLayout, View};
 use crate::model::TensorId;
-use crate::transfer::Verdict;
 use crate::{Backend, CheckedBy, Cut, Dtype, TensorInfo};
 
 /// A header with a tensor of `U8` for each shape and list of extents.

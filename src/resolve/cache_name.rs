@@ -7,7 +7,7 @@ use mega_cache::Key;
 use super::records::VersionRecords;
 use super::source::{Need, Purpose, RawAddress, Source};
 use crate::context::Context;
-use crate::transfer::SourceFile;
+use crate::file::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 /// What a user calls cached models: a source, or a version.
@@ -18,7 +18,7 @@ pub(crate) struct CacheName {
     pub variant: Option<String>,
     /// The key that the catalog has for this address.
     pub key: Key,
-    address: mega_remote::Place,
+    address: mega_remote::StorePath,
 }
 
 impl CacheName {
@@ -42,16 +42,17 @@ impl CacheName {
 /// signature that the catalog's does not.
 pub(crate) async fn cached_files(
     context: &Arc<Context>,
-    model: &mega_cache::Model,
+    model: &mega_cache::ModelVersion,
     name: Option<&CacheName>,
 ) -> Result<Vec<Arc<SourceFile>>> {
     let name = match name {
-        Some(name) if name.key == model.card.place => name.clone(),
-        _ => CacheName::of(context, (&model.card.source).into()).await?,
+        Some(name) if name.key == model.catalog_entry.place => name.clone(),
+        _ => CacheName::of(context, (&model.catalog_entry.source).into()).await?,
     };
     let Some(version) = VersionRecords::with_key(context, &name.address, &model.id.source).get(&model.id.version)
     else {
-        let message = format!("`{}` was cached from another endpoint, or its record is lost", model.card.source);
+        let message =
+            format!("`{}` was cached from another endpoint, or its record is lost", model.catalog_entry.source);
         return Err(Error::new(ErrorKind::NotFound, message, "name it, with the settings that it was loaded with"));
     };
     Ok(version.files.needed(Need::Everything))

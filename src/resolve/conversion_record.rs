@@ -14,8 +14,9 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use crate::Result;
+use crate::file::SourceFile;
 use crate::format::manifest::{Hash, Sha};
-use crate::transfer::{SourceFile, scan};
+use crate::transfer::scan;
 
 const KEY: &str = "mega.converted_from";
 const VERSION: u32 = 1;

@@ -18,8 +18,8 @@ use super::uploads::are_missing_files_coming;
 use crate::base::os;
 use crate::base::runtime::{blocking, locked};
 use crate::context::Context;
+use crate::file::{SourceFile, offline_error};
 use crate::format::layout;
-use crate::transfer::{SourceFile, offline};
 use crate::{Error, ErrorKind, Result};
 
 /// Files are opened by the thousand, so for this long after an outage the next ones do not wait for the store again.
@@ -74,12 +74,12 @@ pub(super) async fn current_or_cached(
         Err(error) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Throttled) => {
             fall_back(&error).ok_or(error)
         }
-        Err(error) if !error.missing().is_empty() => {
+        Err(error) if !error.missing_files().is_empty() => {
             cached_during_upload(context, records, selection, error).await.map(Resolved::FromCache)
         }
         Err(error) => {
             if error.kind() == ErrorKind::NotFound {
-                records.withdraw(selection.need(), layout::is_nothing_there(&error));
+                records.withdraw(selection.need(), error.is_empty_folder());
             }
             Err(error)
         }
@@ -102,7 +102,7 @@ async fn cached_during_upload(
     let Some(last) = records.newest_usable(Need::Weights).or_else(|| records.newest_usable(selection.need())) else {
         return Err(error);
     };
-    let missing = error.missing();
+    let missing = error.missing_files();
     let root = Folder::unlisted(context, last.files.folder.clone());
     let folder = root.subfolder(layout::parent(&missing[0])).list().await?;
     if are_missing_files_coming(&folder, &last.files.needed(Need::Everything), missing).await? {
@@ -149,9 +149,9 @@ pub(super) fn offline_version(context: &Context, records: &VersionRecords, need:
         if records.all().next().is_some() {
             let hint =
                 "it was cached with other --all, --files or --exclude-files; give the same, or unset MEGA_OFFLINE";
-            return Err(offline([source]).with_hint(hint));
+            return Err(offline_error([source]).with_hint(hint));
         }
-        return Err(offline([source]));
+        return Err(offline_error([source]));
     };
     if latest.is_withdrawn {
         let message = format!("`{source}` was gone from its store when that was last asked");
@@ -167,10 +167,10 @@ pub(super) fn offline_version(context: &Context, records: &VersionRecords, need:
         return Ok(usable);
     }
     if need != Need::Weights && latest.files.companions.is_none() {
-        return Err(offline([source]).with_hint("its config and tokenizer files come only with `mega prefetch`"));
+        return Err(offline_error([source]).with_hint("its config and tokenizer files come only with `mega prefetch`"));
     }
     if !latest.files.covers(need) {
-        return Err(offline([format!("the weights of {source}")]));
+        return Err(offline_error([format!("the weights of {source}")]));
     }
     Ok(latest)
 }

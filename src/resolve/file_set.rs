@@ -11,8 +11,8 @@ use super::manifest_state::ManifestState;
 use super::source::{Address, FileChoice, Need};
 use crate::Result;
 use crate::base::runtime::Task;
+use crate::file::SourceFile;
 use crate::format::layout;
-use crate::transfer::SourceFile;
 
 /// A request under way for how long ago a multipart upload to one of the shards last got a part.
 pub(super) type MultipartQuery = Task<Result<Option<Duration>>>;
@@ -145,7 +145,7 @@ impl FileSet {
 
     /// Whether a commit or a manifest shows the files to be of one version, so that no second listing has to.
     pub(super) fn are_tied_by_hashes(&self, need: Need) -> bool {
-        let is_in_manifest = |file: &Arc<SourceFile>| file.info().is_some() && file.sums().is_some();
+        let is_in_manifest = |file: &Arc<SourceFile>| file.is_remote() && file.manifest_checksums().is_some();
         self.commit().is_some() || (self.manifest.exists() && self.needed(need).iter().all(is_in_manifest))
     }
 }

@@ -16,9 +16,9 @@ use super::source::Address;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::MANIFEST;
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 /// The names in a folder. Those of subfolders end in a slash. A store's listing gives each file's size and version too.
@@ -98,7 +98,7 @@ impl Folder {
 
     /// Words that name the store's endpoint, to append to a message. Empty for a local folder.
     pub(super) fn endpoint_note(&self) -> String {
-        if let Address::Remote(remote) = &self.root { remote.whereabouts() } else { String::new() }
+        if let Address::Remote(remote) = &self.root { remote.endpoint_note() } else { String::new() }
     }
 
     /// Lists the folder, if the store has listings and allows them.
@@ -217,7 +217,7 @@ impl Folder {
             Address::Remote(root) => {
                 let info = self.object_info(root, name).await?;
                 if self.bypasses_cache {
-                    SourceFile::at_source(&self.context, root, info)
+                    SourceFile::direct(&self.context, root, info)
                 } else {
                     SourceFile::remote(&self.context, root, info, manifest.as_deref())
                 }
@@ -226,7 +226,7 @@ impl Folder {
     }
 
     /// The size and version of the remote file `name`: from the store's listing if possible, or else by a request.
-    async fn object_info(&self, root: &mega_remote::Place, name: &str) -> Result<ObjectInfo> {
+    async fn object_info(&self, root: &mega_remote::StorePath, name: &str) -> Result<ObjectInfo> {
         let path = self.path_of(name);
         let is_in_manifest = self.manifest.lists(&path);
         if let Contents::FromStore(entries) = &self.contents
@@ -237,14 +237,15 @@ impl Folder {
                 // Where the listing and the manifest disagree, it may be the listing that is wrong.
                 _ if is_in_manifest => Ok(root.stat(&path).await?),
                 _ => {
-                    let message = format!("`{}` was not found{}", root.join(&path), root.whereabouts());
+                    let message = format!("`{}` was not found{}", root.join(&path), root.endpoint_note());
                     Err(Error::new(ErrorKind::NotFound, message, "check the URL"))
                 }
             };
         }
         // An HTML answer is usually a server's error page. But a README may be HTML, so it is accepted for a file that
         // is known to exist: from the manifest, or from the listing that a caller who bypasses the cache has made.
-        let may_be_html = (is_in_manifest || self.bypasses_cache) && !layout::is_rival(name) && name != MANIFEST;
+        let may_be_html =
+            (is_in_manifest || self.bypasses_cache) && !layout::is_weights_or_index(name) && name != MANIFEST;
         Ok(if may_be_html { root.stat_known(&path).await? } else { root.stat(&path).await? })
     }
 

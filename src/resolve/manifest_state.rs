@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use mega_cache::{Belonging, Key};
+use mega_cache::{Key, OwnedPath};
 
 use crate::Result;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::manifest::Manifest;
-use crate::transfer::SourceFile;
 
 /// The default is a folder with neither a manifest nor a push's journal.
 #[derive(Clone, Default)]
@@ -61,8 +61,8 @@ impl ManifestState {
     }
 
     /// Where [`save`](Self::save) writes it, so that eviction removes it along with the model.
-    pub(super) fn saved_path(&self) -> Option<Belonging> {
-        self.checksum().map(|checksum| Belonging::record(&records_key(), &Key::of([checksum])))
+    pub(super) fn saved_path(&self) -> Option<OwnedPath> {
+        self.checksum().map(|checksum| OwnedPath::record(&records_key(), &Key::of([checksum])))
     }
 
     /// Reads a saved manifest. `None` if it is lost or damaged.

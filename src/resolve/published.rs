@@ -11,8 +11,9 @@ use super::manifest_state::ManifestState;
 use super::source::Address;
 use crate::base::runtime::{blocking, locked};
 use crate::context::Context;
+use crate::file::{MAX_TRIES, SourceFile};
 use crate::format::manifest::{self, JOURNAL, Journal, MANIFEST, Manifest};
-use crate::transfer::{SourceFile, TRIES, read_range};
+use crate::transfer::read_range;
 use crate::{Error, ErrorKind, Result};
 
 const LARGEST_JOURNAL: usize = 16 << 20;
@@ -54,7 +55,7 @@ async fn find_manifest(folder: &Folder) -> Result<ManifestState> {
     let parsed = match read_manifest(&file).await {
         Ok(manifest) => Some(Arc::new(manifest)),
         Err(error) if error.kind() == ErrorKind::InvalidFormat => {
-            let surely_exists = folder.is_listed_by_store() || file.info().is_none();
+            let surely_exists = folder.is_listed_by_store() || file.is_local();
             if surely_exists {
                 return Err(Error::new(ErrorKind::Corrupt, error.to_string(), error.hint()));
             }
@@ -73,7 +74,7 @@ async fn find_manifest(folder: &Folder) -> Result<ManifestState> {
 async fn manifest_file(folder: &Folder) -> Result<Option<Arc<SourceFile>>> {
     let opened = match &folder.root {
         Address::Remote(remote) if !folder.is_listed_by_store() => {
-            Folder::unlisted(&folder.context, Address::Remote(remote.tentative())).file(MANIFEST).await
+            Folder::unlisted(&folder.context, Address::Remote(remote.optional())).file(MANIFEST).await
         }
         _ => folder.file(MANIFEST).await,
     };
@@ -91,11 +92,11 @@ async fn manifest_file(folder: &Folder) -> Result<Option<Arc<SourceFile>>> {
 
 /// A remote manifest that fails its own checksum may have been damaged on the way, and is fetched again.
 async fn read_manifest(file: &Arc<SourceFile>) -> Result<Manifest> {
-    if file.size > manifest::LARGEST {
+    if file.size > manifest::MAX_MANIFEST_SIZE {
         let message = format!("`{}` has {} bytes, past the limit of 256 MiB for a manifest", file.label, file.size);
         return Err(Error::new(ErrorKind::InvalidFormat, message, "write it again with `mega manifest`"));
     }
-    let mut tries_left = if file.info().is_some() { TRIES } else { 1 };
+    let mut tries_left = if file.is_remote() { MAX_TRIES } else { 1 };
     loop {
         let (bytes, _) = read_range(file, 0..file.size).await?;
         let label = file.label.clone();
@@ -155,7 +156,7 @@ pub(crate) async fn check_no_push_is_committing(folder: &Folder) -> Result<()> {
     let journal = match &folder.root {
         Address::Local(path) => std::fs::read(path.join(JOURNAL)).ok(),
         Address::Remote(remote) => {
-            match remote.tentative().read_current(JOURNAL, LARGEST_JOURNAL).await.map_err(Error::from) {
+            match remote.optional().read_current(JOURNAL, LARGEST_JOURNAL).await.map_err(Error::from) {
                 Err(error) if is_absent(&error) => None,
                 other => other?.map(|document| document.bytes),
             }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use mega_cache::{Card, CardFile, Key, ModelId};
+use mega_cache::{CatalogEntry, CatalogFile, Key, ModelId};
 use mega_remote::ObjectInfo;
 use serde::{Deserialize, Serialize};
 
@@ -14,8 +14,8 @@ use super::source::{Address, Need, Purpose, Selection};
 use crate::Result;
 use crate::base::os;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
-use crate::transfer::SourceFile;
 
 /// The stored form, which is fixed. `docs/cache.md` describes it.
 #[derive(Serialize, Deserialize)]
@@ -67,7 +67,7 @@ pub(super) struct CachedVersion {
 #[derive(Clone)]
 pub(super) struct VersionRecords {
     context: Arc<Context>,
-    source: mega_remote::Place,
+    source: mega_remote::StorePath,
     variant: Option<String>,
     /// The name of the choice of files that is wanted. All choices share one key, so that a load finds its weights.
     choice: Option<String>,
@@ -84,7 +84,7 @@ fn record_name(files: &FileSet) -> Key {
 }
 
 impl VersionRecords {
-    pub fn new(context: &Arc<Context>, source: &mega_remote::Place, selection: &Selection) -> Self {
+    pub fn new(context: &Arc<Context>, source: &mega_remote::StorePath, selection: &Selection) -> Self {
         // Each selection is a model of its own. What makes no difference to this source is left out of the key.
         let weight_file = source.split().map(|(_, name)| name).filter(|name| layout::is_weight_file(name));
         let variant = if weight_file.is_some() { None } else { selection.variant.clone() };
@@ -92,7 +92,7 @@ impl VersionRecords {
         if let Some(variant) = &variant {
             key_parts.push(format!("variant {variant}"));
         }
-        if weight_file.is_some_and(|name| selection.is_in_list && layout::parts(name).len() > 1) {
+        if weight_file.is_some_and(|name| selection.is_in_list && layout::gguf_parts(name).len() > 1) {
             key_parts.push("alone".into());
         }
         if weight_file.is_some() && selection.has_neighbours {
@@ -105,11 +105,11 @@ impl VersionRecords {
     }
 
     /// The records under `key`, read as those of `source`.
-    pub fn with_key(context: &Arc<Context>, source: &mega_remote::Place, key: &Key) -> Self {
+    pub fn with_key(context: &Arc<Context>, source: &mega_remote::StorePath, key: &Key) -> Self {
         Self { context: context.clone(), source: source.clone(), variant: None, choice: None, key: key.clone() }
     }
 
-    pub fn source(&self) -> &mega_remote::Place {
+    pub fn source(&self) -> &mega_remote::StorePath {
         &self.source
     }
 
@@ -119,26 +119,30 @@ impl VersionRecords {
     }
 
     /// What eviction and `mega cache` need to know of `files`.
-    pub fn catalog_entry(&self, files: &FileSet, confirmed: bool) -> Card {
+    pub fn catalog_entry(&self, files: &FileSet, confirmed: bool) -> CatalogEntry {
         // Each file, with whether the model is useless without it.
         let weights = files.needed(Need::Weights);
         let companions = files.companions.iter().flatten().map(|file| (file, files.is_plain));
         let manifest = files.manifest.cached_file().map(|file| (file, false));
         let all = weights.iter().map(|file| (file, true)).chain(companions).chain(manifest);
-        let describe = |(file, is_needed): (&Arc<SourceFile>, _)| CardFile {
+        let describe = |(file, is_needed): (&Arc<SourceFile>, _)| CatalogFile {
             name: file.name.clone(),
             size: file.size,
             entry: file.entry_key().clone(),
             is_needed,
         };
-        Card {
+        CatalogEntry {
             source: self.source.to_string(),
             place: Key::of(self.source.identity()),
             variant: self.variant.clone(),
             confirmed,
             has_companions: files.companions.is_some(),
             choice: files.choice.clone(),
-            belongings: all.clone().filter_map(|(file, _)| file.link()).chain(files.manifest.saved_path()).collect(),
+            belongings: all
+                .clone()
+                .filter_map(|(file, _)| file.first_version_link())
+                .chain(files.manifest.saved_path())
+                .collect(),
             files: all.map(describe).collect(),
         }
     }

@@ -14,9 +14,9 @@ use super::published::{check_no_push_is_committing, has_manifest_appeared};
 use super::source::Need;
 use crate::base::runtime::all;
 use crate::context::Context;
-use crate::format::layout::{self, Choice};
+use crate::file::SourceFile;
+use crate::format::layout::{self, ChosenWeights};
 use crate::format::manifest::JOURNAL;
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 const LISTINGS_AT_ONCE: usize = 16;
@@ -122,7 +122,7 @@ impl Comparison<'_> {
         match &before.chosen {
             Some(ChosenNames { variant, names: chosen }) if now.is_listed_by_store() => {
                 let choice = layout::choose("", &now.names(), variant.as_deref());
-                !matches!(choice, Ok(Choice::Files { names, .. }) if names == *chosen)
+                !matches!(choice, Ok(ChosenWeights::Files { names, .. }) if names == *chosen)
             }
             _ => false,
         }

@@ -20,8 +20,8 @@ use super::uploads::{ShardState, at_least, is_cached_version, time_since_last_wr
 use super::written_files::WrittenFiles;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);

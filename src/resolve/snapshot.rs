@@ -8,7 +8,7 @@ use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mega_cache::{Belonging, Card, Hold, Key, ModelId};
+use mega_cache::{CatalogEntry, Hold, Key, ModelId, OwnedPath};
 use tokio::sync::Mutex;
 
 use super::fallback::{Resolved, current_or_cached, likely_current, offline_version};
@@ -20,8 +20,9 @@ use super::revalidate::check_unchanged;
 use super::source::{Address, Need, Purpose, RawAddress, Selection};
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::{Index, parse_index};
-use crate::transfer::{SourceFile, read_document};
+use crate::transfer::read_document;
 use crate::{Error, ErrorKind, Result};
 
 /// Small reads that fetch within this time of a revalidation do not cause another.
@@ -240,15 +241,15 @@ impl Snapshot {
     async fn write_record(&self, confirmed: bool, durable: bool) -> Result<()> {
         let Some(Recorded { records, id, .. }) = &self.recorded else { return Ok(()) };
         // A stale version keeps its catalog entry, which names files that its record does not, such as the manifest's.
-        let kept = if self.is_stale { self.context.cache.card(id) } else { None };
+        let kept = if self.is_stale { self.context.cache.catalog_entry(id) } else { None };
         let entry = kept.unwrap_or_else(|| records.catalog_entry(&self.files, confirmed));
         self.write_catalog_entry(id, entry, durable).await?;
         if self.is_stale { Ok(()) } else { records.put(&self.files, confirmed, durable) }
     }
 
-    async fn write_catalog_entry(&self, id: &ModelId, entry: Card, durable: bool) -> Result<()> {
+    async fn write_catalog_entry(&self, id: &ModelId, entry: CatalogEntry, durable: bool) -> Result<()> {
         let (cache, id) = (self.context.cache.clone(), id.clone());
-        match blocking(move || cache.put_card(&id, entry, durable)).await {
+        match blocking(move || cache.put_catalog_entry(&id, entry, durable)).await {
             // The catalog is for eviction, which only those who can write to the cache do.
             Err(error) if matches!(error.source.kind(), PermissionDenied | ReadOnlyFilesystem) => Ok(()),
             other => Ok(other?),
@@ -256,13 +257,13 @@ impl Snapshot {
     }
 
     /// Makes `path` stay in the cache as long as this version does. If that fails, it is evicted by its own age.
-    pub async fn attach(&self, path: Belonging) {
+    pub async fn attach(&self, path: OwnedPath) {
         let Some(Recorded { id, .. }) = &self.recorded else { return };
-        if let Some(entry) = self.context.cache.card(id)
+        if let Some(entry) = self.context.cache.catalog_entry(id)
             && !entry.belongings.contains(&path)
         {
             // The cache adds these to the paths that the entry has.
-            let _ = self.write_catalog_entry(id, Card { belongings: [path].into(), ..entry }, false).await;
+            let _ = self.write_catalog_entry(id, CatalogEntry { belongings: [path].into(), ..entry }, false).await;
         }
     }
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use mega_cache::{Belonging, Key};
+use mega_cache::{Key, OwnedPath};
 
 use super::file_set::version_key;
 use super::snapshot::Snapshot;
@@ -66,7 +66,7 @@ impl SourceSetRecord {
             return;
         }
         for snapshot in snapshots {
-            snapshot.attach(Belonging::record(&records_key(), &self.name)).await;
+            snapshot.attach(OwnedPath::record(&records_key(), &self.name)).await;
         }
         // If this fails, the only harm is that the list is refused offline.
         let _ = self.context.cache.put_record(&records_key(), &self.name, b"{}", false);

@@ -79,7 +79,7 @@ fn a_load_takes_the_index_and_its_shards_only() {
 fn a_missing_shard_is_named() {
     let error = Fixture::new(&[SHARDS[0]]).with_index().failure(Purpose::Tensors);
     assert_eq!(error.kind(), ErrorKind::NotFound);
-    assert_eq!(error.missing(), [SHARDS[1]]);
+    assert_eq!(error.missing_files(), [SHARDS[1]]);
 }
 
 #[test]

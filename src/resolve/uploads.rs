@@ -8,8 +8,8 @@ use super::file_set::MultipartQuery;
 use super::folder::Folder;
 use super::source::Address;
 use crate::Result;
+use crate::file::SourceFile;
 use crate::format::layout;
-use crate::transfer::SourceFile;
 
 /// Shards that were written more than this many seconds apart, with none in between, are not of one upload.
 const LONGEST_GAP: u64 = 3600;
@@ -71,7 +71,7 @@ pub(super) async fn are_missing_files_coming(
         return Ok(false);
     }
     let mut names = folder.names();
-    names.retain(|name| layout::is_rival(name));
+    names.retain(|name| layout::is_weights_or_index(name));
     let cached_keys: HashSet<_> = cached.iter().map(|file| &file.key).collect();
     let mut new_files: Vec<_> = folder.files(&names).await?.into_iter().flatten().collect();
     new_files.retain(|file| !cached_keys.contains(&file.key));

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::base::os;
-use crate::transfer::SourceFile;
+use crate::file::SourceFile;
 
 pub(crate) const WRITTEN_FILES: &str = ".mega-files.json";
 const VERSION: u32 = 1;

@@ -27,7 +27,7 @@ pub(crate) async fn is_intact_copy(file: &Arc<SourceFile>, path: &Path) -> Resul
         original: file.clone(),
         cached: file.entry().map(|entry| entry.fills()).unwrap_or_default(),
         copy,
-        copy_reader: Reader::new(context),
+        copy_reader: context.file_reader(),
     });
     context.reporter.add_total(file.size);
 

@@ -14,7 +14,7 @@ use crate::Result;
 use crate::backend::nogds::{SECTOR, read_exact};
 use crate::base::ranges::{length, overlap};
 use crate::file::{ChunkRef, DeltaSources, ManifestEntry, OpenEntry, SourceFile, is_within_limit};
-use crate::format::manifest::{ChunkHash, FileChecksums, Hash, Sha, placed};
+use crate::format::manifest::{ChunkHash, FileChecksums, Hash, Sha, chunk_ranges};
 use crate::memory::host::Buffer;
 
 /// The note with the size (64 bits, little-endian) and the hash of each of an entry's chunks.
@@ -160,13 +160,13 @@ fn shared_chunks(file: &SourceFile, checksums: &FileChecksums) -> Vec<ChunkRef> 
         let Some(entry) = cache.find_any(&key) else { continue };
         let chunks = decode_chunks(&entry.note(CHUNKS_NOTE).unwrap_or_default());
         let source = OpenEntry::new(&file.context, entry);
-        available.extend(placed(&chunks).map(|(range, hash)| (hash, (source.clone(), range.start))));
+        available.extend(chunk_ranges(&chunks).map(|(range, hash)| (hash, (source.clone(), range.start))));
     }
     let locate = |(range, hash)| {
         let (source, source_offset) = available.get(&hash).cloned()?;
         Some(ChunkRef { range, source, source_offset })
     };
-    placed(&checksums.chunks).filter_map(locate).collect()
+    chunk_ranges(&checksums.chunks).filter_map(locate).collect()
 }
 
 /// The names of the links for a file with these chunks.

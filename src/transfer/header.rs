@@ -16,9 +16,9 @@ use super::run::{read_range, run};
 use crate::base::ranges::{length, merge};
 use crate::base::runtime::{all, blocking};
 use crate::file::{HeaderNotes, MAX_TRIES, SourceFile};
-use crate::format::layout::names_its_format;
+use crate::format::layout::must_be_loadable;
 use crate::format::manifest::{FileChecksums, Sha};
-use crate::format::{Header, HeaderBytes, Parsed, Stop, is_impostor, parse_header};
+use crate::format::{Header, HeaderBytes, Parsed, Stop, parse_header};
 use crate::{Error, ErrorKind, Result};
 
 /// How many files' headers are read at once.
@@ -47,7 +47,7 @@ async fn load_header(file: &Arc<SourceFile>) -> Result<Arc<Header>> {
     };
 
     // This process may have parsed the same bytes for another loader.
-    let parsed_headers = &file.context.process.headers;
+    let parsed_headers = &file.context.headers;
     let (header, bytes) = match parsed_headers.get(&(file.key.clone(), notes_crc)) {
         Some(header) => (header, bytes),
         None => read_until_parsed(file, bytes).await?,
@@ -123,7 +123,7 @@ async fn handle_refusal(file: &Arc<SourceFile>, bytes: &HeaderBytes, error: &Err
 /// Whether the file `name`, whose header has failed with `error`, may be sound, and only of a kind that mega cannot
 /// read.
 pub(crate) fn may_be_foreign(name: &str, error: &Error) -> bool {
-    let is_unknown = error.kind() == ErrorKind::InvalidFormat && !is_impostor(error) && !names_its_format(name);
+    let is_unknown = error.kind() == ErrorKind::InvalidFormat && !error.is_placeholder() && !must_be_loadable(name);
     is_unknown || error.kind() == ErrorKind::Unsupported
 }
 

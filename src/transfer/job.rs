@@ -10,10 +10,10 @@ use mega_cache::block_range;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::page_cache::PageCacheReleaser;
-use crate::backend::nogds::Direct;
+use crate::backend::nogds::DirectRead;
 use crate::file::SourceFile;
 use crate::memory::target::Target;
-use crate::memory::upload::Uplink;
+use crate::memory::upload::GpuUploader;
 
 /// After the cache has failed a job this often, the job bypasses it.
 pub(super) const MAX_CACHE_FAILURES: u8 = 3;
@@ -35,7 +35,7 @@ pub(crate) struct Job {
     /// In file order, without overlaps. Empty if only the cache wants the block.
     pub targets: Vec<Target>,
     /// The way to the targets, if they are on a GPU.
-    pub uplink: Option<Arc<Uplink>>,
+    pub uploader: Option<Arc<GpuUploader>>,
     /// The bytes that it has yet to add to the progress.
     pub progress_bytes: u64,
     /// How often the cache has had the block damaged, or held by a process that has stopped.
@@ -47,7 +47,7 @@ pub(crate) struct Job {
     /// Whether the block is first to be built from other files in the cache.
     pub needs_building: bool,
     /// The read that has already brought the block into its reader's scratch buffer, if there was one.
-    pub finished_read: Option<Direct>,
+    pub finished_read: Option<DirectRead>,
     /// Where the job goes when it is finished, if its file is being hashed from front to back.
     pub ordered_hasher: Option<UnboundedSender<Job>>,
     /// What takes the block out of the page cache after that.
@@ -62,7 +62,7 @@ impl Job {
             file_index,
             block,
             targets: Vec::new(),
-            uplink: None,
+            uploader: None,
             progress_bytes: 0,
             cache_failures: 0,
             mismatches: 0,

@@ -53,7 +53,6 @@ mod run;
 mod scan;
 mod scheduler;
 mod seal;
-mod shims; // SHIM
 mod small_shards;
 mod space;
 #[cfg(test)]
@@ -64,18 +63,10 @@ pub(crate) use self::copies::is_intact_copy;
 pub(crate) use self::document::{read_document, reread_document};
 pub(crate) use self::goal::{Goal, Recheck, is_cache_failure};
 pub(crate) use self::header::{HEADERS_AT_ONCE, may_be_foreign, read_header, reread_header};
-pub(crate) use self::page_cache::PageCacheReleaser as Trail; // SHIM
-pub(crate) use self::peer::reserve_whole; // SHIM
+pub(crate) use self::page_cache::PageCacheReleaser;
 pub(crate) use self::plan::Plan;
-pub(crate) use self::run::cache_and_seal as store; // SHIM
+pub(crate) use self::run::cache_and_seal;
 pub(crate) use self::run::{read_range, run};
-pub(crate) use self::scan::{files_at_once, scan, scan_twice};
-pub(crate) use self::small_shards::fetch_small_shards as fetch_crowd; // SHIM
-pub(crate) use self::small_shards::small_shards as crowd; // SHIM
-pub use crate::file::CheckedBy; // SHIM
-pub(crate) use crate::file::HashedBlock as Block; // SHIM
-pub(crate) use crate::file::MAX_TRIES as TRIES; // SHIM
-pub(crate) use crate::file::VerifiedMark as Proof; // SHIM
-pub(crate) use crate::file::block_crcs as table; // SHIM
-pub(crate) use crate::file::offline_error as offline; // SHIM
-pub(crate) use crate::file::{Evidence, FileHasher, SourceFile, Verdict, forget_header, is_within_limit}; // SHIM
+pub(crate) use self::scan::{files_at_once, read_ahead, scan, scan_twice};
+pub(crate) use self::small_shards::fetch_small_shards;
+pub(crate) use self::small_shards::small_shards;

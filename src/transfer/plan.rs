@@ -13,21 +13,21 @@ use super::goal::Recheck;
 use super::page_cache::PageCacheReleaser;
 use crate::file::{CachedBlocks, SourceFile};
 use crate::memory::target::Target;
-use crate::memory::upload::Uplink;
+use crate::memory::upload::GpuUploader;
 
 /// What one transfer is to do with one file.
 pub(crate) struct Plan {
     pub(super) file: Arc<SourceFile>,
     pub(super) wanted: WantedBlocks,
     /// The way to the targets, if they are on a GPU.
-    pub(super) uplink: Option<Arc<Uplink>>,
+    pub(super) uploader: Option<Arc<GpuUploader>>,
     pub(super) page_releaser: Option<Arc<PageCacheReleaser>>,
 }
 
 impl Plan {
     /// A plan that wants nothing yet.
     pub fn new(file: &Arc<SourceFile>) -> Self {
-        Self { file: file.clone(), wanted: WantedBlocks::default(), uplink: None, page_releaser: None }
+        Self { file: file.clone(), wanted: WantedBlocks::default(), uploader: None, page_releaser: None }
     }
 
     /// A plan that caches all of `file`.
@@ -37,10 +37,10 @@ impl Plan {
         plan
     }
 
-    /// A plan that fills `targets`, which must be in file order and must not overlap. `uplink` is the way to their GPU,
+    /// A plan that fills `targets`, which must be in file order and must not overlap. `uploader` is the way to their GPU,
     /// if they are on one.
-    pub fn into_memory(file: &Arc<SourceFile>, targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Self {
-        let mut plan = Self { uplink, ..Self::new(file) };
+    pub fn into_memory(file: &Arc<SourceFile>, targets: Vec<Target>, uploader: Option<Arc<GpuUploader>>) -> Self {
+        let mut plan = Self { uploader, ..Self::new(file) };
         for target in targets {
             plan.wanted.add_target(target);
         }
@@ -195,7 +195,8 @@ mod tests {
 
     use super::*;
     use crate::memory::host::Buffer;
-    use crate::memory::region::{Filling, Memory};
+    use crate::memory::region::Memory;
+    use crate::memory::window::PendingMemory;
 
     const RECHECKS: [Recheck; 3] = [Recheck::Unsealed, Recheck::Unseen, Recheck::All];
 
@@ -245,7 +246,7 @@ mod tests {
             for _ in 0..random.usize(1..8) {
                 let offset = end + [0, 1, random.u64(..2 * BLOCK_SIZE)][random.usize(..3)];
                 end = offset + [1, BLOCK_SIZE, random.u64(1..3 * BLOCK_SIZE)][random.usize(..3)];
-                let window = Filling::new(Memory::Host(Buffer::with_len(end - offset).unwrap())).window();
+                let window = PendingMemory::new(Memory::Host(Buffer::with_len(end - offset).unwrap())).window();
                 expected.push((offset..end, window.host_addresses().unwrap().start));
                 wanted.add_target(Target { offset, window });
             }

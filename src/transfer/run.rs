@@ -6,15 +6,16 @@ use std::sync::Arc;
 use super::goal::{Goal, Recheck, Report};
 use super::plan::Plan;
 use super::scheduler::Transfer;
-use super::seal::{self, SealOutcome};
+use super::seal::{self, AfterSeal};
 use super::{checksum, space};
 use crate::base::ranges::length;
 use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::{SourceFile, forget_header};
 use crate::memory::host::Buffer;
-use crate::memory::region::{Filling, Memory};
+use crate::memory::region::Memory;
 use crate::memory::target::Target;
+use crate::memory::window::PendingMemory;
 use crate::{ErrorKind, Result};
 
 /// How often [`cache_and_seal`] tries. A round can fall short when another process replaces or removes an entry, or, on
@@ -77,7 +78,7 @@ async fn move_blocks(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Re
 
 /// Reads `range` of `file` through the cache, with the checks of any transfer. It does not count towards progress.
 pub(crate) async fn read_range(file: &Arc<SourceFile>, range: Range<u64>) -> Result<(Buffer, Report)> {
-    let mut filling = Filling::new(Memory::Host(Buffer::with_len(length(&range))?));
+    let mut filling = PendingMemory::new(Memory::Host(Buffer::with_len(length(&range))?));
     let plan = Plan::into_memory(file, vec![Target { offset: range.start, window: filling.window() }], None);
     let report = run(&file.context, vec![plan.uncounted()], Goal::Memory).await?;
     Ok((filling.finish().into_host(), report))
@@ -99,7 +100,7 @@ pub(crate) async fn cache_and_seal(context: &Arc<Context>, mut plans: Vec<Plan>,
         report.fetched |= run(context, plans, Goal::Cache(recheck)).await?.fetched;
 
         let outcomes = all(unsealed.iter().cloned().map(seal::seal_now).collect(), SEALS_AT_ONCE).await?;
-        let failed = unsealed.into_iter().zip(outcomes).filter(|(_, outcome)| *outcome == SealOutcome::NeedsTransfer);
+        let failed = unsealed.into_iter().zip(outcomes).filter(|(_, outcome)| *outcome == AfterSeal::NeedsTransfer);
         unsealed = failed.map(|(file, _)| file).collect();
         if unsealed.is_empty() {
             return Ok(report);

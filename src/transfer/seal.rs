@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use mega_cache::{Entry, Seal, Unsealed, block_count};
+use mega_cache::{Entry, SealOutcome, Unsealed, block_count};
 
 use crate::Result;
 use crate::base::runtime::blocking;
@@ -25,30 +25,30 @@ pub(super) fn lock_deadline(context: &Context) -> Duration {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum SealOutcome {
+pub(super) enum AfterSeal {
     Sealed,
     /// The entry is absent, incomplete or unchecked, or has just been replaced. Another transfer must come first.
     NeedsTransfer,
 }
 
 /// Seals the entry of `file`, and waits for the disk.
-pub(super) async fn seal_now(file: Arc<SourceFile>) -> Result<SealOutcome> {
-    let Some(open) = file.open_entry().filter(|_| !file.awaits_check()) else { return Ok(SealOutcome::NeedsTransfer) };
+pub(super) async fn seal_now(file: Arc<SourceFile>) -> Result<AfterSeal> {
+    let Some(open) = file.open_entry().filter(|_| !file.awaits_check()) else { return Ok(AfterSeal::NeedsTransfer) };
     let deadline = Instant::now() + lock_deadline(&file.context);
     while !open.entry.is_sealed() {
         let entry = open.entry.clone();
         let disk_writes = file.context.reporter.meters.disk_writes.clone();
         match blocking(move || disk_writes.attempt(0, || entry.seal())).await? {
-            Seal::Done => break,
-            Seal::Incomplete => return Ok(SealOutcome::NeedsTransfer),
-            Seal::Busy if Instant::now() < deadline => tokio::time::sleep(RETRY_INTERVAL).await,
-            Seal::Busy | Seal::Unfit => {
+            SealOutcome::Done => break,
+            SealOutcome::Incomplete => return Ok(AfterSeal::NeedsTransfer),
+            SealOutcome::Busy if Instant::now() < deadline => tokio::time::sleep(RETRY_INTERVAL).await,
+            SealOutcome::Busy | SealOutcome::Unfit => {
                 blocking(move || file.replace_entry(&open)).await?;
-                return Ok(SealOutcome::NeedsTransfer);
+                return Ok(AfterSeal::NeedsTransfer);
             }
         }
     }
-    Ok(SealOutcome::Sealed)
+    Ok(AfterSeal::Sealed)
 }
 
 /// Arranges for the complete ones of `files` to be sealed, without waiting for the disk. If the process ends first, a
@@ -64,7 +64,8 @@ pub(super) async fn seal_in_background(files: &[Arc<SourceFile>]) {
             continue;
         }
         open.seal_is_scheduled.store(true, Relaxed);
-        let batch = if is_quick_to_seal(entry, file.size) || entry.is_missed() { &mut now } else { &mut later };
+        let batch =
+            if is_quick_to_seal(entry, file.size) || entry.is_awaited_by_folder() { &mut now } else { &mut later };
         batch.extend(entry.to_seal_later());
     }
 

@@ -15,8 +15,9 @@ use crate::Result;
 use crate::base::runtime::{all, blocking};
 use crate::file::{HeaderNotes, SourceFile};
 use crate::memory::host::Buffer;
-use crate::memory::region::{Filling, Memory};
+use crate::memory::region::Memory;
 use crate::memory::target::Target;
+use crate::memory::window::PendingMemory;
 
 /// The headers of this many shards come in one round trip, so there is nothing to gain.
 const TOO_FEW: usize = mega_remote::Link::SMALL_AT_ONCE;
@@ -61,7 +62,7 @@ async fn fetch_batch(files: Vec<Arc<SourceFile>>) -> Result<()> {
     let mut heads = Vec::new();
     let mut plans = Vec::new();
     for file in &files {
-        let mut head = Filling::new(Memory::Host(Buffer::with_len(file.size.min(NOTED_BYTES))?));
+        let mut head = PendingMemory::new(Memory::Host(Buffer::with_len(file.size.min(NOTED_BYTES))?));
         let mut plan = Plan::into_memory(file, vec![Target { offset: 0, window: head.window() }], None);
         plan.add(NOTED_BYTES..file.size);
         heads.push(head);
@@ -74,7 +75,7 @@ async fn fetch_batch(files: Vec<Arc<SourceFile>>) -> Result<()> {
             if let Some(entry) = file.entry() {
                 HeaderNotes::write_head(&entry, file.size, &head.finish().into_host());
             }
-            file.came_early.store(true, Relaxed);
+            file.was_fetched_early.store(true, Relaxed);
         }
     })
     .await;

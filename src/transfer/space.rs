@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use mega_cache::{Cache, Shortfall, Want, block_count};
+use mega_cache::{Cache, Shortfall, SpaceRequest, block_count};
 
 use super::delta;
 use super::goal::Goal;
@@ -78,7 +78,7 @@ fn reserve_blocks(
     let mut has_delta_sources = false;
     for (file, blocks) in needs {
         has_delta_sources |= blocks.iter().any(|block| delta::can_build(&file, *block));
-        wants.push(Want { entry: file.create_entry()?, blocks });
+        wants.push(SpaceRequest { entry: file.create_entry()?, blocks });
         files.push(file);
     }
     // The delta sources are open at this point, so other models are evicted first. If that is not enough, they go too.
@@ -89,9 +89,9 @@ fn reserve_blocks(
         delta::close_sources(file);
     }
     cache.reserve(&wants, footprint, !goal.needs_cache()).map_err(|error| {
-        let bytes = wants.iter().map(Want::bytes).sum();
+        let bytes = wants.iter().map(SpaceRequest::bytes).sum();
         let needed = if error.is_full() { format!("; {} is needed", size(bytes)) } else { String::new() };
-        Error::from(error).and(&needed)
+        Error::from(error).with_suffix(&needed)
     })
 }
 
@@ -101,7 +101,7 @@ fn no_room(first_file: &SourceFile, file_count: usize, footprint: u64, shortfall
     let others = if file_count > 1 { format!(" and {} more", file_count - 1) } else { String::new() };
     let needed = size(shortfall.needed);
     let limit = size(shortfall.limit);
-    let (limited_by, cure) = if shortfall.is_disks {
+    let (limited_by, cure) = if shortfall.is_disk_limit {
         let cure = "free some space or move MEGA_CACHE_DIR; without MEGA_CACHE_LIMIT, a tenth of the disk is left free";
         ("its disk allows", cure)
     } else {

@@ -15,8 +15,9 @@ use crate::file::testing::{Fixture, manifest_of, random_bytes};
 use crate::file::{CheckedBy, Evidence, SourceFile, Verdict};
 use crate::format::HeaderBytes;
 use crate::memory::host::Buffer;
-use crate::memory::region::{Filling, Memory};
+use crate::memory::region::Memory;
 use crate::memory::target::Target;
+use crate::memory::window::PendingMemory;
 use crate::{ErrorKind, Options, Result};
 
 /// Two blocks and a short one.
@@ -70,8 +71,9 @@ fn any_ranges_of_any_kind_of_file_reach_their_targets() {
             let mut cuts: Vec<_> = (0..2 * random.usize(1..4)).map(|_| random.u64(..=SIZE)).collect();
             cuts.sort_unstable();
             let ranges: Vec<_> = cuts.chunks(2).map(|pair| pair[0]..pair[1]).collect();
-            let allocate =
-                |range: &Range<u64>| Filling::new(Memory::Host(Buffer::with_len(range.end - range.start).unwrap()));
+            let allocate = |range: &Range<u64>| {
+                PendingMemory::new(Memory::Host(Buffer::with_len(range.end - range.start).unwrap()))
+            };
             let mut buffers: Vec<_> = ranges.iter().map(allocate).collect();
             let targets = ranges.iter().zip(&mut buffers);
             let targets = targets.map(|(range, buffer)| Target { offset: range.start, window: buffer.window() });

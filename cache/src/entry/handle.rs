@@ -297,7 +297,7 @@ impl Entry {
     }
 
     /// Whether this entry replaces a damaged file of some model's folder, which lacks the file until this is sealed.
-    pub fn is_missed(&self) -> bool {
+    pub fn is_awaited_by_folder(&self) -> bool {
         self.note(notes::LINKED).is_some()
     }
 

@@ -102,7 +102,9 @@ mod tests {
 
     fn order(models: &[ModelVersion], items: &Items, expendable: &str) -> Vec<String> {
         let candidates = eviction_order(models, items, |source| *source == Key::of([expendable]));
-        let name = |candidate: Candidate| candidate.model().map_or(candidate.name(), |model| model.card.source.clone());
+        let name = |candidate: Candidate| {
+            candidate.model().map_or(candidate.name(), |model| model.catalog_entry.source.clone())
+        };
         candidates.into_iter().map(name).collect()
     }
 

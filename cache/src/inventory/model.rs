@@ -16,7 +16,7 @@ pub struct ModelVersion {
     /// The keys that it is stored under.
     pub id: ModelId,
     /// What the catalog says about it.
-    pub card: CatalogEntry,
+    pub catalog_entry: CatalogEntry,
     /// The bytes of its weights, and of those of its other files that are cached.
     pub size: u64,
     /// How many of those bytes are cached.
@@ -72,28 +72,28 @@ impl ModelVersion {
             ids: vec![id.clone()],
             items: needed,
             id,
-            card: entry,
+            catalog_entry: entry,
         }
     }
 
     /// The name and the key of each file that the model cannot do without.
     fn weights(&self) -> BTreeSet<(&str, &str)> {
-        let needed = self.card.files.iter().filter(|file| file.is_needed);
+        let needed = self.catalog_entry.files.iter().filter(|file| file.is_needed);
         needed.map(|file| (file.name.as_str(), file.entry.as_str())).collect()
     }
 
     /// Whether some file has the same name in both versions, but other content.
     fn has_changed_file(&self, other: &Self) -> bool {
-        let theirs: HashMap<_, _> = other.card.files.iter().map(|file| (&file.name, &file.entry)).collect();
-        self.card.files.iter().any(|file| theirs.get(&file.name).is_some_and(|entry| **entry != file.entry))
+        let theirs: HashMap<_, _> = other.catalog_entry.files.iter().map(|file| (&file.name, &file.entry)).collect();
+        self.catalog_entry.files.iter().any(|file| theirs.get(&file.name).is_some_and(|entry| **entry != file.entry))
     }
 
     /// Whether this version makes `earlier`, which was seen before it, old.
     fn supersedes(&self, earlier: &Self) -> bool {
         // Another choice of files from the same folder is not another version. Only the default choice can supersede
         // a different one, and only if a file has changed.
-        let is_other_choice = self.card.choice != earlier.card.choice;
-        if is_other_choice && (self.card.choice.is_some() || !self.has_changed_file(earlier)) {
+        let is_other_choice = self.catalog_entry.choice != earlier.catalog_entry.choice;
+        if is_other_choice && (self.catalog_entry.choice.is_some() || !self.has_changed_file(earlier)) {
             return false;
         }
         if !earlier.is_whole {
@@ -159,9 +159,11 @@ pub(crate) fn rank_versions(versions: Vec<ModelVersion>, pin: Option<&Pin>) -> V
 /// companions too, if there is one.
 fn merge_weights_only(versions: Vec<ModelVersion>) -> Vec<ModelVersion> {
     let (mut merged, weights_only): (Vec<_>, Vec<_>) =
-        versions.into_iter().partition(|version| version.card.has_companions);
+        versions.into_iter().partition(|version| version.catalog_entry.has_companions);
     for version in weights_only {
-        let same = merged.iter_mut().filter(|other| other.card.has_companions && other.weights() == version.weights());
+        let same = merged
+            .iter_mut()
+            .filter(|other| other.catalog_entry.has_companions && other.weights() == version.weights());
         match same.max_by_key(|other| other.last_seen) {
             Some(other) => other.absorb(version),
             None => merged.push(version),
@@ -179,7 +181,7 @@ mod tests {
     }
 
     fn names_where(versions: &[ModelVersion], test: impl Fn(&ModelVersion) -> bool) -> Vec<&str> {
-        versions.iter().filter(|version| test(version)).map(|version| version.card.source.as_str()).collect()
+        versions.iter().filter(|version| test(version)).map(|version| version.catalog_entry.source.as_str()).collect()
     }
 
     #[test]
@@ -204,8 +206,8 @@ mod tests {
     fn weights_that_were_cached_alone_join_the_version_that_has_their_companions() {
         let full = ModelVersion::example("full", 1);
         let mut alone = ModelVersion::example("alone", 2);
-        alone.card.has_companions = false;
-        alone.card.files.clone_from(&full.card.files);
+        alone.catalog_entry.has_companions = false;
+        alone.catalog_entry.files.clone_from(&full.catalog_entry.files);
         let ranked = rank_versions(vec![alone.clone(), full.clone()], None);
         assert_eq!(ranked.len(), 1);
         assert_eq!(ranked[0].ids, [full.id, alone.id]);

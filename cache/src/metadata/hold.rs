@@ -33,7 +33,7 @@ impl Hold {
     }
 
     /// Makes the hold outlast an `exec`, for as long as the new program keeps the descriptors that it inherits.
-    pub fn bequeath(&self) -> std::io::Result<()> {
+    pub fn keep_through_exec(&self) -> std::io::Result<()> {
         self.state.as_ref().map_or(Ok(()), SharedState::keep_through_exec)
     }
 }

@@ -10,6 +10,3 @@ mod page_locked;
 pub use self::gpu::{Gpu, SyncOnDrop, describe};
 pub use self::memory::{DeviceMemory, DeviceSlice};
 pub use self::page_locked::PageLockedBuffer;
-
-pub use self::gpu::SyncOnDrop as Idle; // SHIM
-pub use self::page_locked::PageLockedBuffer as Pinned; // SHIM

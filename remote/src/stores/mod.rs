@@ -62,7 +62,7 @@ pub(crate) async fn locate(settings: &Settings, accounts: &Accounts, url: &str) 
         "hf" => shared(hub::Repository::locate(settings, rest)?),
         _ => {
             let hint = "use a path or an s3://, gs://, az://, http(s)://, hf:// or webhdfs:// URL";
-            return Err(Error::new(ErrorKind::Unsupported, format!("`{scheme}://` sources are not supported"), hint));
+            return Err(Error::new(ErrorKind::Unsupported, format!("`{scheme}://` URLs are not supported"), hint));
         }
     };
     // URL libraries resolve these segments, and would ask for another object.

@@ -160,7 +160,7 @@ impl BucketFolder {
     /// The error for a reply about the file `name` that lacks what it should have.
     pub fn bad_reply(&self, name: &str) -> Error {
         let message =
-            format!("the store's answer about `{}` makes no sense{}", self.0.join(name), self.0.whereabouts());
+            format!("the store's answer about `{}` makes no sense{}", self.0.join(name), self.0.endpoint_note());
         Error::new(ErrorKind::Unsupported, message, "check that the endpoint is a store with uploads in parts")
     }
 }

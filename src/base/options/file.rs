@@ -12,7 +12,7 @@ use super::fields::Options;
 use super::parse::invalid_setting;
 use super::settings::SETTINGS;
 use crate::base::os;
-pub(crate) use crate::base::text::read_text; // SHIM
+use crate::base::text::read_text;
 use crate::{Error, Result};
 
 /// The keys of these sections work at the top level too.

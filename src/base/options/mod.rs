@@ -13,5 +13,5 @@ mod settings;
 
 pub use self::fields::Options;
 pub use self::modes::{Backend, DirectIo};
-pub(crate) use self::parse::invalid_setting as expected; // SHIM
+pub(crate) use self::parse::invalid_setting;
 pub(crate) use self::parse::{one_of, parse_cache_size, parse_duration, parse_size};

@@ -23,7 +23,7 @@ use super::pins::{retry_evicting_others, unpin_others};
 use super::prefetch::folder_json;
 use super::sharing::warn_if_private;
 use super::text::{HOW_TO_CHOOSE_FILES, print_left_out};
-use crate::base::options::{expected, parse_duration};
+use crate::base::options::{invalid_setting, parse_duration};
 use crate::base::os;
 use crate::base::runtime::locked;
 use crate::{ErrorKind, PrefetchOptions, Result};
@@ -36,7 +36,7 @@ const MAX_INTERVAL: Duration = Duration::from_secs(365 * 86_400);
 pub(super) fn watch(invocation: &mut Invocation<'_>, arguments: &Prefetch) -> Result<Infallible> {
     let interval = parse_duration(arguments.interval.trim())
         .filter(|time| !time.is_zero() && *time <= MAX_INTERVAL)
-        .ok_or_else(|| expected("--interval", &arguments.interval, "a time such as 60s or 5m"))?;
+        .ok_or_else(|| invalid_setting("--interval", &arguments.interval, "a time such as 60s or 5m"))?;
     let mut list = listed_models(arguments, invocation.common)?;
     let models = SharedModels::default();
     sync_with_list(&models, &list);

@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 
 use super::state::{SharedModels, WatchedModel};
 use crate::base::error::printable;
-use crate::base::options::expected;
+use crate::base::options::invalid_setting;
 use crate::base::runtime::locked;
 use crate::cli::console::print_line;
 use crate::ops::upkeep::write_family;
@@ -40,10 +40,10 @@ pub(super) fn start(address: &str, loader: &Loader, models: &SharedModels) -> Re
     };
     let (bound, listener) = runtime.block_on(bind).map_err(|error: std::io::Error| {
         if error.kind() == std::io::ErrorKind::InvalidInput {
-            return expected("--listen", address, "a host and port, such as 0.0.0.0:9464");
+            return invalid_setting("--listen", address, "a host and port, such as 0.0.0.0:9464");
         }
         let message = format!("cannot listen on `{}`: {error}", without_secrets(address));
-        Error::new(ErrorKind::Io, message, "choose another address or port")
+        Error::new(ErrorKind::Io, message, "choose another address or port").with_source(error)
     })?;
     print_line(&format!("mega: listening on {bound}"));
     runtime.spawn(serve(listener, loader.clone(), models.clone()));

@@ -67,8 +67,6 @@ pub(crate) fn choose(folder: &str, names: &[&str], variant: Option<&str>) -> Res
     Err(no_weights_error(folder, &names, variant, &all_candidates))
 }
 
-#[rustfmt::skip] pub(crate) fn is_nothing_there(error: &Error) -> bool { error.is_empty_folder() } // SHIM
-
 /// Whether `name` may be chosen at all. A dot file may not, which rules out the `._` files that macOS leaves beside
 /// every other. Nor may a name that would lead out of the folder.
 fn is_visible(name: &str) -> bool {

@@ -66,7 +66,7 @@ pub(crate) struct CompanionFilter<'a> {
     pub named_size: u64,
     /// Whether the named file lies among files that may have nothing to do with it, as in a folder of downloads. Then
     /// only the configs directly beside it are taken.
-    pub is_among_strangers: bool,
+    pub is_in_mixed_folder: bool,
 }
 
 impl<'a> CompanionFilter<'a> {
@@ -97,7 +97,7 @@ impl<'a> CompanionFilter<'a> {
         if self.chosen.contains(path) {
             return true;
         }
-        if self.is_among_strangers && (path.contains('/') || !is_config(path)) {
+        if self.is_in_mixed_folder && (path.contains('/') || !is_config(path)) {
             return false;
         }
         let is_copy = if path.ends_with('/') { self.is_copy_folder(path) } else { self.is_copy_file(path, size) };

@@ -20,10 +20,10 @@ mod sets;
 mod variants;
 
 pub(crate) use self::ambiguity::single_beside;
-pub(crate) use self::ambiguity::two_sets_error as two_sets; // SHIM
+pub(crate) use self::ambiguity::two_sets_error;
+pub(crate) use self::choose::ChosenWeights;
 pub(crate) use self::choose::choose;
-pub(crate) use self::choose::{ChosenWeights as Choice, is_nothing_there}; // SHIM
-pub(crate) use self::companions::CompanionFilter as Handover; // SHIM
+pub(crate) use self::companions::CompanionFilter;
 pub(crate) use self::companions::{USUAL_COMPANIONS, describes_model, is_model_file_below, lacks_weights};
 pub(crate) use self::components::{is_of_a_rank, is_part_of_model, is_usual_component, must_have_weights};
 pub(crate) use self::copies::{base_name, has_variants, of_variant};
@@ -31,11 +31,11 @@ pub(crate) use self::kinds::{
     foreign_format, holds_weights, is_any_index, is_bookkeeping, is_config, is_document, is_for_config_calls,
     is_hidden, is_index, is_payload, is_training_leftover, is_weight_file, names_a_file,
 };
-pub(crate) use self::kinds::{is_weights_or_index as is_rival, must_be_loadable as names_its_format}; // SHIM
+pub(crate) use self::kinds::{is_weights_or_index, must_be_loadable};
 pub(crate) use self::names::parent;
-pub(crate) use self::numbering::gguf_parts as parts; // SHIM
+pub(crate) use self::numbering::gguf_parts;
 pub(crate) use self::numbering::likely_shards;
-pub(crate) use self::sets::format_preference as rank; // SHIM
+pub(crate) use self::sets::format_preference;
 pub(crate) use self::sets::{first_of_whole_set, missing_parts};
 pub(crate) use self::variants::with_variant;
 pub(crate) use super::registry::{PIPELINE_INDEX, USUAL_WEIGHTS};

@@ -36,7 +36,7 @@ impl FileChecksums {
     ///
     /// It is made from the size and the block hashes, which are checked as the bytes arrive, and not from `sha256`.
     /// Otherwise a false manifest could claim the key of another file.
-    pub fn content(&self) -> Key {
+    pub fn content_key(&self) -> Key {
         let block_hashes: Vec<_> = self.blocks.iter().map(|hash| hash.0).collect();
         Key::of(["content".into(), self.size.to_string(), Sha::of(block_hashes.as_flattened()).to_string()])
     }

@@ -114,7 +114,7 @@ impl Journal {
     }
 
     /// The uploads that have all their parts, each with the hash of its file.
-    pub fn filled(&self) -> impl Iterator<Item = (&Upload, Sha)> {
+    pub fn complete_uploads(&self) -> impl Iterator<Item = (&Upload, Sha)> {
         self.files.values().filter_map(|staged| staged.upload.as_ref().zip(staged.sha256))
     }
 

@@ -10,9 +10,9 @@ mod hash;
 mod journal;
 
 pub(crate) use self::checksums::FileChecksums;
-pub(crate) use self::checksums::chunk_ranges as placed; // SHIM
-pub(crate) use self::document::MAX_MANIFEST_SIZE as LARGEST; // SHIM
+pub(crate) use self::checksums::chunk_ranges;
+pub(crate) use self::document::MAX_MANIFEST_SIZE;
 pub(crate) use self::document::{Entries, MANIFEST, Manifest};
 pub(crate) use self::hash::{ChunkHash, Hash, Sha};
 pub(crate) use self::journal::{JOURNAL, Journal};
-pub(crate) use self::journal::{PushState as State, StagedFile as Staged}; // SHIM
+pub(crate) use self::journal::{PushState, StagedFile};

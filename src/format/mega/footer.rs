@@ -6,7 +6,8 @@
 
 use super::spec::{FOOTER_MAGIC, KINDS, TRAILER_SIZE, is_structural};
 use crate::format::cursor::{Cursor, Metadata};
-use crate::format::{Checksum, HeaderBytes, MAX_HEADER, Parsed, Stop};
+use crate::format::limits::MAX_HEADER;
+use crate::format::{Checksum, HeaderBytes, Parsed, Stop};
 
 /// A footer that has passed all checks.
 pub(super) struct Footer {

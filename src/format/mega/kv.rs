@@ -7,7 +7,8 @@ use serde_json::json;
 use super::fields::{ChecksumField, ExtentFields, Preamble, invalid_tensor};
 use crate::format::cursor::{Cursor, Metadata};
 use crate::format::limits::CONTAINER;
-use crate::format::{Header, HeaderBytes, Parsed, describe, dtype_named};
+use crate::format::tensor_info::{checked_info, dtype_named};
+use crate::format::{Header, HeaderBytes, Parsed};
 
 /// The added key. Its value maps each tensor's name to its place.
 const PLACES: &str = "mega.kv.entries";
@@ -30,7 +31,7 @@ pub(in crate::format) fn parse(file: &HeaderBytes) -> Parsed<Header> {
         });
         let shape = cursor.dimensions(&name)?;
         let dtype = dtype_named(&name, &cursor.str64()?)?;
-        let info = describe(name, dtype, shape)?;
+        let info = checked_info(name, dtype, shape)?;
         let offset = cursor.u64()?;
         let size = cursor.u64()?;
         let stored_size = cursor.u64()?;

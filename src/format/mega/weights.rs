@@ -13,7 +13,8 @@ use super::spec::{
 };
 use crate::TensorInfo;
 use crate::format::cursor::{Cursor, Metadata, number};
-use crate::format::{Checksum, Codec, Extent, Header, HeaderBytes, Parsed, Stop, describe, dtype_named, limits};
+use crate::format::tensor_info::{checked_info, dtype_named};
+use crate::format::{Checksum, Codec, Extent, Header, HeaderBytes, Parsed, Stop, limits};
 
 /// A tensor's record, with the extents that have been found for it so far.
 struct Record {
@@ -82,7 +83,7 @@ fn read_record(cursor: &mut Cursor<'_>) -> Parsed<Record> {
     let mut shape = cursor.dimensions(&name)?;
     shape.reverse();
     let dtype = dtype_named(&name, &cursor.str32()?)?;
-    let info = describe(name, dtype, shape)?;
+    let info = checked_info(name, dtype, shape)?;
     if mask & !ALL_FIELDS != 0 {
         return Err(invalid_tensor(&info.name, "has unknown fields"));
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use crate::Result;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::manifest::MANIFEST;
 use crate::ops::destination::LockedDestination;
 use crate::ops::push::FileToPublish;
-use crate::transfer::SourceFile;
 
 /// Stages a manifest of the staged files `names`. Companions are left out, since people edit them.
 pub(super) async fn stage(context: &Arc<Context>, destination: &LockedDestination, names: &[String]) -> Result<()> {

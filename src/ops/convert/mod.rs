@@ -27,11 +27,12 @@ use super::weight_files::check_whole;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::check_index;
 use crate::model::OpenModel;
 use crate::read::{Delivery, ModelReader, TensorRequest, TensorStream};
 use crate::resolve::{Purpose, Source};
-use crate::transfer::{self, Plan, SourceFile};
+use crate::transfer::{self, Plan};
 use crate::{ReadOptions, Result};
 
 /// Large enough to compress as well as a whole tensor does, and small enough to decode many side by side.
@@ -105,8 +106,8 @@ async fn stage_companions(
     companions: &[Arc<SourceFile>],
     destination: &Arc<LockedDestination>,
 ) -> Result<bool> {
-    let plans = companions.iter().map(|file| Plan::whole(file).quietly());
-    let fetched = transfer::store(context, plans.collect(), true).await?.fetched;
+    let plans = companions.iter().map(|file| Plan::whole(file).uncounted());
+    let fetched = transfer::cache_and_seal(context, plans.collect(), true).await?.fetched;
     all(companions.iter().map(check_whole).collect(), 16).await?;
     let (companions, destination) = (companions.to_vec(), destination.clone());
     blocking(move || companions.iter().try_for_each(|file| destination.copy(file))).await?;

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value};
 
-use crate::base::options::{expected, one_of, parse_size};
+use crate::base::options::{invalid_setting, one_of, parse_size};
 use crate::{Error, Result};
 
 /// A format to write.
@@ -23,7 +23,7 @@ impl FromStr for Format {
 
     fn from_str(text: &str) -> Result<Self> {
         let found = one_of(text, &[(Self::Mega, "mega"), (Self::Safetensors, "safetensors")]);
-        found.ok_or_else(|| expected("the format", text, "mega or safetensors"))
+        found.ok_or_else(|| invalid_setting("the format", text, "mega or safetensors"))
     }
 }
 
@@ -44,7 +44,7 @@ impl FromStr for ShardMetadata {
 
     fn from_str(text: &str) -> Result<Self> {
         let found = one_of(text, &[(Self::Minimal, "minimal"), (Self::First, "first"), (Self::All, "all")]);
-        found.ok_or_else(|| expected("the shard metadata", text, "first, minimal or all"))
+        found.ok_or_else(|| invalid_setting("the shard metadata", text, "first, minimal or all"))
     }
 }
 
@@ -103,7 +103,7 @@ impl Default for ConvertOptions {
 impl ConvertOptions {
     /// Sets the shard size from text such as `5GB` or `1.5 GiB`.
     pub fn set_shard_size(&mut self, text: &str) -> Result<()> {
-        let invalid = || expected("the shard size", text, "a size such as 5GB or 512MiB");
+        let invalid = || invalid_setting("the shard size", text, "a size such as 5GB or 512MiB");
         parse_size(text.trim()).map(|size| self.shard_size = size).ok_or_else(invalid)
     }
 

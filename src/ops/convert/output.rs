@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::options::{ConvertOptions, Format};
 use crate::base::runtime::blocking;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::MANIFEST;
 use crate::model::OpenModel;
 use crate::ops::destination::{self, LockedDestination, Sources, Update};
 use crate::resolve::Need;
 use crate::resolve::written_files::{WrittenFile, WrittenFiles, folders_above};
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Output {

@@ -7,10 +7,11 @@ use super::plan::Part;
 use crate::Result;
 use crate::base::os;
 use crate::base::runtime::all;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::resolve::conversion_record::{self, ConversionRecord, ConvertedFrom};
 use crate::resolve::local_names;
-use crate::transfer::{SourceFile, files_at_once};
+use crate::transfer::files_at_once;
 
 /// Adds the record to the metadata of `part`, if some of `sources` lie in its folder. They, and the files `leaving` that
 /// the conversion replaces, are named by their paths below `root`.
@@ -35,7 +36,7 @@ pub(super) async fn add_to(
     let mut others = local_names(&root.join(&prefix));
     others.retain(|name| {
         let is_source = sources.iter().any(|source| source.name == *name);
-        layout::is_rival(name) && !is_source && !leaving.contains(&format!("{prefix}{name}"))
+        layout::is_weights_or_index(name) && !is_source && !leaving.contains(&format!("{prefix}{name}"))
     });
     let metadata = if part.index.is_some() { &mut part.metadata } else { &mut part.shards[0].metadata };
     ConversionRecord::new(sources, others).write(metadata);

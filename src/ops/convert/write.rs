@@ -103,7 +103,7 @@ impl Writer {
             .compressed
             .as_ref()
             .map(|(buffer, len)| &buffer[..*len])
-            .filter(|_| self.decoded <= crate::format::most_decoded(self.end));
+            .filter(|_| self.decoded <= crate::format::max_decoded_size(self.end));
         let bytes = compressed.unwrap_or(&piece.plain);
         let starts_extent = number < extents.len();
         if starts_extent {

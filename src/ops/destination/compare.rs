@@ -9,8 +9,8 @@ use mega_remote::{Digest, Version};
 use sha2::{Digest as _, Sha256};
 
 use crate::Result;
+use crate::file::SourceFile;
 use crate::format::manifest::{Hash, Sha};
-use crate::transfer::SourceFile;
 
 const PIECE: u64 = 1 << 20;
 
@@ -36,7 +36,7 @@ pub(crate) fn is_known_to_differ(file: &SourceFile, theirs: &Path) -> bool {
 fn published_sha256(file: &SourceFile) -> Option<String> {
     match file.info().map(|info| &info.version) {
         Some(Version::Commit { digest: Digest::Sha256(published), .. }) => Some(published.clone()),
-        _ => file.sums().map(|sums| sums.sha256.to_string()),
+        _ => file.manifest_checksums().map(|sums| sums.sha256.to_string()),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use crate::format::layout::{self, Choice};
+use crate::format::layout::{self, ChosenWeights};
 use crate::resolve::local_names;
 
 /// The paths in `folder` that would keep a load from `weights`, not counting those that `is_ignored`. A subfolder's path
@@ -74,11 +74,11 @@ fn set_of(name: &str) -> (String, bool) {
 fn is_chosen(ours: &[&str], others: &[&str], variant: Option<&str>) -> bool {
     let names = [ours, others].concat();
     match layout::choose("", &names, variant).or_else(|_| layout::choose("", &names, None)) {
-        Ok(Choice::Index(index)) => {
+        Ok(ChosenWeights::Index(index)) => {
             let has_twin = layout::single_beside(&index, &names).is_some_and(|single| !ours.contains(&single));
             ours.contains(&index.as_str()) && !has_twin
         }
-        Ok(Choice::Files { names, .. }) => names == ours,
+        Ok(ChosenWeights::Files { names, .. }) => names == ours,
         _ => false,
     }
 }

@@ -26,11 +26,11 @@ use self::update::Changes;
 pub(crate) use self::update::Update;
 use crate::base::os;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::{JOURNAL, Journal, MANIFEST};
 use crate::ops::stage::StagingFolder;
 use crate::resolve::written_files::{WRITTEN_FILES, WrittenFile, WrittenFiles, folders_above, link_above, stamp_of};
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 const STAGE: &str = ".mega-staging";

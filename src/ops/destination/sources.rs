@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::base::os;
+use crate::file::SourceFile;
 use crate::resolve::FileSet;
-use crate::transfer::SourceFile;
 
 /// The local files that a command reads, which even `--force` does not replace or remove.
 #[derive(Default)]

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use super::options::PrefetchOptions;
 use crate::base::runtime::blocking;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::ops::destination::{self, LockedDestination, Sources, Update};
 use crate::resolve::written_files::{WrittenFile, WrittenFiles};
 use crate::resolve::{FileSet, Need};
-use crate::transfer::{self, Plan, SourceFile};
+use crate::transfer::{self, Plan};
 use crate::{Phase, Result};
 
 /// Files by their paths below the model's folder.
@@ -167,8 +168,8 @@ impl<'a> Export<'a> {
     }
 
     async fn check_crcs(&self, files: Vec<&Arc<SourceFile>>) -> Result<()> {
-        let plans = files.into_iter().map(|file| Plan::whole(file).quietly()).collect();
-        transfer::store(self.context, plans, true).await.map(drop)
+        let plans = files.into_iter().map(|file| Plan::whole(file).uncounted()).collect();
+        transfer::cache_and_seal(self.context, plans, true).await.map(drop)
     }
 }
 

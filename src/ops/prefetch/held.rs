@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use mega_cache::{Hold, Key};
 
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::resolve::Snapshot;
-use crate::transfer::SourceFile;
 
 /// A model's local folder, which is not evicted while this lives.
 #[derive(Debug)]
@@ -71,6 +71,6 @@ impl HeldFolder {
 
     /// Makes the hold outlast an `exec`, for as long as the new program keeps the descriptors that it is given.
     pub fn bequeath(&self) -> std::io::Result<()> {
-        self.hold.as_ref().map_or(Ok(()), |hold| hold.bequeath())
+        self.hold.as_ref().map_or(Ok(()), |hold| hold.keep_through_exec())
     }
 }

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use mega_cache::{Belonging, Key};
+use mega_cache::{Key, OwnedPath};
 
 use crate::Result;
 use crate::base::runtime::blocking;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::resolve::Snapshot;
-use crate::transfer::SourceFile;
 
 /// Makes the folder of `files`, which are sealed in the cache, unless it exists. It stays as long as `snapshot`'s version.
 pub(super) async fn link_folder(
@@ -18,7 +18,7 @@ pub(super) async fn link_folder(
     files: Vec<Arc<SourceFile>>,
 ) -> Result<PathBuf> {
     let key = Key::of(files.iter().map(|file| identity(file)));
-    snapshot.attach(Belonging::folder(&key)).await;
+    snapshot.attach(OwnedPath::folder(&key)).await;
     let cache = context.cache.clone();
     blocking(move || {
         let mut entries = Vec::new();

@@ -21,12 +21,13 @@ use super::weight_files::check_whole;
 use crate::base::error::some_of;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::MANIFEST;
 use crate::model::OpenModel;
 use crate::read::{ModelReader, Thoroughness};
 use crate::resolve::{Address, FileSet, Need, Pattern, Purpose, Source, open_settled, version_key};
-use crate::transfer::{self, Goal, Plan, Recheck, SourceFile, Trail};
+use crate::transfer::{self, Goal, PageCacheReleaser, Plan, Recheck};
 use crate::{DirectIo, Error, Result};
 
 /// Opens `source` for the files that `options` choose, and reads its headers.
@@ -123,7 +124,7 @@ impl Prefetch<'_> {
         }
         let spares_page_cache =
             options.is_for_later && options.to.is_none() && context.options.direct_io != DirectIo::Off;
-        let releaser = spares_page_cache.then(Arc::<Trail>::default);
+        let releaser = spares_page_cache.then(Arc::<PageCacheReleaser>::default);
         let is_partial = !options.include.is_empty();
         let mut fetched = false;
         if is_partial {
@@ -132,20 +133,20 @@ impl Prefetch<'_> {
         let mut plans = Vec::new();
         for file in &self.files {
             let is_counted_already = is_partial && self.is_shard(file);
-            let plan = if is_counted_already { Plan::whole(file).quietly() } else { Plan::whole(file) };
-            plans.push(plan.leaving(releaser.as_ref()));
+            let plan = if is_counted_already { Plan::whole(file).uncounted() } else { Plan::whole(file) };
+            plans.push(plan.releasing_pages(releaser.as_ref()));
         }
-        Ok(transfer::store(context, plans, self.verify).await?.fetched || fetched)
+        Ok(transfer::cache_and_seal(context, plans, self.verify).await?.fetched || fetched)
     }
 
     /// Fetches only the tensors that `include` names, and leaves out the weight files that are not whole afterwards.
-    async fn fetch_included(&mut self, releaser: Option<&Arc<Trail>>) -> Result<bool> {
+    async fn fetch_included(&mut self, releaser: Option<&Arc<PageCacheReleaser>>) -> Result<bool> {
         let model = &self.reader.model;
         // A part that is asked for is worth evicting for, however large the whole model is.
         for file in &self.files {
             file.footprint.store(0, Relaxed);
         }
-        let plans = plan_included(model, &self.options.include)?.into_iter().map(|plan| plan.leaving(releaser));
+        let plans = plan_included(model, &self.options.include)?.into_iter().map(|plan| plan.releasing_pages(releaser));
         let recheck = if self.verify { Recheck::Unseen } else { Recheck::Unsealed };
         let fetched = transfer::run(&model.context, plans.collect(), Goal::Cache(recheck)).await?.fetched;
 
@@ -173,7 +174,7 @@ impl Prefetch<'_> {
         };
         let mut shards = BTreeSet::new();
         for (number, shard) in model.shards.iter().enumerate() {
-            let is_checkable = shard.file.info().is_some() || local_folder.is_some();
+            let is_checkable = shard.file.is_remote() || local_folder.is_some();
             if must_be_signed || (shard.file.is_on_disk() && is_checkable) {
                 shards.insert(number);
             }
@@ -210,8 +211,9 @@ fn plan_included(model: &OpenModel, patterns: &[Pattern]) -> Result<Vec<Plan>> {
 /// Checks the companions in a local `folder` against its manifest. One that is newer than the manifest is the user's edit.
 async fn check_local_companions(context: &Arc<Context>, folder: &Path, files: &FileSet) -> Result<()> {
     let modified = |name: &str| folder.join(name).metadata().and_then(|meta| meta.modified()).ok();
-    let is_covered = |file: &&Arc<SourceFile>| file.sums().is_some() && modified(&file.name) <= modified(MANIFEST);
-    let plans = files.companions.iter().flatten().filter(is_covered).map(|file| Plan::whole(file).quietly());
+    let is_covered =
+        |file: &&Arc<SourceFile>| file.manifest_checksums().is_some() && modified(&file.name) <= modified(MANIFEST);
+    let plans = files.companions.iter().flatten().filter(is_covered).map(|file| Plan::whole(file).uncounted());
     transfer::run(context, plans.collect(), Goal::Cache(Recheck::All)).await?;
     Ok(())
 }
@@ -225,7 +227,7 @@ pub(crate) async fn prefetch_companions(context: Arc<Context>, source: Source) -
     }
     let files = snapshot.files.needed(Need::Companions);
     snapshot.record().await;
-    let fetched = transfer::store(&context, files.iter().map(Plan::whole).collect(), true).await?.fetched;
+    let fetched = transfer::cache_and_seal(&context, files.iter().map(Plan::whole).collect(), true).await?.fetched;
     snapshot.revalidate(fetched).await?;
     let folder = link_folder(&context, &snapshot, files).await;
     context.charge_small_files().await;

@@ -52,21 +52,12 @@ pub(super) fn another_push_is_writing(folder: impl std::fmt::Display) -> Error {
 /// Resolves an address that is not a source. Errors name it by its `role`, such as "destination".
 pub(super) async fn locate(context: &Context, address: Source, role: &str) -> Result<Address> {
     let address = address.only_address()?;
-    address.locate(context).await.map_err(|error| reword_for_role(error, role))
-}
-
-/// Errors about an address call it "the source". This rewords them to name `role` instead.
-fn reword_for_role(error: Error, role: &str) -> Error {
-    if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) {
-        return error;
-    }
-    let text = error.to_string();
-    match text.strip_prefix("the source ") {
-        Some(fault) => Error::new(error.kind(), format!("the {role} {fault}"), error.hint()),
-        None if error.kind() == ErrorKind::Unsupported => {
-            let message = format!("the {role} cannot be used: {}", text.replace(" sources ", " URLs "));
-            Error::new(error.kind(), message, WRITABLE_PLACES)
+    address.check_spelling(role)?;
+    address.locate(context).await.map_err(|error| match error.kind() {
+        ErrorKind::InvalidArgument => Error::argument(format!("the {role} cannot be used: {error}"), error.hint()),
+        ErrorKind::Unsupported => {
+            Error::new(error.kind(), format!("the {role} cannot be used: {error}"), WRITABLE_PLACES)
         }
-        None => Error::new(error.kind(), format!("the {role} cannot be used: {text}"), error.hint()),
-    }
+        _ => error,
+    })
 }

@@ -11,11 +11,12 @@ use tokio::sync::OnceCell;
 use crate::base::os;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::manifest::{Entries, FileChecksums, Manifest, Sha};
-use crate::format::{Header, layout, refuse_pointer};
+use crate::format::{Header, layout, refuse_lfs_pointer};
 use crate::ops::describe::{FileHashes, hash_file};
 use crate::ops::weight_files::{claims_to_be_weights, header_of};
-use crate::transfer::{SourceFile, files_at_once};
+use crate::transfer::files_at_once;
 use crate::{ErrorKind, Phase, Result};
 
 /// The largest size that Git LFS allows for a pointer file.
@@ -40,7 +41,7 @@ impl FileToPublish {
     pub async fn new(file: Arc<SourceFile>) -> Result<Self> {
         // Reading the header detects a pointer, but only the formats that mega can load have their header read.
         if layout::foreign_format(&file.name).is_some() && (1..=LARGEST_POINTER).contains(&file.size) {
-            refuse_pointer(&file.read_at_source(0..file.size).await?, &file.label)?;
+            refuse_lfs_pointer(&file.read_at_source(0..file.size).await?, &file.label)?;
         }
         let header = match header_of(&file).await {
             Err(error) if error.is_lfs_pointer() => return Err(error),
@@ -109,7 +110,7 @@ impl FileToPublish {
                 .map(drop)
         };
         // A local file needs a quarter of the buffers that a remote one does, so four times as many fit in the budget.
-        let is_local = files.iter().all(|file| file.handle.info().is_none());
+        let is_local = files.iter().all(|file| file.handle.is_local());
         let at_once = if is_local { (4 * files_at_once(context)).min(os::cores()) } else { files_at_once(context) };
         all(unhashed.into_iter().map(hash).collect(), at_once).await.map(drop)
     }

@@ -23,10 +23,11 @@ use super::source::SourceFolder;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
-use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, Staged};
+use crate::file::SourceFile;
+use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, StagedFile};
 use crate::ops::stage::StagingFolder;
 use crate::resolve::local_names;
-use crate::transfer::{SourceFile, files_at_once, scan};
+use crate::transfer::{files_at_once, scan};
 use crate::{Error, ErrorKind, Phase, Result};
 
 const STAGING_FOLDER: &str = ".mega-push";
@@ -311,7 +312,7 @@ impl<'a> LocalDestination<'a> {
             // The staged file's version is also the final one, since a rename keeps the inode, size and time.
             journal.placed.entry(name.into()).or_default().extend(version_of(&locked.staging.hidden_path.join(name)));
             if !plan.destination.files.contains_key(name) {
-                journal.files.insert(name.into(), Staged::default());
+                journal.files.insert(name.into(), StagedFile::default());
             }
         }
         journal.begin_commit(plan.deleted.clone());

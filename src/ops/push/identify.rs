@@ -7,20 +7,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use mega_cache::{Key, block_count};
+use mega_cache::Key;
 
 use super::file_to_publish::FileToPublish;
 use super::plan::{DestinationState, Indexes, is_index, is_weights};
 use super::source::SourceFolder;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::manifest::{FileChecksums, Journal, Manifest, Sha};
 use crate::format::{layout, parse_index};
-use crate::transfer::{SourceFile, files_at_once, read_document};
+use crate::transfer::{files_at_once, read_ahead, read_document};
 use crate::{ErrorKind, Phase, Result};
-
-/// How many blocks of one file are read ahead of the comparison.
-const READ_AHEAD_BLOCKS: usize = 8;
 
 /// The destination's files that are open for reading, by name.
 pub(super) type OpenFiles = BTreeMap<String, Arc<SourceFile>>;
@@ -141,12 +139,11 @@ fn parents_of<'a>(names: impl Iterator<Item = &'a String>) -> BTreeSet<&'a str> 
 /// Returns the hash of the first of `candidates` that `file` matches. Stops reading once no candidate is left.
 async fn find_match(file: &Arc<SourceFile>, mut candidates: Vec<&FileChecksums>) -> Result<Option<Sha>> {
     let context = &file.context;
-    let reads = (0..block_count(file.size)).map(|number| context.process.spawn(file.clone().read_block(number)));
-    let mut blocks = futures_util::stream::iter(reads).buffered(READ_AHEAD_BLOCKS).enumerate().boxed();
+    let mut blocks = read_ahead(file, SourceFile::read_block).enumerate();
     while let Some((number, block)) = blocks.next().await {
         let mut block = block?;
         // A remote block that does not match may have been damaged in transit, so read it once more.
-        if file.info().is_some() && candidates.iter().any(|sums| sums.blocks[number] != block.sha256) {
+        if file.is_remote() && candidates.iter().any(|sums| sums.blocks[number] != block.sha256) {
             let again = file.clone().read_block(number).await?;
             if candidates.iter().any(|sums| sums.blocks[number] == again.sha256) {
                 block = again;

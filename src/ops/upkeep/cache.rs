@@ -5,11 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use mega_cache::{Key, Model, PinScope, Pruning, Survey};
+use mega_cache::{Inventory, Key, ModelVersion, PinScope, Pruning};
 
 use super::listing::{CacheListing, CachedModel, Removal, describe};
 use super::select::{is_version_of, not_cached, select};
-use crate::base::options::{expected, parse_cache_size, parse_duration};
+use crate::base::options::{invalid_setting, parse_cache_size, parse_duration};
 use crate::base::runtime::blocking;
 use crate::context::Context;
 use crate::resolve::CacheName;
@@ -41,12 +41,12 @@ impl PruneOptions {
     pub fn parse(to: Option<&str>, older_than: Option<&str>, dry_run: bool) -> Result<Self> {
         let size = |text| {
             parse_cache_size(text)
-                .ok_or_else(|| expected("the size to prune to", text, "a size with its unit, such as 100GB"))
+                .ok_or_else(|| invalid_setting("the size to prune to", text, "a size with its unit, such as 100GB"))
         };
         // A unit is required: a bare number would mean seconds, where the user more likely means days.
         let age = |text: &str| {
             let span = parse_duration(text.trim()).filter(|_| text.contains(char::is_alphabetic));
-            span.ok_or_else(|| expected("the age", text, "a time with its unit, such as 30d or 12h"))
+            span.ok_or_else(|| invalid_setting("the age", text, "a time with its unit, such as 30d or 12h"))
         };
         Ok(Self { to: to.map(size).transpose()?, older_than: older_than.map(age).transpose()?, dry_run })
     }
@@ -78,7 +78,7 @@ impl Cache {
     /// Lists what the cache holds.
     pub async fn list(&self) -> Result<CacheListing> {
         let list = |cache: &mega_cache::Cache, _| {
-            let inventory = cache.survey()?;
+            let inventory = cache.inventory()?;
             let models = inventory.models.iter().map(|model| describe(model, inventory.is_in_use(model))).collect();
             Ok(CacheListing { used: inventory.used, limit: inventory.limit, models })
         };
@@ -88,7 +88,7 @@ impl Cache {
     /// Lists the cached versions of `source` from the endpoint that is configured, the most recently used first.
     pub async fn versions(&self, source: impl Into<Source>) -> Result<Vec<CachedModel>> {
         let find = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
-            let inventory = cache.survey()?;
+            let inventory = cache.inventory()?;
             let found = inventory.models.iter().filter(|model| is_version_of(model, &names[0]));
             Ok(found.map(|model| describe(model, inventory.is_in_use(model))).collect())
         };
@@ -134,7 +134,7 @@ impl Cache {
 
     async fn set_pins(&self, models: Vec<Source>, pinned: bool) -> Result<Vec<CachedModel>> {
         let set = move |cache: &mega_cache::Cache, names: Vec<CacheName>| {
-            let before = cache.survey()?;
+            let before = cache.inventory()?;
             let mut selected = select(&before, &names)?;
             // The first version of each source decides its pin. An old one is first only if it was named by itself.
             selected.sort_by_key(|(model, _)| (model.is_old, !model.is_whole));
@@ -147,11 +147,11 @@ impl Cache {
                 let changed =
                     if pinned { cache.pin_with_scope(&model.id, scope) } else { cache.unpin(&model.id.source) };
                 match changed {
-                    Err(error) if error.is_gone() => return Err(not_cached(&model.card.source)),
+                    Err(error) if error.is_gone() => return Err(not_cached(&model.catalog_entry.source)),
                     other => other?,
                 }
             }
-            let after = cache.survey()?;
+            let after = cache.inventory()?;
             let changed = after.models.iter().filter(|m| sources.contains(&m.id.source) && m.is_pinned == pinned);
             Ok(changed.map(|model| describe(model, after.is_in_use(model))).collect())
         };
@@ -160,9 +160,10 @@ impl Cache {
 }
 
 /// Fails if `model` is pinned, or if a process has it open.
-fn check_removable(inventory: &Survey, model: &Model) -> Result<()> {
-    let refuse =
-        |state, hint| Err(Error::new(ErrorKind::Conflict, format!("`{}` is {state}", model.card.source), hint));
+fn check_removable(inventory: &Inventory, model: &ModelVersion) -> Result<()> {
+    let refuse = |state, hint| {
+        Err(Error::new(ErrorKind::Conflict, format!("`{}` is {state}", model.catalog_entry.source), hint))
+    };
     if model.is_pinned {
         return refuse("pinned", "run `mega cache unpin` first, or add --force");
     }

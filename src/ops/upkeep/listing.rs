@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use mega_cache::Model;
+use mega_cache::ModelVersion;
 use serde::Serialize;
 
 /// How many digits of a version's key are shown.
@@ -56,14 +56,14 @@ pub struct Removal {
 }
 
 /// The version of `model` as users see and type it.
-pub(super) fn short_version(model: &Model) -> String {
+pub(super) fn short_version(model: &ModelVersion) -> String {
     model.id.version.to_string()[..VERSION_DIGITS].into()
 }
 
-pub(super) fn describe(model: &Model, in_use: bool) -> CachedModel {
+pub(super) fn describe(model: &ModelVersion, in_use: bool) -> CachedModel {
     CachedModel {
-        source: model.card.source.clone(),
-        variant: model.card.variant.clone(),
+        source: model.catalog_entry.source.clone(),
+        variant: model.catalog_entry.variant.clone(),
         version: short_version(model),
         size: model.size,
         cached: model.cached,

@@ -18,7 +18,7 @@ impl Cache {
     /// The cache's current size, and its counters, which add up the work of every process that could write to it.
     pub async fn metrics(&self) -> Result<CacheMetrics> {
         let measure = |cache: &mega_cache::Cache, _| {
-            let inventory = cache.survey()?;
+            let inventory = cache.inventory()?;
             let counts = cache.counts();
             Ok(CacheMetrics(vec![
                 ("mega_cache_hits_total", "Loads and prefetches that fetched nothing.", counts.hits),

@@ -2,28 +2,29 @@
 
 use std::collections::{HashMap, HashSet};
 
-use mega_cache::{Key, Model, ModelId, Survey};
+use mega_cache::{Inventory, Key, ModelId, ModelVersion};
 
 use super::cache::Cache;
 use super::select::is_version_of;
 use crate::resolve::CacheName;
 use crate::{Result, Source};
 
-fn is_listed(model: &Model, listed: &[CacheName]) -> bool {
+fn is_listed(model: &ModelVersion, listed: &[CacheName]) -> bool {
     listed.iter().any(|name| is_version_of(model, name))
 }
 
 /// The pinned sources that are not `listed`.
-fn other_pins(inventory: &Survey, listed: &[CacheName]) -> HashSet<Key> {
+fn other_pins(inventory: &Inventory, listed: &[CacheName]) -> HashSet<Key> {
     let others = inventory.models.iter().filter(|model| model.is_pinned && !is_listed(model, listed));
     others.map(|model| model.id.source.clone()).collect()
 }
 
 /// The bytes that the models which have to stay will take: those in use, and the `listed` ones once they are complete.
-fn room_needed(inventory: &Survey, listed: &[CacheName]) -> u64 {
-    let stays =
-        |model: &&Model| inventory.is_held(model) || is_listed(model, listed) && (model.is_pinned || !model.is_old);
-    let files = inventory.models.iter().filter(stays).flat_map(|model| &model.card.files);
+fn room_needed(inventory: &Inventory, listed: &[CacheName]) -> u64 {
+    let stays = |model: &&ModelVersion| {
+        inventory.is_held(model) || is_listed(model, listed) && (model.is_pinned || !model.is_old)
+    };
+    let files = inventory.models.iter().filter(stays).flat_map(|model| &model.catalog_entry.files);
     let sizes: HashMap<_, _> = files.filter(|file| file.is_needed).map(|file| (&file.entry, file.size)).collect();
     sizes.into_values().fold(0, u64::saturating_add)
 }
@@ -35,7 +36,7 @@ impl Cache {
             for id in &fetched {
                 cache.pin(id)?;
             }
-            for source in other_pins(&cache.survey()?, &listed) {
+            for source in other_pins(&cache.inventory()?, &listed) {
                 if !fetched.iter().any(|id| id.source == source) {
                     cache.unpin(&source)?;
                 }
@@ -49,7 +50,7 @@ impl Cache {
     /// all fit even then.
     pub(crate) async fn evictable_pins(&self, listed: Vec<Source>) -> Result<HashSet<Key>> {
         let find = |cache: &mega_cache::Cache, listed: Vec<CacheName>| {
-            let inventory = cache.survey()?;
+            let inventory = cache.inventory()?;
             let would_fit = room_needed(&inventory, &listed) <= inventory.limit;
             Ok(if would_fit { other_pins(&inventory, &listed) } else { HashSet::new() })
         };

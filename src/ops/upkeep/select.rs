@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use mega_cache::{Model, Survey};
+use mega_cache::{Inventory, ModelVersion};
 
 use super::listing::short_version;
 use crate::format::layout;
@@ -15,17 +15,17 @@ pub(super) fn not_cached(name: &str) -> Error {
 }
 
 /// The models that `name` means. Of the ways to read a name, the first that matches any model is used.
-fn matching<'a>(inventory: &'a Survey, name: &CacheName) -> Vec<&'a Model> {
+fn matching<'a>(inventory: &'a Inventory, name: &CacheName) -> Vec<&'a ModelVersion> {
     let shown = name.shown();
     let wildcard_prefix = shown.strip_suffix("/*").map(|folder| format!("{folder}/"));
-    let rules: [&dyn Fn(&Model) -> bool; 4] = [
+    let rules: [&dyn Fn(&ModelVersion) -> bool; 4] = [
         &|model| name.typed == short_version(model),
         // If one URL is cached from several endpoints, prefer the endpoint that is configured.
-        &|model| name.key == model.card.place,
-        &|model| shown.trim_end_matches('/') == model.card.source.trim_end_matches('/'),
-        &|model| wildcard_prefix.as_ref().is_some_and(|prefix| model.card.source.starts_with(prefix)),
+        &|model| name.key == model.catalog_entry.place,
+        &|model| shown.trim_end_matches('/') == model.catalog_entry.source.trim_end_matches('/'),
+        &|model| wildcard_prefix.as_ref().is_some_and(|prefix| model.catalog_entry.source.starts_with(prefix)),
     ];
-    let has_variant = |model: &Model| name.variant.is_none() || name.variant == model.card.variant;
+    let has_variant = |model: &ModelVersion| name.variant.is_none() || name.variant == model.catalog_entry.variant;
     for rule in rules {
         let found: Vec<_> = inventory.models.iter().filter(|model| has_variant(model) && rule(model)).collect();
         if !found.is_empty() {
@@ -36,7 +36,10 @@ fn matching<'a>(inventory: &'a Survey, name: &CacheName) -> Vec<&'a Model> {
 }
 
 /// The models that `names` mean, each once, with the first name that matched it. Fails if a name matches nothing.
-pub(super) fn select<'a>(inventory: &'a Survey, names: &'a [CacheName]) -> Result<Vec<(&'a Model, &'a CacheName)>> {
+pub(super) fn select<'a>(
+    inventory: &'a Inventory,
+    names: &'a [CacheName],
+) -> Result<Vec<(&'a ModelVersion, &'a CacheName)>> {
     let mut selected = Vec::new();
     let mut seen = HashSet::new();
     for name in names {
@@ -54,8 +57,8 @@ pub(super) fn select<'a>(inventory: &'a Survey, names: &'a [CacheName]) -> Resul
 }
 
 /// Whether `model` is a version of what a load of `name` would open.
-pub(super) fn is_version_of(model: &Model, name: &CacheName) -> bool {
+pub(super) fn is_version_of(model: &ModelVersion, name: &CacheName) -> bool {
     // A single file has no variants, so it matches whichever one is asked for.
-    let is_single_file = model.card.variant.is_none() && layout::is_weight_file(&model.card.source);
-    model.card.place == name.key && (model.card.variant == name.variant || is_single_file)
+    let is_single_file = model.catalog_entry.variant.is_none() && layout::is_weight_file(&model.catalog_entry.source);
+    model.catalog_entry.place == name.key && (model.catalog_entry.variant == name.variant || is_single_file)
 }

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use mega_cache::{CardFile, Counts, Entry, Key, Model, block_count, block_range};
+use mega_cache::{CatalogFile, Counts, Entry, Key, ModelVersion, block_count, block_range};
 use serde::Serialize;
 
 use super::cache::Cache;
@@ -68,7 +68,7 @@ impl Cache {
     /// Damage does not make this fail. It is listed in the result, and [`CacheAudit::check`] turns it into an error.
     pub async fn verify(&self, models: Vec<Source>, repair: bool) -> Result<CacheAudit> {
         let find = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
-            let inventory = cache.survey()?;
+            let inventory = cache.inventory()?;
             if names.is_empty() {
                 return Ok(inventory.models.iter().map(|model| (model.clone(), None)).collect());
             }
@@ -81,9 +81,13 @@ impl Cache {
 }
 
 /// Checks `models`, each of which comes with the name that the user gave for it, if any.
-async fn verify(context: Arc<Context>, models: Vec<(Model, Option<CacheName>)>, repair: bool) -> Result<CacheAudit> {
+async fn verify(
+    context: Arc<Context>,
+    models: Vec<(ModelVersion, Option<CacheName>)>,
+    repair: bool,
+) -> Result<CacheAudit> {
     let mut seen = HashSet::new();
-    let files = models.iter().flat_map(|(model, _)| &model.card.files).filter(|file| seen.insert(&file.entry));
+    let files = models.iter().flat_map(|(model, _)| &model.catalog_entry.files).filter(|file| seen.insert(&file.entry));
     let files: Vec<_> = files.cloned().collect();
     context.reporter.add_total(files.iter().fold(0, |sum, file| file.size.saturating_add(sum)));
     let checks = files.iter().map(|file| {
@@ -98,7 +102,7 @@ async fn verify(context: Arc<Context>, models: Vec<(Model, Option<CacheName>)>, 
     let mut repaired = HashSet::new();
     if repair {
         for (model, name) in &models {
-            for file in &model.card.files {
+            for file in &model.catalog_entry.files {
                 let blocks = &bad_blocks[&file.entry];
                 if blocks.is_empty() || repaired.contains(&file.entry) {
                     continue;
@@ -115,9 +119,9 @@ async fn verify(context: Arc<Context>, models: Vec<(Model, Option<CacheName>)>, 
 
     let mut damaged = Vec::new();
     for (model, _) in &models {
-        for file in model.card.files.iter().filter(|file| !bad_blocks[&file.entry].is_empty()) {
+        for file in model.catalog_entry.files.iter().filter(|file| !bad_blocks[&file.entry].is_empty()) {
             damaged.push(CacheDamage {
-                source: model.card.source.clone(),
+                source: model.catalog_entry.source.clone(),
                 version: short_version(model),
                 file: file.name.clone(),
                 blocks: bad_blocks[&file.entry].len(),
@@ -136,9 +140,10 @@ struct FileCheck {
 }
 
 /// Reads the cached blocks of `file` against their CRCs, until `stop` is set.
-fn check_file(context: &Context, file: &CardFile, stop: &AtomicBool) -> Result<FileCheck> {
+fn check_file(context: &Context, file: &CatalogFile, stop: &AtomicBool) -> Result<FileCheck> {
     let mut check = FileCheck::default();
-    let entry = if transfer::is_within_limit(file.size) { context.cache.find(&file.entry, file.size)? } else { None };
+    let entry =
+        if crate::file::is_within_limit(file.size) { context.cache.find(&file.entry, file.size)? } else { None };
     let Some(entry) = entry else {
         context.reporter.add_done(file.size);
         return Ok(check);
@@ -169,9 +174,9 @@ fn is_too_long(entry: &Entry, size: u64) -> bool {
 /// Fetches the bad `blocks` of `file` from the store of `model`.
 async fn repair_file(
     context: &Arc<Context>,
-    model: &Model,
+    model: &ModelVersion,
     name: Option<&CacheName>,
-    file: &CardFile,
+    file: &CatalogFile,
     blocks: &[usize],
 ) -> Result<()> {
     let _hold = context.hold(&model.id).await;
@@ -191,11 +196,11 @@ async fn repair_file(
     context.reporter.mute(&known.label);
     let entry = known.entry();
     if blocking(move || entry.is_some_and(|entry| entry.is_frozen() || entry.is_complete())).await {
-        return transfer::store(context, vec![Plan::whole(known).quietly()], true).await.map(drop);
+        return transfer::cache_and_seal(context, vec![Plan::whole(known).uncounted()], true).await.map(drop);
     }
     let mut plan = Plan::new(known);
     for block in blocks {
-        plan.keep(block_range(file.size, *block));
+        plan.add_uncounted(block_range(file.size, *block));
     }
     transfer::run(context, vec![plan], Goal::Cache(Recheck::All)).await.map(drop)
 }

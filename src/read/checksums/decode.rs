@@ -25,7 +25,7 @@ impl fmt::Display for Fault {
 /// Fills `out` from an extent's `stored` bytes, and with `check` checks its checksum. Returns the fault, if it has one.
 pub(crate) fn decode(extent: &Extent, stored: &[u8], out: &mut [u8], check: bool) -> Result<Option<Fault>> {
     let fails = |bytes: &[u8]| check && extent.checksum.is_some_and(|checksum| !checksum.matches(bytes));
-    if !extent.is_summed_decoded() && fails(stored) {
+    if !extent.has_decoded_checksum() && fails(stored) {
         return Ok(Some(Fault::BadChecksum));
     }
     let decoded = match extent.shuffle {
@@ -37,7 +37,7 @@ pub(crate) fn decode(extent: &Extent, stored: &[u8], out: &mut [u8], check: bool
     };
     Ok(match decoded {
         None => Some(Fault::WrongSize),
-        Some(()) if extent.is_summed_decoded() && fails(out) => Some(Fault::BadChecksum),
+        Some(()) if extent.has_decoded_checksum() && fails(out) => Some(Fault::BadChecksum),
         Some(()) => None,
     })
 }

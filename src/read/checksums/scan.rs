@@ -10,9 +10,10 @@ use super::decode::decode;
 use crate::Result;
 use crate::base::ranges::{merge, overlap};
 use crate::base::runtime::blocking;
+use crate::file::SourceFile;
 use crate::format::{Checker, Checksum, Extent, Header};
 use crate::memory::host::Buffer;
-use crate::transfer::{self, SourceFile};
+use crate::transfer;
 
 /// The most of a file that a scan holds at a time.
 pub(crate) const SCAN_WINDOW: u64 = 4 * BLOCK_SIZE;
@@ -62,7 +63,7 @@ impl ChecksumScan {
         for (number, extent) in header.extents.iter().enumerate() {
             if let Some(checksum) = extent.checksum
                 && has_checksum(extent)
-                && !extent.is_summed_decoded()
+                && !extent.has_decoded_checksum()
             {
                 waiting.push(Check { range: extent.range.clone(), subject: FailedChecksum::Extent(number), checksum });
             }
@@ -112,7 +113,8 @@ impl ChecksumScan {
         // An empty payload has a hash too.
         self.update(file.size..file.size, &[]);
         let extents = &self.header.extents;
-        let mut to_decode: Vec<_> = (0..extents.len()).filter(|number| extents[*number].is_summed_decoded()).collect();
+        let mut to_decode: Vec<_> =
+            (0..extents.len()).filter(|number| extents[*number].has_decoded_checksum()).collect();
         to_decode.sort_by_key(|number| extents[*number].range.start);
         let window_of = |number: &usize| extents[*number].range.start / SCAN_WINDOW;
         let mut fetched = false;

@@ -11,9 +11,10 @@ use tokio::sync::OnceCell;
 use super::decode::Fault;
 use super::scan::{ChecksumScan, has_checksum};
 use crate::base::runtime::{blocking, locked};
+use crate::file::{SourceFile, VerifiedMark};
 use crate::format::Header;
 use crate::model::Shard;
-use crate::transfer::{self, Goal, Plan, Proof, Recheck, SourceFile};
+use crate::transfer::{self, Goal, Plan, Recheck};
 use crate::{Error, Result};
 
 /// How much of a shard a check reads.
@@ -31,7 +32,7 @@ pub(crate) struct ShardChecker {
     extents_with_checksums: usize,
     has_wide_checksums: bool,
     /// Says that the cache's copy has passed all of the file's own checksums.
-    mark: Proof,
+    mark: VerifiedMark,
     /// The extents that have passed in memory, each with a digest of the CRCs that its blocks had then.
     passed_extents: Mutex<HashMap<usize, u32>>,
     /// Set once any check of the whole file has passed.
@@ -49,8 +50,8 @@ impl ShardChecker {
             file: shard.file.clone(),
             header: shard.header.clone(),
             extents_with_checksums: shard.header.extents.iter().filter(|extent| has_checksum(extent)).count(),
-            has_wide_checksums: shard.header.has_wide_checks(),
-            mark: Proof::default(),
+            has_wide_checksums: shard.header.needs_checksum_scan(),
+            mark: VerifiedMark::default(),
             passed_extents: Mutex::default(),
             checked: OnceCell::new(),
             checked_thoroughly: OnceCell::new(),
@@ -80,7 +81,7 @@ impl ShardChecker {
     }
 
     fn is_remote(&self) -> bool {
-        self.file.info().is_some()
+        self.file.is_remote()
     }
 
     /// Removes the mark. Call this when a read has fetched bytes of a marked file: a CRC does not show them to be the same.
@@ -116,7 +117,7 @@ impl ShardChecker {
         }
         if passed.len() == self.extents_with_checksums
             && passed.iter().all(|(extent, then)| digest(*extent) == Some(*then))
-            && let Some(table) = transfer::table(&entry)
+            && let Some(table) = crate::file::block_crcs(&entry)
         {
             self.mark.set(table, Some(&entry));
         }
@@ -152,7 +153,7 @@ impl ShardChecker {
         let needs_transfer = if self.is_remote() {
             reads_all || !self.is_marked() || self.file.awaits_check()
         } else {
-            reads_all && self.file.sums().is_some()
+            reads_all && self.file.manifest_checksums().is_some()
         };
         let mut fetched = false;
         if needs_transfer {
@@ -168,7 +169,7 @@ impl ShardChecker {
     /// Brings the whole file into the cache. Returns whether this may have fetched.
     async fn transfer_whole(&self, reads_all: bool) -> Result<bool> {
         let file = &self.file;
-        let plan = if file.is_on_disk() { Plan::whole(file).quietly() } else { Plan::whole(file) };
+        let plan = if file.is_on_disk() { Plan::whole(file).uncounted() } else { Plan::whole(file) };
         let recheck = if reads_all { Recheck::All } else { Recheck::Unsealed };
         match transfer::run(&file.context, vec![plan], Goal::Cache(recheck)).await {
             Ok(report) => Ok(report.fetched),
@@ -186,8 +187,8 @@ impl ShardChecker {
 
     /// Compares the file with its manifest or its published checksum, and keeps none of it.
     async fn compare_without_cache(&self) -> Result<()> {
-        if self.file.sums().is_some() {
-            transfer::run(&self.file.context, vec![Plan::whole(&self.file).quietly()], Goal::Memory).await?;
+        if self.file.manifest_checksums().is_some() {
+            transfer::run(&self.file.context, vec![Plan::whole(&self.file).uncounted()], Goal::Memory).await?;
         } else {
             transfer::compare_at_source(&self.file).await?;
         }
@@ -196,7 +197,7 @@ impl ShardChecker {
 
     /// Reads the file from front to back, and checks each of its own checksums. Returns whether this fetched.
     async fn scan(&self) -> Result<bool> {
-        let block_crcs = || self.file.entry().and_then(|entry| transfer::table(&entry));
+        let block_crcs = || self.file.entry().and_then(|entry| crate::file::block_crcs(&entry));
         let crcs_before = block_crcs();
         let mut scan = ChecksumScan::new(self.header.clone());
         let mut fetched = false;

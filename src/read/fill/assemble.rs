@@ -12,8 +12,9 @@ use crate::base::ranges::length;
 use crate::base::runtime::{all, blocking};
 use crate::format::View;
 use crate::memory::host::Buffer;
-use crate::memory::region::{Filling, Memory, Window};
+use crate::memory::region::Memory;
 use crate::memory::target::Target;
+use crate::memory::window::{PendingMemory, Window};
 use crate::model::TensorId;
 use crate::read::checksums::{Fault, decode};
 use crate::read::loaded::Route;
@@ -46,9 +47,9 @@ struct Output {
 struct RunningJob {
     job: AssemblyJob,
     /// The range `assembly.held` of the storage.
-    storage: Filling,
+    storage: PendingMemory,
     /// The stored bytes of each encoded extent.
-    encoded: Vec<Filling>,
+    encoded: Vec<PendingMemory>,
 }
 
 /// The numbers of a shard and of an extent of it that has passed its checksum.
@@ -136,12 +137,12 @@ async fn run_batch(reader: &Arc<ModelReader>, jobs: Vec<AssemblyJob>) -> Result<
 
 /// Allocates what `job` takes on the way, and returns where each range of its file goes.
 fn start(reader: &ModelReader, job: AssemblyJob) -> Result<(RunningJob, Vec<Target>)> {
-    let host_memory = |size: u64| Buffer::with_len(size).map(|buffer| Filling::new(Memory::Host(buffer)));
+    let host_memory = |size: u64| Buffer::with_len(size).map(|buffer| PendingMemory::new(Memory::Host(buffer)));
     let header = &reader.model.shards[job.tensor.shard].header;
     let assembly = &job.assembly;
     let mut storage = host_memory(length(&assembly.held))?;
     let mut targets = Vec::new();
-    if let Some(plain) = header.plain(&header.tensors[job.tensor.tensor]) {
+    if let Some(plain) = header.plain_extent(&header.tensors[job.tensor.tensor]) {
         let windows = windows(&mut storage, &assembly.held, assembly.spans.iter().cloned());
         for (span, window) in assembly.spans.iter().zip(windows) {
             targets.push(Target { offset: plain.range.start + span.start, window });
@@ -157,7 +158,7 @@ fn start(reader: &ModelReader, job: AssemblyJob) -> Result<(RunningJob, Vec<Targ
 }
 
 /// Windows on `ranges`, which are in order and apart, of the `memory` that holds the range `held` of a storage.
-fn windows(memory: &mut Filling, held: &Range<u64>, ranges: impl Iterator<Item = Range<u64>>) -> Vec<Window> {
+fn windows(memory: &mut PendingMemory, held: &Range<u64>, ranges: impl Iterator<Item = Range<u64>>) -> Vec<Window> {
     let mut rest = memory.window();
     let mut rest_starts_at = held.start;
     let mut windows = Vec::new();
@@ -209,7 +210,7 @@ fn gather(reader: &ModelReader, job: RunningJob, check: bool) -> Result<Gathered
 
     let mut passed = None;
     if check
-        && let Some(extent) = header.plain(layout)
+        && let Some(extent) = header.plain_extent(layout)
         && let Some(checksum) = extent.checksum
         && spans == [extent.decoded()]
     {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::outcome::Outcome;
-use crate::backend::destination::{ASKED_FOR, Destination};
+use crate::backend::choice::ASKED_FOR;
+use crate::backend::device::DeviceBackends;
 use crate::memory::host::Buffer;
 use crate::memory::region::Memory;
 use crate::read::loaded::Route;
@@ -22,7 +23,7 @@ pub(super) async fn borrow(
     reader: &ModelReader,
     requests: &[TensorRequest],
     options: ReadOptions,
-    destination: &Destination,
+    destination: &DeviceBackends,
     outcome: &mut Outcome,
 ) -> Result<BTreeMap<usize, Memory>> {
     let mut memories = BTreeMap::new();
@@ -43,7 +44,7 @@ pub(super) async fn borrow(
         is_named || wants_whole_shard(requests, positions) || shards[*shard].file.is_on_disk()
     });
     let plans = wanted.keys().map(|shard| Plan::whole(&shards[*shard].file)).collect();
-    match transfer::store(context, plans, false).await {
+    match transfer::cache_and_seal(context, plans, false).await {
         Ok(report) => outcome.fetched = report.fetched,
         Err(error) if transfer::is_cache_failure(&error) && !is_named => {
             warn(error);

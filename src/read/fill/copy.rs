@@ -11,12 +11,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::outcome::Outcome;
 use super::shard_plan::plan_shard;
-use crate::backend::destination::{ASKED_FOR, Choice, Destination};
-use crate::backend::staged::{Engine, Order};
+use crate::backend::choice::ASKED_FOR;
+use crate::backend::device::{BackendChoice, DeviceBackends};
+use crate::backend::staged::{AnyDriver, FileRead};
 use crate::base::runtime::{blocking, stoppable};
 use crate::context::Context;
-use crate::memory::region::{Filling, Memory};
+use crate::memory::region::Memory;
 use crate::memory::target::Target;
+use crate::memory::window::PendingMemory;
 use crate::read::loaded::Route;
 use crate::read::reader::ModelReader;
 use crate::read::request::TensorRequest;
@@ -28,7 +30,7 @@ struct Slot {
     position: usize,
     /// Of its bytes in its file.
     offset: u64,
-    memory: Filling,
+    memory: PendingMemory,
 }
 
 /// The slots of each shard, by its number.
@@ -42,12 +44,12 @@ struct ByNoGds {
 
 /// The shards that one driver is to read.
 struct DriverBatch {
-    engine: Arc<dyn Engine>,
+    engine: Arc<dyn AnyDriver>,
     backend: Backend,
     reason: &'static str,
     shards: Vec<usize>,
     /// One for each of `shards`.
-    orders: Vec<Order>,
+    orders: Vec<FileRead>,
 }
 
 /// Fills `memories` from `offsets`, both by position, and gives them back.
@@ -56,12 +58,12 @@ pub(super) async fn copy(
     requests: &[TensorRequest],
     offsets: &BTreeMap<usize, u64>,
     memories: BTreeMap<usize, Memory>,
-    destination: &Arc<Destination>,
+    destination: &Arc<DeviceBackends>,
     outcome: &mut Outcome,
 ) -> Result<Vec<(usize, Memory)>> {
     let mut slots = Slots::new();
     for (position, memory) in memories {
-        let slot = Slot { position, offset: offsets[&position], memory: Filling::new(memory) };
+        let slot = Slot { position, offset: offsets[&position], memory: PendingMemory::new(memory) };
         slots.entry(requests[position].id.shard).or_default().push(slot);
     }
 
@@ -70,7 +72,7 @@ pub(super) async fn copy(
     let (context, shards) = (reader.context(), &reader.model.shards);
     let mut plans = Vec::new();
     for ByNoGds { shard, .. } in &by_nogds {
-        plans.push(plan_shard(&shards[*shard], targets(&mut slots, *shard), destination.uplink.clone()));
+        plans.push(plan_shard(&shards[*shard], targets(&mut slots, *shard), destination.uploader.clone()));
     }
     outcome.fetched |= transfer::run(context, plans, Goal::Memory).await?.fetched;
     if let Some(gpu) = destination.gpu() {
@@ -97,7 +99,7 @@ fn targets(slots: &mut Slots, shard: usize) -> Vec<Target> {
 async fn copy_by_drivers(
     reader: &Arc<ModelReader>,
     slots: &mut Slots,
-    destination: &Arc<Destination>,
+    destination: &Arc<DeviceBackends>,
     outcome: &mut Outcome,
 ) -> Result<Vec<ByNoGds>> {
     let context = reader.context();
@@ -107,7 +109,7 @@ async fn copy_by_drivers(
     if context.options.backend.needs_whole_files() {
         let incomplete: Vec<_> = shards.iter().copied().filter(|shard| !file(*shard).is_whole()).collect();
         let plans = incomplete.iter().map(|shard| Plan::whole(file(*shard))).collect();
-        outcome.fetched |= transfer::store(context, plans, false).await?.fetched;
+        outcome.fetched |= transfer::cache_and_seal(context, plans, false).await?.fetched;
         just_cached.extend(incomplete);
     }
 
@@ -115,21 +117,21 @@ async fn copy_by_drivers(
     let mut batches = Vec::<DriverBatch>::new();
     for (shard, choice, path) in choose_backends(reader.clone(), shards, destination.clone()).await? {
         match choice {
-            Choice::NoGds(reason) => by_nogds.push(ByNoGds { shard, reason: reason.into() }),
-            Choice::Unusable(backend, error) => by_nogds.push(fall_back(reader, shard, backend, error)?),
-            Choice::Driver(backend, engine, file, reason) => {
+            BackendChoice::NoGds(reason) => by_nogds.push(ByNoGds { shard, reason: reason.into() }),
+            BackendChoice::Unusable(backend, error) => by_nogds.push(fall_back(reader, shard, backend, error)?),
+            BackendChoice::Driver(backend, engine, file, reason) => {
                 let batch = match batches.iter().position(|batch| Arc::ptr_eq(&batch.engine, &engine)) {
                     Some(known) => &mut batches[known],
                     None => batches.push_mut(DriverBatch { engine, backend, reason, shards: vec![], orders: vec![] }),
                 };
                 batch.shards.push(shard);
-                batch.orders.push(Order { file, path, targets: targets(slots, shard) });
+                batch.orders.push(FileRead { file, path, targets: targets(slots, shard) });
             }
         }
     }
 
     for DriverBatch { engine, backend, reason, shards, orders } in batches {
-        let size = |order: &Order| order.targets.iter().map(|target| target.window.len() as u64).sum::<u64>();
+        let size = |order: &FileRead| order.targets.iter().map(|target| target.window.len() as u64).sum::<u64>();
         let sizes: Vec<_> = orders.iter().map(size).collect();
         let results = run_driver(context.clone(), engine, orders, sizes.iter().sum()).await;
         for ((shard, size), result) in shards.into_iter().zip(sizes).zip(results) {
@@ -138,7 +140,7 @@ async fn copy_by_drivers(
                 by_nogds.push(fall_back(reader, shard, backend, error.into())?);
                 continue;
             }
-            if file(shard).info().is_some() && !just_cached.contains(&shard) {
+            if file(shard).is_remote() && !just_cached.contains(&shard) {
                 context.reporter.add_from_cache(size);
             }
             let gds_mode = if backend == Backend::Gds { Some(destination.gds()?.driver.mode()) } else { None };
@@ -156,19 +158,20 @@ async fn copy_by_drivers(
 async fn choose_backends(
     reader: Arc<ModelReader>,
     shards: Vec<usize>,
-    destination: Arc<Destination>,
-) -> Result<Vec<(usize, Choice, PathBuf)>> {
+    destination: Arc<DeviceBackends>,
+) -> Result<Vec<(usize, BackendChoice, PathBuf)>> {
     let choose = move |shard: usize| {
         let file = &reader.model.shards[shard].file;
         let wanted = reader.context().options.backend;
-        let has_checksums = file.info().is_some() || file.sums().is_some() || reader.checkers[shard].has_checksums();
+        let has_checksums =
+            file.is_remote() || file.manifest_checksums().is_some() || reader.checkers[shard].has_checksums();
         if wanted == Backend::Auto && has_checksums {
-            return Ok((shard, Choice::NoGds("it checks every block"), PathBuf::new()));
+            return Ok((shard, BackendChoice::NoGds("it checks every block"), PathBuf::new()));
         }
         match file.with_whole(|whole, path| (destination.choose(whole, path), path.into())) {
             Ok((choice, path)) => Ok((shard, choice, path)),
             Err(error) if wanted.needs_whole_files() => Err(error),
-            Err(_) => Ok((shard, Choice::NoGds(ASKED_FOR), PathBuf::new())),
+            Err(_) => Ok((shard, BackendChoice::NoGds(ASKED_FOR), PathBuf::new())),
         }
     };
     blocking(move || shards.into_iter().map(choose).collect()).await
@@ -177,8 +180,8 @@ async fn choose_backends(
 /// Has `engine` carry out `orders`, which are `size` bytes in all, and reports its progress. Returns each order's result.
 async fn run_driver(
     context: Arc<Context>,
-    engine: Arc<dyn Engine>,
-    orders: Vec<Order>,
+    engine: Arc<dyn AnyDriver>,
+    orders: Vec<FileRead>,
     size: u64,
 ) -> Vec<mega_drivers::Result<()>> {
     context.reporter.add_total(size);
@@ -205,7 +208,7 @@ fn fall_back(reader: &ModelReader, shard: usize, backend: Backend, error: Error)
     let context = reader.context();
     let file = &reader.model.shards[shard].file.label;
     if context.options.backend != Backend::Auto {
-        return Err(error.and(&format!(" (reading `{file}` by {backend})")));
+        return Err(error.with_suffix(&format!(" (reading `{file}` by {backend})")));
     }
     let advice = "`mega doctor` says more, and asking for nogds silences this";
     let message = format!("reading `{file}` by nogds, not {backend}: {error}; {advice}");

@@ -21,7 +21,7 @@ use super::options::ReadOptions;
 use super::plan::ReadPlan;
 use super::reader::{Delivery, ModelReader};
 use super::request::{TensorRequest, by_shard};
-use crate::backend::destination::Destination;
+use crate::backend::device::DeviceBackends;
 use crate::base::runtime::blocking;
 use crate::memory::region::Memory;
 use crate::{Backend, Device, Result, Tensor};
@@ -60,13 +60,13 @@ pub(super) async fn read(
     {
         // What passed the check is not what the cache holds, so only a read that checks each block will do.
         if !matches!(context.options.backend, Backend::Auto | Backend::NoGds) {
-            return Err(error.clone().and("; so the cache's copy cannot be verified for this backend"));
+            return Err(error.clone().with_suffix("; so the cache's copy cannot be verified for this backend"));
         }
         options.borrow = false;
     }
 
     // If the read has to fetch from a shard that is marked as checked, the mark no longer holds.
-    let fetches = |shard: usize| reader.model.shards[shard].file.fetches.load(Relaxed);
+    let fetches = |shard: usize| reader.model.shards[shard].file.request_count.load(Relaxed);
     let mut marked = Vec::new();
     for shard in by_shard(&requests, 0..requests.len()).into_keys() {
         if reader.checkers[shard].is_marked() {
@@ -101,7 +101,7 @@ async fn fill(
     reader: &Arc<ModelReader>,
     requests: &[TensorRequest],
     options: ReadOptions,
-    destination: &Arc<Destination>,
+    destination: &Arc<DeviceBackends>,
     given: Option<Vec<Memory>>,
 ) -> Result<(BTreeMap<usize, Memory>, Outcome)> {
     let mut outcome = Outcome::default();
@@ -128,7 +128,11 @@ async fn fill(
 }
 
 /// New memory of `sizes`, or else the `given` memory, once the GPU's earlier work on it is done.
-async fn allocate(destination: Arc<Destination>, sizes: Vec<u64>, given: Option<Vec<Memory>>) -> Result<Vec<Memory>> {
+async fn allocate(
+    destination: Arc<DeviceBackends>,
+    sizes: Vec<u64>,
+    given: Option<Vec<Memory>>,
+) -> Result<Vec<Memory>> {
     blocking(move || {
         let Some(given) = given else { return destination.allocate(&sizes) };
         if let Some(gpu) = destination.gpu() {

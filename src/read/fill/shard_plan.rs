@@ -6,15 +6,15 @@ use mega_cache::BLOCK_SIZE;
 
 use crate::base::ranges::length;
 use crate::memory::target::Target;
-use crate::memory::upload::Uplink;
+use crate::memory::upload::GpuUploader;
 use crate::model::Shard;
 use crate::transfer::Plan;
 
-/// The transfer plan that fills `targets`, which do not overlap. `uplink` is the way to the GPU, if they are on one.
+/// The transfer plan that fills `targets`, which do not overlap. `uploader` is the way to the GPU, if they are on one.
 ///
 /// A header or a footer may have blocks to itself. They are fetched along with the tensor next to them, so that reading
 /// all tensors leaves the file whole in the cache.
-pub(super) fn plan_shard(shard: &Shard, mut targets: Vec<Target>, uplink: Option<Arc<Uplink>>) -> Plan {
+pub(super) fn plan_shard(shard: &Shard, mut targets: Vec<Target>, uploader: Option<Arc<GpuUploader>>) -> Plan {
     targets.retain(|target| target.window.len() > 0);
     targets.sort_by_key(|target| target.offset);
     let data = &shard.header.data;
@@ -25,11 +25,11 @@ pub(super) fn plan_shard(shard: &Shard, mut targets: Vec<Target>, uplink: Option
     if targets.last().is_some_and(|last| last.end() == data.end) {
         margins.push(data.end..shard.file.size);
     }
-    let mut plan = Plan::into_memory(&shard.file, targets, uplink);
+    let mut plan = Plan::into_memory(&shard.file, targets, uploader);
     for margin in margins {
         // Anything much longer than the header is some other data.
         if length(&margin) <= shard.header.len + BLOCK_SIZE {
-            plan.keep(margin);
+            plan.add_uncounted(margin);
         }
     }
     plan

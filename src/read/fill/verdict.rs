@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashSet};
 use super::outcome::Outcome;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
+use crate::file::{Evidence, Verdict};
 use crate::memory::region::Memory;
 use crate::read::checksums::Fault;
 use crate::read::options::ReadOptions;
 use crate::read::reader::ModelReader;
 use crate::read::request::{TensorRequest, by_shard};
-use crate::transfer::{Evidence, Verdict};
 use crate::{Backend, Error, ErrorKind, Result};
 
 /// Checks each of `copies` that is all of an extent with a checksum, and gives them back. Backends that are there to
@@ -33,7 +33,7 @@ pub(super) async fn check_copies(
     for (position, memory) in copies {
         let request = &requests[position];
         let (shard, layout) = (request.id.shard, request.layout());
-        let whole_extent = request.header.plain(layout).filter(|extent| extent.size == request.info.size);
+        let whole_extent = request.header.plain_extent(layout).filter(|extent| extent.size == request.info.size);
         let checksum = match whole_extent.and_then(|extent| extent.checksum) {
             Some(checksum) if due.contains(&shard) => checksum,
             _ => {
@@ -89,7 +89,7 @@ pub(super) fn judge(
         };
         let is_covered = |position: &usize| {
             let request = &requests[*position];
-            header.touched(request.layout(), &request.view.spans()).into_iter().all(is_extent_covered)
+            header.extents_holding(request.layout(), &request.view.spans()).into_iter().all(is_extent_covered)
         };
         let passed_own_checksums = checker.has_checksums() && positions.iter().all(is_covered);
         verdicts.insert(number, shard.file.verifier.verdict(Evidence { were_seen, passed_own_checksums }));

@@ -4,10 +4,10 @@
 
 use std::sync::Arc;
 
-use crate::format::layout::{self, Choice};
+use crate::file::SourceFile;
+use crate::format::layout::{self, ChosenWeights};
 use crate::resolve::folder::Folder;
 use crate::resolve::source::Selection;
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Candidates<'a> {
@@ -80,14 +80,14 @@ impl<'a> Candidates<'a> {
     }
 
     /// Chooses one set of weights, by names alone.
-    pub fn choose(&self, variant: Option<&str>) -> Result<Choice> {
+    pub fn choose(&self, variant: Option<&str>) -> Result<ChosenWeights> {
         let present = layout::choose(&self.folder.to_string(), &self.names(), variant);
         // Only a manifest can show that a whole set is missing, or one of several files without numbers. Its choice is
         // returned then, so that opening the files fails and names what is missing.
         if let Some(published) = self.choose_from_manifest(variant) {
             let lacks_files = match (&present, &published) {
                 (Err(error), _) => error.kind() == ErrorKind::NotFound,
-                (Ok(Choice::Files { names, .. }), Choice::Files { names: all, .. }) => {
+                (Ok(ChosenWeights::Files { names, .. }), ChosenWeights::Files { names: all, .. }) => {
                     names.len() < all.len() && names.iter().all(|name| all.binary_search(name).is_ok())
                 }
                 _ => false,
@@ -97,12 +97,12 @@ impl<'a> Candidates<'a> {
             }
         }
         match present {
-            Err(error) if error.kind() == ErrorKind::NotFound => Err(error.and(&self.folder.endpoint_note())),
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(error.with_suffix(&self.folder.endpoint_note())),
             other => other,
         }
     }
 
-    fn choose_from_manifest(&self, variant: Option<&str>) -> Option<Choice> {
+    fn choose_from_manifest(&self, variant: Option<&str>) -> Option<ChosenWeights> {
         let manifest = self.folder.manifest.parsed.as_ref()?;
         let names: Vec<_> = manifest.names(&self.folder.prefix).filter(|name| self.is_allowed(name)).collect();
         layout::choose("", &names, variant).ok()

@@ -1,4 +1,4 @@
-//! Walks a model's folder for the files that go with the chosen weights. [`Handover`] decides which those are.
+//! Walks a model's folder for the files that go with the chosen weights. [`CompanionFilter`] decides which those are.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
@@ -8,11 +8,11 @@ use super::found::Found;
 use super::weights::lacks_shards;
 use crate::base::error::some_of;
 use crate::base::runtime::all;
-use crate::format::layout::{self, Choice, Handover, PIPELINE_INDEX};
+use crate::file::SourceFile;
+use crate::format::layout::{self, ChosenWeights, CompanionFilter, PIPELINE_INDEX};
 use crate::resolve::file_set::{FileSet, ListingSummary};
 use crate::resolve::folder::{Folder, may_be_absence};
 use crate::resolve::source::{Need, Selection};
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 const MOST_FILES: usize = 100_000;
@@ -50,7 +50,7 @@ pub(super) async fn add_companions(
     let known = weights.iter().map(|file| &file.name).chain(folders.iter().map(|folder| &folder.prefix));
     let mut walk = Walk {
         selection,
-        rule: handover_rule(Handover::new(chosen, selection.variant()), files, top, named),
+        rule: handover_rule(CompanionFilter::new(chosen, selection.variant()), files, top, named),
         known: known.cloned().collect(),
         pending: VecDeque::new(),
         taken: Vec::new(),
@@ -97,7 +97,12 @@ pub(super) async fn add_companions(
 }
 
 /// Tells `rule` what it needs to know of the source beside the names of the weights.
-fn handover_rule<'a>(mut rule: Handover<'a>, files: &FileSet, top: &Folder, named: Option<&'a str>) -> Handover<'a> {
+fn handover_rule<'a>(
+    mut rule: CompanionFilter<'a>,
+    files: &FileSet,
+    top: &Folder,
+    named: Option<&'a str>,
+) -> CompanionFilter<'a> {
     if files.is_pipeline {
         rule.largest_component = files.shards.iter().map(|shard| shard.size).max();
     } else {
@@ -105,7 +110,7 @@ fn handover_rule<'a>(mut rule: Handover<'a>, files: &FileSet, top: &Folder, name
     }
     rule.named_size = files.shards.first().map_or(0, |shard| shard.size);
     let has_usual_companion = top.names().iter().any(|name| layout::USUAL_COMPANIONS.contains(name));
-    rule.is_among_strangers = rule.named.is_some() && top.is_listed() && !has_usual_companion;
+    rule.is_in_mixed_folder = rule.named.is_some() && top.is_listed() && !has_usual_companion;
     rule
 }
 
@@ -114,7 +119,7 @@ fn is_what_a_load_takes(files: &FileSet, folders: &[Folder], selection: &Selecti
     if !selection.choice.may_remove() {
         return true;
     }
-    let choose = |names: &[&str]| layout::choose("", names, selection.variant()).ok().map(Choice::into_names);
+    let choose = |names: &[&str]| layout::choose("", names, selection.variant()).ok().map(ChosenWeights::into_names);
     let has_same_choice = |folder: &Folder| {
         let candidates = Candidates::listed(folder, selection);
         let (all, allowed) = (folder.names(), candidates.names());
@@ -133,7 +138,7 @@ fn may_hold_several_models(top: &Folder, selection: &Selection) -> bool {
 /// A walk under way. All paths are below the model's folder.
 struct Walk<'a> {
     selection: &'a Selection,
-    rule: Handover<'a>,
+    rule: CompanionFilter<'a>,
     /// The weights, and the folders that were listed to find them.
     known: HashSet<String>,
     /// The folders that have yet to be listed.
@@ -232,7 +237,7 @@ fn check_dispensable(folder: &Folder, name: &str, error: Error) -> Result<()> {
         ErrorKind::NotFound if layout::is_document(name) => Ok(()),
         ErrorKind::NotFound if is_in_manifest => {
             let hint = "put it back, run `mega manifest` if it was removed on purpose, or pass --exclude-files";
-            Err(error.and(", though the manifest lists it").with_hint(hint).lacking(vec![path]))
+            Err(error.with_suffix(", though the manifest lists it").with_hint(hint).with_missing_files(vec![path]))
         }
         _ => Err(error),
     }

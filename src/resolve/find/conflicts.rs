@@ -7,7 +7,7 @@ use super::candidates::Candidates;
 use super::found::Found;
 use super::outdated::check_not_outdated;
 use super::weights::open_choice;
-use crate::format::layout::{self, Choice};
+use crate::format::layout::{self, ChosenWeights};
 use crate::format::parse_index;
 use crate::resolve::source::Need;
 use crate::transfer::read_document;
@@ -16,15 +16,15 @@ use crate::{Error, ErrorKind, Result};
 /// Opens the files of `choice`, which was made for `variant`. Fails if other weights in the folder may be newer.
 pub(super) async fn open_unambiguous(
     candidates: &Candidates<'_>,
-    choice: Choice,
+    choice: ChosenWeights,
     variant: Option<&str>,
 ) -> Result<Found> {
     let names = candidates.names();
-    let found = if let Choice::Index(index) = &choice
+    let found = if let ChosenWeights::Index(index) = &choice
         && let Some(single) = layout::single_beside(index, &names)
         && is_index_left_over(candidates, index, single).await?
     {
-        let choice = Choice::Files { names: vec![single.into()], passed_over: vec![index.clone()] };
+        let choice = ChosenWeights::Files { names: vec![single.into()], passed_over: vec![index.clone()] };
         let mut found = open_choice(candidates, choice, variant).await?;
         // Revalidation would choose by names alone, pick the index, and report a change.
         found.files.listings[0].chosen = None;
@@ -52,5 +52,5 @@ async fn is_index_left_over(candidates: &Candidates<'_>, index: &str, single: &s
             return Ok(true);
         }
     }
-    Err(layout::two_sets(&folder.to_string(), single, index))
+    Err(layout::two_sets_error(&folder.to_string(), single, index))
 }

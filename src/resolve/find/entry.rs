@@ -11,7 +11,7 @@ use super::pipeline::open_pipeline;
 use super::plain::{cannot_load, is_tie_overridden, nothing_chosen, open_plain};
 use super::weights::{open_choice, open_shards};
 use crate::context::Context;
-use crate::format::layout::{self, Choice, PIPELINE_INDEX};
+use crate::format::layout::{self, ChosenWeights, PIPELINE_INDEX};
 use crate::resolve::folder::Folder;
 use crate::resolve::manifest_state::ManifestState;
 use crate::resolve::published::{ManifestLookup, blame_push};
@@ -178,10 +178,10 @@ async fn from_named_file(folder: &Folder, selection: &Selection, name: &str) -> 
         };
         found
     } else if layout::is_index(name) {
-        open_choice(&Candidates::listed(folder, selection), Choice::Index(name.into()), None).await?
+        open_choice(&Candidates::listed(folder, selection), ChosenWeights::Index(name.into()), None).await?
     } else {
         // One part of a split file stands for them all.
-        let names = if selection.is_in_list { vec![name.into()] } else { layout::parts(name) };
+        let names = if selection.is_in_list { vec![name.into()] } else { layout::gguf_parts(name) };
         let shards =
             if names.len() == 1 { vec![folder.file(name).await?] } else { open_shards(folder, &names).await? };
         if selection.purpose.reads_tensors()
@@ -234,9 +234,9 @@ async fn as_pipeline(candidates: &Candidates<'_>) -> Result<Option<Found>> {
     }
 }
 
-async fn as_one_set(candidates: &Candidates<'_>, choice: Choice) -> Result<Found> {
+async fn as_one_set(candidates: &Candidates<'_>, choice: ChosenWeights) -> Result<Found> {
     let (folder, selection) = (candidates.folder, candidates.selection);
-    let Choice::Subfolder(name) = choice else {
+    let ChosenWeights::Subfolder(name) = choice else {
         return open_unambiguous(candidates, choice, selection.variant()).await;
     };
     let subfolder = folder.subfolder(&name).list().await?;

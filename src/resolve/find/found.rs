@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::file::SourceFile;
 use crate::format::Index;
 use crate::resolve::file_set::{FileSet, ListingSummary};
 use crate::resolve::folder::Folder;
-use crate::transfer::SourceFile;
 
 pub(crate) struct Found {
     pub files: FileSet,

@@ -16,13 +16,14 @@ use mega_remote::{Digest, Version};
 
 use super::candidates::Candidates;
 use super::found::Found;
-use crate::format::layout::{self, Choice};
+use crate::file::SourceFile;
+use crate::format::layout::{self, ChosenWeights};
 use crate::format::manifest::MANIFEST;
 use crate::resolve::conversion_record::{self, ConversionRecord, ConvertedFrom};
 use crate::resolve::folder::Folder;
 use crate::resolve::source::{Address, Need};
 use crate::resolve::written_files::WrittenFiles;
-use crate::transfer::{SourceFile, read_header};
+use crate::transfer::read_header;
 use crate::{Error, ErrorKind, Result};
 
 /// Fails if the weights that were `found` are a conversion, and the folder holds something newer in place of its source.
@@ -59,8 +60,8 @@ pub(super) async fn check_not_outdated(
 /// One of `hidden` that was not there at the conversion, in the source's format or one that is preferred to it.
 fn added_since(record: &ConversionRecord, hidden: &[String]) -> Option<String> {
     let known: HashSet<_> = record.sources.iter().map(|source| &source.name).chain(&record.others).collect();
-    let source_rank = record.sources.iter().filter_map(|source| layout::rank(&source.name)).max();
-    hidden.iter().find(|name| !known.contains(name) && layout::rank(name) <= source_rank).cloned()
+    let source_rank = record.sources.iter().filter_map(|source| layout::format_preference(&source.name)).max();
+    hidden.iter().find(|name| !known.contains(name) && layout::format_preference(name) <= source_rank).cloned()
 }
 
 /// A folder, and the weights that were chosen in it.
@@ -77,10 +78,10 @@ impl Chosen<'_> {
         let files = self.found.files.needed(Need::Weights);
         let chosen: HashSet<_> = files.iter().map(|file| self.candidates.short_name(file)).collect();
         let mut rest = self.candidates.names();
-        rest.retain(|name| layout::is_rival(name) && !chosen.contains(name));
+        rest.retain(|name| layout::is_weights_or_index(name) && !chosen.contains(name));
         let mut hidden = match layout::choose("", &rest, self.variant) {
             // The index may be a leftover, beside a single file that has replaced its shards.
-            Ok(Choice::Index(index)) => {
+            Ok(ChosenWeights::Index(index)) => {
                 let mut names = layout::likely_shards(&index, &rest);
                 names.extend(layout::single_beside(&index, &rest).map(String::from));
                 names.insert(0, index);
@@ -161,7 +162,7 @@ impl Chosen<'_> {
         }
         // The link lasts as long as the result's entry. Without it, the next run reads the file again.
         let _ = context.cache.set_link(&passed, result.entry_key());
-        if file.info().is_some() {
+        if file.is_remote() {
             let (folder, result) = (self.folder, self.candidates.short_name(result));
             let message = format!(
                 "the source of `{result}` was fetched, to see that it has not changed since its conversion; \
@@ -183,7 +184,7 @@ impl Chosen<'_> {
         }
         let etag = info.version.tag()?;
         // A manifest may be older than the object, so it counts only if it was written for this one.
-        if let Some(sums) = file.sums().filter(|sums| sums.etag.as_deref() == Some(etag)) {
+        if let Some(sums) = file.manifest_checksums().filter(|sums| sums.etag.as_deref() == Some(etag)) {
             return Some(sums.sha256 == source.hashes.sha256);
         }
         // Another ETag proves nothing: it depends on the store, and on the size of the parts.
@@ -196,7 +197,7 @@ impl Chosen<'_> {
         let written = WrittenFiles::read(root);
         let converted = written.converted_at(root, &result.name)?;
         // A conversion from another folder has brought its config along, and has no source here.
-        if written.files.keys().any(|name| !layout::is_rival(name) && name != MANIFEST) {
+        if written.files.keys().any(|name| !layout::is_weights_or_index(name) && name != MANIFEST) {
             return None;
         }
         let is_later = |name: &&String| {

@@ -9,11 +9,12 @@ use super::found::Found;
 use super::plain::with_foreign_formats;
 use crate::base::error::some_of;
 use crate::base::runtime::all;
+use crate::file::SourceFile;
 use crate::format::layout::{self, PIPELINE_INDEX};
 use crate::format::parse_components;
 use crate::resolve::folder::{Folder, may_be_absence};
 use crate::resolve::source::{Need, Selection};
-use crate::transfer::{SourceFile, read_document, reread_document};
+use crate::transfer::{read_document, reread_document};
 use crate::{Error, ErrorKind, Result};
 
 const UNFINISHED: &str = "finish the upload or the copy, or name one component's folder";
@@ -46,7 +47,7 @@ pub(super) async fn open_pipeline(
     absent.retain(|prefix| selection.choice.enters(prefix, true));
     if !absent.is_empty() {
         // A name in the index may have been damaged on the way. A cached index was checked for that when it was fetched.
-        if let Some(index) = index.filter(|index| index.fetches.load(Relaxed) > 0) {
+        if let Some(index) = index.filter(|index| index.request_count.load(Relaxed) > 0) {
             reread_document(&index).await?;
         }
         report_absent(folder, selection.need(), &absent)?;
@@ -55,7 +56,7 @@ pub(super) async fn open_pipeline(
     // A variant need not cover every component, but it must cover one.
     let variant_errors: Option<Vec<_>> = with_weights.iter().map(|it| it.variant_error.as_ref()).collect();
     if let Some([first, others @ ..]) = variant_errors.as_deref() {
-        return Err(others.iter().fold((*first).clone(), |all, other| all.and(&format!("; {other}"))));
+        return Err(others.iter().fold((*first).clone(), |all, other| all.with_suffix(&format!("; {other}"))));
     }
 
     let mut found = Found::empty(folder);

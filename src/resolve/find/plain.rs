@@ -73,7 +73,8 @@ pub(super) fn nothing_chosen(folder: &Folder, files: &FileSet) -> Error {
 /// Replaces `refusal`, which says that `folder` has no weights, if it does have some in a format that mega cannot read.
 pub(super) fn with_foreign_formats(folder: &Folder, refusal: Error) -> Error {
     let names = folder.names();
-    let has_loadable = names.iter().any(|name| layout::is_rival(name) && !layout::is_training_leftover(name));
+    let has_loadable =
+        names.iter().any(|name| layout::is_weights_or_index(name) && !layout::is_training_leftover(name));
     if refusal.kind() != ErrorKind::NotFound || has_loadable {
         return refusal;
     }

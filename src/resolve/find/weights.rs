@@ -8,24 +8,29 @@ use super::found::Found;
 use crate::base::error::some_of;
 use crate::base::os;
 use crate::base::runtime::{Task, all};
-use crate::format::layout::{self, Choice};
+use crate::file::SourceFile;
+use crate::format::layout::{self, ChosenWeights};
 use crate::format::{Index, parse_index};
 use crate::resolve::file_set::{ChosenNames, MultipartQuery};
 use crate::resolve::folder::Folder;
 use crate::resolve::source::{Need, Purpose};
 use crate::resolve::uploads::start_multipart_query;
-use crate::transfer::{HEADERS_AT_ONCE, SourceFile, crowd, read_document, read_header, reread_document};
+use crate::transfer::{HEADERS_AT_ONCE, read_document, read_header, reread_document, small_shards};
 use crate::{Error, ErrorKind, Result};
 
 /// Shards are opened in batches, so that an index of absent ones does not cost a request for each.
 const SHARDS_AT_A_TIME: usize = 1024;
 
 /// Opens the files of `choice`, which was made for `variant`.
-pub(super) async fn open_choice(candidates: &Candidates<'_>, choice: Choice, variant: Option<&str>) -> Result<Found> {
+pub(super) async fn open_choice(
+    candidates: &Candidates<'_>,
+    choice: ChosenWeights,
+    variant: Option<&str>,
+) -> Result<Found> {
     let folder = candidates.folder;
     match choice {
-        Choice::Index(name) => open_indexed(candidates, &name).await,
-        Choice::Files { names, passed_over } => {
+        ChosenWeights::Index(name) => open_indexed(candidates, &name).await,
+        ChosenWeights::Files { names, passed_over } => {
             if !passed_over.is_empty() && candidates.selection.purpose.reads_tensors() {
                 let message = format!("loading {} from `{folder}`, and not {}", some_of(&names), some_of(passed_over));
                 folder.context.reporter.warn(&folder.to_string(), message);
@@ -43,7 +48,7 @@ pub(super) async fn open_choice(candidates: &Candidates<'_>, choice: Choice, var
             }
             Ok(found)
         }
-        Choice::Subfolder(name) => {
+        ChosenWeights::Subfolder(name) => {
             Err(Error::argument(format!("the weights of `{folder}` are in its folder `{name}`"), "name that folder"))
         }
     }
@@ -107,7 +112,7 @@ impl HeadStart {
             shard.footprint.store(footprint, Relaxed);
         }
         // Many small shards are fetched whole, which brings their headers along.
-        let are_fetched_whole = purpose == Purpose::AllTensors && !crowd(&shards).is_empty();
+        let are_fetched_whole = purpose == Purpose::AllTensors && !small_shards(&shards).is_empty();
         if purpose == Purpose::AllTensors {
             for shard in &shards {
                 shard.verifier.expect_whole();
@@ -148,7 +153,7 @@ pub(super) fn lacks_shards<S: AsRef<str>>(folder: &Folder, absent: &[S]) -> Erro
     let shards = if absent.len() == 1 { "the shard" } else { "the shards" };
     let message = format!("`{folder}` lacks {shards} {}{}", some_of(absent), folder.endpoint_note());
     Error::new(ErrorKind::NotFound, message, "finish the upload or the copy, then run again")
-        .lacking(paths_of(folder, absent))
+        .with_missing_files(paths_of(folder, absent))
 }
 
 /// The error for the index `name`, if none of its shards is in `folder`, and another whole set is.
@@ -158,7 +163,8 @@ fn stale_index(folder: &Folder, name: &str, index: &Index) -> Option<Error> {
     }
     let mut names = folder.names();
     names.retain(|other| {
-        layout::base_name(other) == layout::base_name(name) && layout::rank(other) == layout::rank(name)
+        layout::base_name(other) == layout::base_name(name)
+            && layout::format_preference(other) == layout::format_preference(name)
     });
     let whole = layout::first_of_whole_set(&names)?;
     let message = format!(
@@ -166,7 +172,7 @@ fn stale_index(folder: &Folder, name: &str, index: &Index) -> Option<Error> {
         some_of(&index.shards)
     );
     let hint = "upload the index of that set, or remove this one; if an upload is under way, wait for it";
-    Some(Error::new(ErrorKind::NotFound, message, hint).lacking(paths_of(folder, &index.shards)))
+    Some(Error::new(ErrorKind::NotFound, message, hint).with_missing_files(paths_of(folder, &index.shards)))
 }
 
 fn paths_of<S: AsRef<str>>(folder: &Folder, names: &[S]) -> Vec<String> {

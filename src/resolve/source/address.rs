@@ -28,17 +28,25 @@ impl RawAddress {
         }
     }
 
-    /// Parses the address, and for a URL finds its store and endpoint.
-    pub async fn locate(&self, context: &Context) -> Result<Address> {
+    /// Fails if the address is empty, or is a URL that has lost a slash. The error calls it `role`, such as "source".
+    pub fn check_spelling(&self, role: &str) -> Result<()> {
         match self {
             Self::Path(path) if path.as_os_str().is_empty() => {
-                Err(Error::argument("the source is empty", "give a path or a URL"))
+                Err(Error::argument(format!("the {role} is empty"), "give a path or a URL"))
             }
             // Path libraries fold the two slashes into one.
-            Self::Path(path) if SCHEMES.iter().any(|scheme| path.starts_with(scheme)) => Err(Error::argument(
-                "the source is a URL with one slash after its scheme",
-                "pass URLs as text, with `://`",
-            )),
+            Self::Path(path) if SCHEMES.iter().any(|scheme| path.starts_with(scheme)) => {
+                let message = format!("the {role} is a URL with one slash after its scheme");
+                Err(Error::argument(message, "pass URLs as text, with `://`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Parses the address, and for a URL finds its store and endpoint.
+    pub async fn locate(&self, context: &Context) -> Result<Address> {
+        self.check_spelling("source")?;
+        match self {
             Self::Path(path) => {
                 refuse_mangled_url(path)?;
                 Ok(Address::Local(os::absolute(path)?))
@@ -58,7 +66,7 @@ impl RawAddress {
 #[derive(Clone)]
 pub(crate) enum Address {
     Local(PathBuf),
-    Remote(mega_remote::Place),
+    Remote(mega_remote::StorePath),
 }
 
 impl fmt::Display for Address {
@@ -84,7 +92,7 @@ impl Address {
     }
 
     /// The address in a store. A local path is treated as one too, so that its files can be cached.
-    pub fn into_store(self, context: &Context) -> Result<mega_remote::Place> {
+    pub fn into_store(self, context: &Context) -> Result<mega_remote::StorePath> {
         match self {
             Self::Remote(remote) => Ok(remote),
             Self::Local(path) => match path.to_str() {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use mega_cache::{BLOCK_SIZE, Crc, block_count};
-use mega_drivers::Room;
+use mega_drivers::Writable;
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -96,9 +96,9 @@ fn reassemble<'a>(job: &mut Job, buffer: &'a mut [u8]) -> Result<Option<&'a [u8]
     }
     for target in &mut job.targets {
         let part = &mut bytes[(target.offset - range.start) as usize..][..target.window.len()];
-        match target.window.room(0..part.len()) {
-            Room::Host(delivered) => part.copy_from_slice(delivered),
-            Room::Device(delivered) => delivered.read(part)?,
+        match target.window.slice_mut(0..part.len()) {
+            Writable::Host(delivered) => part.copy_from_slice(delivered),
+            Writable::Device(delivered) => delivered.read(part)?,
         }
     }
     Ok(Some(bytes))

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use mega_cache::Crc;
 use sha2::{Digest, Sha256};
 
-use crate::backend::nogds::{Direct, Failure, Reader, Route, SECTOR};
+use crate::backend::nogds::{DirectRead, ReadError, ReadFrom, Reader, SECTOR};
 use crate::base::ranges::length;
 use crate::file::{BlockCheck, LocalFile, MAX_TRIES, OpenEntry, Origin, VerifiedMark};
 use crate::format::manifest::Hash;
@@ -52,7 +52,7 @@ pub(super) fn read_block(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Resu
             return Ok(Outcome::MustFetch(job));
         };
         let Some(route) = read_cached(&mut job, &open, scratch)? else {
-            if file.context.may_repair {
+            if !file.context.is_speculative {
                 discard_damaged_block(&mut job, &open, goal)?;
             }
             return Ok(Outcome::MustFetch(job));
@@ -60,13 +60,13 @@ pub(super) fn read_block(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Resu
         route
     };
 
-    let from_disk = !matches!(route, Route::PageCache);
+    let from_disk = !matches!(route, ReadFrom::PageCache);
     if !from_disk && !is_built {
         // The pages were there before this transfer, so somebody may be using them.
         job.page_releaser = None;
     }
     job.finish(if file.is_local() { ServedBy::Source } else { ServedBy::Cache });
-    if let Route::FellBack(error) = route {
+    if let ReadFrom::FellBack(error) = route {
         let message = format!("direct I/O failed for `{}` ({error}); reading through the page cache", file.label);
         file.context.reporter.warn("direct", message);
     }
@@ -74,8 +74,8 @@ pub(super) fn read_block(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Resu
 }
 
 /// The direct read into a scratch buffer that [`read_block`] would start with for `job`, if any.
-pub(super) fn direct_read(job: &Job, goal: Goal) -> Option<Direct> {
-    if job.needs_building || job.uplink.is_some() {
+pub(super) fn direct_read(job: &Job, goal: Goal) -> Option<DirectRead> {
+    if job.needs_building || job.uploader.is_some() {
         return None;
     }
     if let Origin::Local(local) = &job.file.origin {
@@ -87,7 +87,7 @@ pub(super) fn direct_read(job: &Job, goal: Goal) -> Option<Direct> {
 
 /// Reads and checks a block of the cache. `None` if it cannot be read, fails its CRC, or is not the block that the
 /// file's verifier has seen.
-fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<Option<Route>> {
+fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<Option<ReadFrom>> {
     let file = job.file.clone();
     let data = match open.entry.file() {
         Ok(data) => data,
@@ -108,8 +108,8 @@ fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<
     let range = job.range();
     let route = match read_into_targets(job, &open.reader, &data, range, scratch, &mut inspect)? {
         Ok(route) => route,
-        Err(Failure::Read(_)) => return Ok(None),
-        Err(Failure::Direct(error)) => return Err(no_direct_io(&file.label, error)),
+        Err(ReadError::Read(_)) => return Ok(None),
+        Err(ReadError::Direct(error)) => return Err(no_direct_io(&file.label, error)),
     };
 
     if !open.entry.check(job.block, crc.value()) {
@@ -122,9 +122,9 @@ fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<
 }
 
 /// Reads a block of a local file, and checks it if a manifest lists the file.
-fn read_local(job: &mut Job, local: &LocalFile, goal: Goal, scratch: &mut Buffer) -> Result<Route> {
+fn read_local(job: &mut Job, local: &LocalFile, goal: Goal, scratch: &mut Buffer) -> Result<ReadFrom> {
     let file = job.file.clone();
-    let Some(range) = local_range(job, goal) else { return Ok(Route::PageCache) };
+    let Some(range) = local_range(job, goal) else { return Ok(ReadFrom::PageCache) };
     let manifest = file.manifest_entry().filter(|_| is_checked_by_manifest(job, goal));
     // Only the first read of a block is hashed. Later ones are compared with the CRC that it had then.
     let is_first_read = manifest.is_some_and(|manifest| manifest.passed_crc(job.block).get().is_none());
@@ -143,9 +143,9 @@ fn read_local(job: &mut Job, local: &LocalFile, goal: Goal, scratch: &mut Buffer
     };
     let route = match read_into_targets(job, &local.reader, &*local.file()?, range, scratch, &mut inspect)? {
         Ok(route) => route,
-        Err(Failure::Read(error)) if error.kind() == UnexpectedEof => return Err(Error::changed(&file.label)),
-        Err(Failure::Read(error)) => return Err(Error::io("read", &file.label, &error)),
-        Err(Failure::Direct(error)) => return Err(no_direct_io(&file.label, error)),
+        Err(ReadError::Read(error)) if error.kind() == UnexpectedEof => return Err(Error::changed(&file.label)),
+        Err(ReadError::Read(error)) => return Err(Error::io("read", &file.label, &error)),
+        Err(ReadError::Direct(error)) => return Err(no_direct_io(&file.label, error)),
     };
 
     if !agrees_with_header {
@@ -186,21 +186,21 @@ fn read_into_targets(
     range: Range<u64>,
     scratch: &mut Buffer,
     inspect: &mut impl FnMut(u64, &[u8]),
-) -> Result<Result<Route, Failure>> {
+) -> Result<Result<ReadFrom, ReadError>> {
     if let Some(read) = job.finished_read.take()
         && reader.has_planned(&read, &range)
     {
         reader.deliver(range.start, &scratch[..read.len()], &mut job.targets, inspect);
-        return Ok(Ok(Route::Disk));
+        return Ok(Ok(ReadFrom::Disk));
     }
-    let Some(uplink) = &job.uplink else { return Ok(reader.read(file, range, &mut job.targets, scratch, inspect)) };
+    let Some(uploader) = &job.uploader else { return Ok(reader.read(file, range, &mut job.targets, scratch, inspect)) };
 
     // A bad block is sent to the GPU too. The good one follows it in the same stream, or else the transfer fails.
     let offset = range.start;
     let len = length(&range) as usize;
     // What such a copy costs is the wait for a pinned buffer that the GPU has finished with.
     let waiting = job.file.context.reporter.meters.copies.start(len as u64);
-    uplink.send_block(&mut job.targets, offset, len, |pinned| {
+    uploader.send_block(&mut job.targets, offset, len, |pinned| {
         drop(waiting);
         reader.read(file, range, &mut [], pinned, inspect)
     })

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use crate::base::runtime::locked;
-use crate::memory::upload::Uplink;
+use crate::memory::upload::GpuUploader;
 use crate::transfer::job::Job;
 
 /// A queue of jobs. Its clones share them.
@@ -41,7 +41,7 @@ impl DiskQueue {
     }
 
     /// The way to the GPU that the next job's targets are on, if they are on one.
-    pub fn next_uplink(&self) -> Option<Arc<Uplink>> {
-        locked(&self.0).front()?.uplink.clone()
+    pub fn next_uplink(&self) -> Option<Arc<GpuUploader>> {
+        locked(&self.0).front()?.uploader.clone()
     }
 }

@@ -41,7 +41,7 @@ impl DiskReader {
     /// Carries out jobs until the queue is empty, or until it has something that the scheduler should act on.
     pub fn run(self) -> Result<ReaderReport> {
         let mut scratch = Buffer::with_len(SCRATCH)?;
-        let _near_gpu = self.queue.next_uplink().and_then(|uplink| uplink.go_near());
+        let _near_gpu = self.queue.next_uplink().and_then(|uploader| uploader.run_near_gpu());
         let mut reads = ReadsInFlight::new(&self);
         let mut report = ReaderReport { buffers: self.buffers, has_waited_for_disk: false, to_fetch: Vec::new() };
         while let Some(job) = reads.next_job(&mut scratch) {
@@ -110,7 +110,7 @@ impl<'a> ReadsInFlight<'a> {
     /// way, and returns it.
     fn start_reads(&mut self) -> Option<Job> {
         let DiskReader { queue, goal, depth, .. } = self.reader;
-        while !self.is_closed && self.ring().is_none_or(|ring| ring.has_room()) {
+        while !self.is_closed && self.ring().is_none_or(|ring| ring.has_free_slot()) {
             let job = queue.pop_front()?;
             // A ring is not worth making for a single job.
             let is_worthwhile = *depth > 1 && (self.ring().is_some() || !queue.is_empty());

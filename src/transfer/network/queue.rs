@@ -178,7 +178,7 @@ impl FetchQueue {
         }
         queue.requests_in_flight += 1;
         queue.has_sent_request = true;
-        file.fetches.fetch_add(1, Relaxed);
+        file.request_count.fetch_add(1, Relaxed);
         Ok(Some(request))
     }
 

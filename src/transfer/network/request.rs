@@ -18,8 +18,8 @@ use crate::base::os;
 use crate::file::{BlockCheck, BlockHasher, MAX_TRIES, SourceFile};
 use crate::format::manifest::Hash;
 use crate::memory::host::HUGE_PAGE;
-use crate::memory::target::scatter_far;
-use crate::memory::upload::Gathered;
+use crate::memory::target::scatter_non_temporal;
+use crate::memory::upload::PendingUpload;
 use crate::transfer::goal::Goal;
 use crate::transfer::job::{Job, ServedBy};
 
@@ -43,7 +43,7 @@ struct IncomingBlock {
     /// The offset in the file of the next byte that it needs.
     offset: u64,
     /// Bytes for a GPU that wait for more, to be sent together.
-    unsent: Option<Gathered>,
+    unsent: Option<PendingUpload>,
     /// The hash of its bytes so far, if the file has a manifest.
     sha256: Option<Sha256>,
     /// Its share of the store's checksum of the file.
@@ -251,9 +251,9 @@ impl IncomingBlock {
         let is_last = end == job.range().end;
         let is_copy = !job.targets.is_empty() && !bytes.is_empty();
         let _copying = is_copy.then(|| job.file.context.reporter.meters.copies.start(bytes.len() as u64));
-        match &job.uplink {
-            Some(uplink) => uplink.send_piece(&mut self.unsent, &mut job.targets, self.offset, bytes, is_last)?,
-            None => scatter_far(&mut job.targets, self.offset, bytes)?,
+        match &job.uploader {
+            Some(uploader) => uploader.send_piece(&mut self.unsent, &mut job.targets, self.offset, bytes, is_last)?,
+            None => scatter_non_temporal(&mut job.targets, self.offset, bytes)?,
         }
         job.report_progress(bytes.len() as u64, from);
         self.offset = end;

@@ -7,7 +7,8 @@ use crate::format::mega::fields::ChecksumField;
 use crate::format::mega::footer::EncodedEntry;
 use crate::format::mega::kv;
 use crate::format::mega::spec::{ALIGNMENT, COMPRESSED, CRC32, KV_MAGIC, NO_CHECKSUM, SHA256};
-use crate::format::{Checksum, HeaderBytes, Stop, crc32, describe};
+use crate::format::tensor_info::checked_info;
+use crate::format::{Checksum, HeaderBytes, Stop, crc32};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 /// One tensor of a sidecar.
@@ -93,7 +94,7 @@ fn with_defaults(metadata: &[MetadataEntry], alignment: u32) -> Result<Vec<Encod
 /// Writes the record of an `entry` whose data lies at `offset` in the payload.
 fn write_record(out: &mut Encoder, label: &str, entry: &KvEntry<'_>, offset: u64) -> Result<()> {
     let KvEntry { name, dtype, shape, .. } = *entry;
-    let size = describe(name.into(), dtype, shape.into()).map_err(|stop| blame_caller(stop, label))?.size;
+    let size = checked_info(name.into(), dtype, shape.into()).map_err(|stop| blame_caller(stop, label))?.size;
     let stored_size = entry.data.len() as u64;
     if entry.flags & COMPRESSED == 0 && stored_size != size {
         let message =

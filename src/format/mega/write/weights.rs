@@ -6,12 +6,14 @@
 use super::encoder::{Encoder, MetadataEntry};
 use crate::base::ranges::length;
 use crate::format::cursor::Metadata;
+use crate::format::limits::check_header_len;
 use crate::format::mega::fields::ChecksumField;
 use crate::format::mega::spec::{
     ALIGNMENT, ALL_FIELDS, CHUNK_TABLE, CHUNKED, COMPRESSED, DIRECTORY_FORMAT, NO_CODEC, TABLE_FORMAT, TRAILER_SIZE,
     WEIGHTS_MAGIC, WHOLE, ZSTD, is_structural,
 };
-use crate::format::{Codec, Extent, check_header_len, check_tensors, limits};
+use crate::format::tensor_info::check_tensors;
+use crate::format::{Codec, Extent, limits};
 use crate::{Dtype, Result, TensorInfo};
 
 /// How many zeros to put after the payload, so that its last bytes cannot be taken for a footer.

@@ -40,7 +40,7 @@ impl<'a> ConditionalWriter<'a> {
 
     /// The current content and ETag of the file `name`, or `None` if it does not exist.
     pub async fn read(&self, name: &str) -> Result<Option<Document>> {
-        Ok(self.to.place().read_current(name, manifest::LARGEST as usize).await?)
+        Ok(self.to.place().read_current(name, manifest::MAX_MANIFEST_SIZE as usize).await?)
     }
 
     /// Finds out whether the store obeys conditions, by writing `bytes` on the condition that the file `name` is

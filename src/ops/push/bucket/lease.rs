@@ -10,7 +10,7 @@ use mega_remote::{Document, Uploader};
 
 use super::conditional::ConditionalWriter;
 use crate::context::Context;
-use crate::format::manifest::{JOURNAL, Journal, MANIFEST, State};
+use crate::format::manifest::{JOURNAL, Journal, MANIFEST, PushState};
 use crate::ops::push::destination::another_push_is_writing;
 use crate::{Error, Result};
 
@@ -57,7 +57,7 @@ impl<'a> Lease<'a> {
         if let Some(found) = &found {
             // If the journal cannot be understood, assume the worst: that its push was replacing files.
             let left = Journal::parse(&found.bytes).filter(|left| left.version == 1);
-            let left = left.unwrap_or_else(|| Journal { state: State::Committing, ..journal.clone() });
+            let left = left.unwrap_or_else(|| Journal { state: PushState::Committing, ..journal.clone() });
             let their_period = Duration::from_millis(left.lease_ms).min(MAX_LEASE_PERIOD);
             let deadline = Instant::now() + their_period.saturating_sub(found.age);
             while Instant::now() < deadline {

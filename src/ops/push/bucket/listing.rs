@@ -9,12 +9,12 @@ use super::conditional::ConditionalWriter;
 use crate::base::error::some_of;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::MAX_TRIES;
 use crate::format::layout;
 use crate::format::manifest::{FileChecksums, MANIFEST, Manifest};
 use crate::ops::push::file_to_publish::etag_of;
 use crate::ops::push::identify::folders_of;
 use crate::resolve::Address;
-use crate::transfer::TRIES;
 use crate::{Error, ErrorKind, Result};
 
 /// How many small requests are in flight at once.
@@ -32,7 +32,7 @@ impl StoredManifest {
     /// transit. One from a later version of mega is an error, so that it is not overwritten.
     pub async fn read(writer: &ConditionalWriter<'_>) -> Result<Option<Self>> {
         let label = writer.to.place().join(MANIFEST).to_string();
-        let mut tries = TRIES;
+        let mut tries = MAX_TRIES;
         loop {
             let Some(found) = writer.read(MANIFEST).await? else { return Ok(None) };
             let parsed = Manifest::parse(&found.bytes, &label);
@@ -91,7 +91,7 @@ impl BucketListing {
         let listing = Self::read(context, &folder, &BTreeSet::new()).await?;
         let is_empty = |top: Listing| top.files.is_empty() && top.folders.is_empty();
         if listing.manifest.is_none() && folder.place().list().await?.is_some_and(is_empty) {
-            let message = format!("the base `{base}` was not found, or is empty{}", folder.place().whereabouts());
+            let message = format!("the base `{base}` was not found, or is empty{}", folder.place().endpoint_note());
             return Err(Error::new(ErrorKind::NotFound, message, "check the URL of --base"));
         }
         let hint = format!("run `mega manifest {base}` first");

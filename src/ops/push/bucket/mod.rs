@@ -34,10 +34,10 @@ use super::report::PushedFile;
 use super::source::SourceFolder;
 use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
-use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, Sha, Staged, State};
+use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, PushState, Sha, StagedFile};
 use crate::resolve::Address;
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, Result};
 
 /// Pushes `source` to the folder `to` in a bucket. Unchanged data is copied from that folder and from `base`.
@@ -143,7 +143,7 @@ impl<'a> BucketPush<'a> {
 
     /// Asks the store which of the uploads in the `inherited` journal were completed. The result is by file name.
     async fn completed_uploads(&self, inherited: Option<&Journal>) -> Result<BTreeMap<String, CompletedUpload>> {
-        let results = inherited.into_iter().flat_map(Journal::filled).map(async |(upload, sha256)| {
+        let results = inherited.into_iter().flat_map(Journal::complete_uploads).map(async |(upload, sha256)| {
             Ok(self.to.result_of(upload).await?.map(|etag| (upload.name.clone(), CompletedUpload { sha256, etag })))
         });
         Ok(all(results.collect(), REQUESTS_AT_ONCE).await?.into_iter().flatten().collect())
@@ -170,7 +170,7 @@ impl<'a> BucketPush<'a> {
             };
             let in_manifest = listing.known.get(name).map(|(_, sums)| sums.sha256);
             let sha256 = upload.map(|upload| upload.sha256).or(in_manifest);
-            if let Ok(file) = SourceFile::at_source(self.context, self.to.place(), info.clone()) {
+            if let Ok(file) = SourceFile::direct(self.context, self.to.place(), info.clone()) {
                 open_files.insert(name.clone(), file);
             }
             files.insert(name.clone(), ExistingFile { version, sha256, journal_status, is_protected: false });
@@ -255,7 +255,7 @@ impl<'a> BucketPush<'a> {
     /// Aborts the killed push's finished uploads whose content differs from the source's. It may have asked the store
     /// to complete them, and that must not happen after this push has written its own files.
     async fn abort_outdated(&self, lease: &Lease<'_>) -> Result<()> {
-        let finished: Vec<_> = lease.inherited.iter().flat_map(Journal::filled).collect();
+        let finished: Vec<_> = lease.inherited.iter().flat_map(Journal::complete_uploads).collect();
         if finished.is_empty() {
             return Ok(());
         }
@@ -301,7 +301,9 @@ impl<'a> BucketPush<'a> {
         let record = |journal: &mut Journal, has_all_parts: bool| {
             for upload in &*uploads {
                 let sha256 = has_all_parts.then(|| upload.file.sha256());
-                journal.files.insert(upload.file.name().into(), Staged { upload: upload.multipart.clone(), sha256 });
+                journal
+                    .files
+                    .insert(upload.file.name().into(), StagedFile { upload: upload.multipart.clone(), sha256 });
             }
         };
         lease.update(|journal| record(journal, false)).await?;
@@ -437,7 +439,7 @@ impl<'a> BucketPush<'a> {
 
     /// Aborts every upload to a file that the journal names.
     async fn abort_all(&self, lease: &Lease<'_>) -> Result<()> {
-        let abort = async |(name, staged): (&String, &Staged)| {
+        let abort = async |(name, staged): (&String, &StagedFile)| {
             let mut ids: BTreeSet<_> = self.to.unfinished(name).await?.into_iter().collect();
             ids.extend(staged.upload.iter().map(|upload| upload.id.clone()));
             for id in ids {
@@ -465,13 +467,13 @@ impl<'a> BucketPush<'a> {
         }
         self.abort_all(lease).await?;
         let journal = lease.journal().await;
-        let results = journal.filled().map(async |(upload, _)| Ok(self.to.result_of(upload).await?));
+        let results = journal.complete_uploads().map(async |(upload, _)| Ok(self.to.result_of(upload).await?));
         let etags = all(results.collect(), REQUESTS_AT_ONCE).await?;
-        let was_mixed = lease.inherited.as_ref().is_some_and(|inherited| inherited.state == State::Committing);
+        let was_mixed = lease.inherited.as_ref().is_some_and(|inherited| inherited.state == PushState::Committing);
         // Once the journal is committing, the folder is known to be untouched only if the store refused every
         // completion.
         let were_all_refused = failure.is_in_completion && !is_outage && etags.iter().all(Option::is_none);
-        let is_mixed = journal.state == State::Committing && !were_all_refused;
+        let is_mixed = journal.state == PushState::Committing && !were_all_refused;
         if was_mixed || is_mixed { lease.hand_over().await } else { lease.end().await }
     }
 }
@@ -479,5 +481,6 @@ impl<'a> BucketPush<'a> {
 /// Whether `manifest` is the one that the push with `journal` was about to write.
 fn is_manifest_of(journal: &Journal, manifest: &Manifest) -> bool {
     let listed_hash = |name| manifest.files.get(name).map(|sums| sums.sha256);
-    journal.state == State::Committing && journal.files.iter().all(|(name, staged)| staged.sha256 == listed_hash(name))
+    journal.state == PushState::Committing
+        && journal.files.iter().all(|(name, staged)| staged.sha256 == listed_hash(name))
 }

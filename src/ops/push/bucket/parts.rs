@@ -8,7 +8,7 @@ use std::ops::Range;
 use mega_cache::BLOCK_SIZE;
 
 use crate::base::ranges::length;
-use crate::format::manifest::{ChunkHash, FileChecksums, placed};
+use crate::format::manifest::{ChunkHash, FileChecksums, chunk_ranges};
 
 const MIN_PART_SIZE: u64 = 16 << 20;
 const MAX_PARTS: u64 = 10_000;
@@ -38,7 +38,7 @@ pub(super) struct ChunkIndex {
 impl ChunkIndex {
     /// Adds the object with the checksums `sums`.
     pub fn add(&mut self, sums: &FileChecksums) {
-        let chunks: Vec<_> = placed(&sums.chunks).collect();
+        let chunks: Vec<_> = chunk_ranges(&sums.chunks).collect();
         for (position, (_, hash)) in chunks.iter().enumerate() {
             let locations = self.locations.entry(*hash).or_default();
             if locations.len() < MAX_LOCATIONS {
@@ -50,7 +50,7 @@ impl ChunkIndex {
 
     /// For each part of the file with the checksums `sums`, the number of an object that has it, and the range there.
     pub fn find_parts(&self, sums: &FileChecksums) -> Vec<Option<(usize, Range<u64>)>> {
-        let chunks: Vec<_> = placed(&sums.chunks).collect();
+        let chunks: Vec<_> = chunk_ranges(&sums.chunks).collect();
         part_ranges(sums.size).iter().map(|part| self.find_part(&chunks, part)).collect()
     }
 

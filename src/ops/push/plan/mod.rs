@@ -263,7 +263,7 @@ impl PushPlan {
             } else if self.deleted.contains_key(name) {
                 now.contains_key(name)
             } else {
-                let may_compete = then.is_none() && layout::is_rival(name) && !self.force;
+                let may_compete = then.is_none() && layout::is_weights_or_index(name) && !self.force;
                 may_compete || self.destination.matching_entry(name).is_some()
             };
             if matters {

@@ -165,7 +165,7 @@ fn files_of<'a>(sets: &Sets<'a>, wanted: impl Fn(&SetId<'a>) -> bool) -> Vec<&'a
 /// The index or the files that a load would choose among `paths`, which are in one folder. `None` if it would fail.
 fn files_a_load_takes(paths: &[&str]) -> Option<Vec<String>> {
     let names: BTreeSet<_> = paths.iter().map(|path| file_name(path)).collect();
-    layout::choose("", &Vec::from_iter(names), None).ok().map(layout::Choice::into_names)
+    layout::choose("", &Vec::from_iter(names), None).ok().map(layout::ChosenWeights::into_names)
 }
 
 /// Whether a load takes the `new` files when they are alone, but takes something else or fails with `others` beside

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use mega_cache::{Cache, CardFile, Entry, Key};
+use mega_cache::{Cache, CatalogFile, Entry, Key};
 use serde::Deserialize;
 
 use super::walk::RealPaths;
@@ -95,9 +95,10 @@ async fn entries_of(context: &Arc<Context>, copies: &[CopiedFile]) -> HashMap<Ke
     // If a manifest lists a file, its entry is stored under the hash of its content and not under its key. The only way
     // to that entry is through the record of its model.
     let cache = context.cache.clone();
-    let Ok(inventory) = blocking(move || cache.survey()).await else { return entries };
-    let may_be_missing = |file: &CardFile| missing.iter().any(|copy| copy.name == file.name && copy.size == file.size);
-    for model in inventory.models.iter().filter(|model| model.card.files.iter().any(may_be_missing)) {
+    let Ok(inventory) = blocking(move || cache.inventory()).await else { return entries };
+    let may_be_missing =
+        |file: &CatalogFile| missing.iter().any(|copy| copy.name == file.name && copy.size == file.size);
+    for model in inventory.models.iter().filter(|model| model.catalog_entry.files.iter().any(may_be_missing)) {
         for file in cached_files(context, model, None).await.unwrap_or_default() {
             if missing.iter().any(|copy| copy.key == file.key)
                 && let Some(entry) = file.entry()

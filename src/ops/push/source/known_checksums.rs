@@ -16,11 +16,12 @@ use super::cache_crcs;
 use super::walk::RealPaths;
 use crate::base::runtime::blocking;
 use crate::context::Context;
+use crate::file::FileHasher;
 use crate::format::manifest::{Hash, MANIFEST, Manifest, Sha};
 use crate::ops::push::file_to_publish::FileToPublish;
 use crate::read::has_checksums;
 use crate::resolve::links;
-use crate::transfer::{FileHasher, scan};
+use crate::transfer::scan;
 use crate::{Error, ErrorKind, Result};
 
 const COPY_AGAIN: &str = "copy the file again; if the change is meant, `touch` the file, or run `mega manifest`";

@@ -19,10 +19,10 @@ use crate::base::error::some_of;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::model::OpenModel;
 use crate::resolve::{Address, Folder, Purpose, check_no_push_is_committing, links};
-use crate::transfer::SourceFile;
 use crate::{Error, ErrorKind, FileChoice, Pattern, Result, Source};
 
 /// The chosen files of the folder that is pushed.
