@@ -321,6 +321,12 @@ def test_unnumbered_shards_with_no_index_yet_are_waited_for(site, new, backgroun
     assert loading.report()["tensors"] == new.digests
 
 
+def test_numbered_shards_need_no_index_and_no_wait(site, new):
+    for shard in SHARDS:
+        site.put(shard, new.files[shard])
+    assert_loads_at_once(site.source, new.digests)
+
+
 def test_unnumbered_shards_that_have_stood_still_need_no_index(site, new):
     for name, shard in UNNUMBERED.items():
         site.put(name, new.files[shard])

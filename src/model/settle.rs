@@ -201,7 +201,8 @@ fn shard_states(pin: &Pinned) -> Vec<ShardState> {
 /// Nothing says how many such shards there are to be, until the index comes. The shares of ranks never get one.
 fn has_unnumbered_shards(pin: &Pinned) -> bool {
     let is_unnumbered = |names: &Vec<String>| {
-        names.len() > 1 && layout::parts(&names[0]).len() == 1 && !layout::is_of_a_rank(&names[0])
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        names.len() > 1 && layout::first_of_whole_set(&names).is_none() && !layout::is_of_a_rank(names[0])
     };
     let mut chosen = pin.files.looks.iter().filter_map(|look| look.choice.as_ref());
     matches!(pin.files.folder, Place::Remote(_)) && chosen.any(|(_, names)| is_unnumbered(names))
