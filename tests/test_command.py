@@ -23,7 +23,8 @@ def test_prefetch_prints_each_folder_and_nothing_else(store, model):
     ]
     assert folders[2:] == [str(model.folder)] and done.stderr == ""
     store.reset()
-    assert mega("prefetch", model.url)["models"] == [{"source": model.url, "path": folders[0], "stale": False}]
+    [prefetched] = mega("prefetch", model.url)["models"]
+    assert prefetched == {"source": model.url, "path": folders[0], "stale": False, "left_out": []}
     assert store.stats["requests"] == 1
 
 

@@ -80,7 +80,7 @@ def test_any_part_finds_the_others_and_a_missing_one_is_named(store, place):
     parts[2].unlink()
     with published(place, store, folder) as source:
         for part in parts[:2]:
-            assert parts[2].name in fails("not_found", "load", f"{source}/{part.name}")
+            assert parts[2].name in fails("not_found", "load", f"{source}/{part.name}", MEGA_SETTLE_TIME=0)
         if place != "http":
             assert parts[2].name in fails("not_found", "load", source, "--variant", "Q8_0")
 

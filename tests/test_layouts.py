@@ -125,7 +125,7 @@ def test_two_models_in_one_folder_are_not_merged(model):
     model.shard(2).unlink()
     model.shard(3).unlink()
     shutil.copy(model.folder / "a.safetensors", model.folder / "b.safetensors")
-    assert "in both" in fails("invalid_format", "load", model.url)
+    assert "in both" in fails("invalid_format", "load", model.url, MEGA_SETTLE_TIME=0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -315,7 +315,7 @@ def test_weights_that_the_manifest_lacks_load_with_a_warning(folder):
     expected = save(folder / "a.safetensors", layers())
     mega("manifest", folder)
     expected |= save(folder / "b.safetensors", {"extra": layers()["layers.0.w"]})
-    loaded = load("s3://models/m")
+    loaded = load("s3://models/m", MEGA_SETTLE_TIME=0)
     assert loaded["tensors"] == expected and "warning" in loaded["stderr"] and "b.safetensors" in loaded["stderr"]
 
 

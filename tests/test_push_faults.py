@@ -125,12 +125,16 @@ def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(m
             assert load(site.source, MEGA_CACHE_DIR=tmp_path / site.prefix / "listing")["tensors"] == new.digests
             return fault
 
-    steps = [(*key, n + 1) for key, count in case(None).counts.items() for n in range(count)]
+    # A slow rehearsal may repeat a request, so only those that two rehearsals make are struck.
+    counts = case(None).counts & case(None).counts
+    steps = [(*key, n + 1) for key, count in counts.items() for n in range(count)]
     with ThreadPoolExecutor(16) as pool:
         cases = {step: pool.submit(case, step) for step in steps}
     assert not {step: done.exception() for step, done in cases.items() if done.exception()}
-    # A slow rehearsal may have renewed its lease more often than a case does.
-    assert all(done.result().has_struck or step[:2] == ("put", JOURNAL) for step, done in cases.items())
+    # How often a push renews its lease depends on its speed.
+    missed = [step for step, done in cases.items() if not done.result().has_struck and step[:2] != ("put", JOURNAL)]
+    # Beside the others, a push with little patience may give up before its step. Such a case is run again, alone.
+    assert not [step for step in missed if not case(step).has_struck]
 
 
 @pytest.mark.parametrize("earlier", ["pushed", "copied"])

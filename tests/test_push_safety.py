@@ -121,7 +121,13 @@ def test_each_sharding_and_format_replaces_the_one_before(folder, dest, tmp_path
         path = tmp_path / f"version-{seed}"
         expected = save(path / name, layers(rows=2, seed=seed)) if name else write_model(path, 2, size=1000)
         assert not warnings(mega("push", path, dest.source))
-        assert dest.files() == kept | tree(path) and manifest_of(dest)["files"].keys() == dest.files().keys()
+        if name == "model.gguf":
+            # An export is an addition: it replaces nothing, and is not replaced.
+            kept |= tree(path)
+            assert dest.files() == kept | tree(tmp_path / f"version-{seed - 1}")
+        else:
+            assert dest.files() == kept | tree(path)
+        assert manifest_of(dest)["files"].keys() == dest.files().keys()
         source = dest.source if name in (None, "model.safetensors") else f"{dest.source.rstrip('/')}/{name}"
         assert load(source)["tensors"] == expected
 

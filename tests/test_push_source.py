@@ -186,7 +186,9 @@ def test_patterns_choose_and_remove_files(local, out, refused):
     assert "left out" in refused("not_found", local, "--exclude-files", "*")
     pushed = mega("push", local, out.source, "--files", "*config.json", "--files", ".*", "--exclude-files", "check*")
     assert out.files().keys() == {"config.json", ".env"}
-    assert pushed["left_out"] == sorted(Folder(local).names() - out.names())
+    named = tuple(pushed["left_out"])
+    assert "checkpoint-5/" in named
+    assert {name for name in Folder(local).names() if not name.startswith(named)} == out.files().keys()
 
 
 UNPARSED = {

@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 from support.clouds import ALL, REMOTE, WRONG, each
 from support.command import fails, load, mega, prefetch, run
-from support.models import BLOCK, cached_files, contents, flip_byte, read_digests, shard_name, size_of, write_model
+from support.models import (
+    BLOCK,
+    cached_files,
+    contents,
+    flip_byte,
+    read_digests,
+    shard_name,
+    size_of,
+    tree,
+    write_model,
+)
 from support.stores import Store, unused_port
 from support.wire import INDEX, MANIFEST, once
 
@@ -124,7 +134,8 @@ def test_a_listing_is_read_to_its_last_page_and_no_further_than_its_folder(cloud
         cloud.put(f"{stranger}/model.safetensors", b"never read")
     cloud.page_size, source = 2, cloud.upload(small.folder)
     assert load(source.rstrip("/"))["tensors"] == small.digests
-    assert contents(prefetch(source)) == contents(small.folder)
+    below = {f"{name}/model.safetensors": b"never read" for name in ("a", "model")}
+    assert tree(prefetch(source)) == tree(small.folder) | below
     assert len({str(call.query) for call in cloud.seen("list")}) >= 2
 
 

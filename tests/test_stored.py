@@ -1,5 +1,6 @@
 """What an earlier release stored still opens. The samples must never be written again."""
 
+import json
 import re
 import shutil
 
@@ -58,6 +59,13 @@ def test_a_version_1_catalog_keeps_its_pin_and_its_counters(cache):
 
 def test_a_version_1_copy_is_known_to_be_ours(model, tmp_path):
     to = shutil.copytree(SAMPLE / "model", tmp_path / "to")
+    # A checkout keeps neither inodes nor times, so the list is given those that the files have here.
+    listed = json.loads((to / ".mega-files.json").read_text())
+    for name, entry in listed["files"].items():
+        stat = (to / name).stat()
+        seconds, nanoseconds = divmod(stat.st_mtime_ns, 10**9)
+        entry["stamp"] = f"{stat.st_ino} {stat.st_size} {seconds}.{nanoseconds:09}"
+    (to / ".mega-files.json").write_text(json.dumps(listed))
     assert contents(model.folder).items() <= contents(prefetch(model.url, "--to", to)).items()
 
 

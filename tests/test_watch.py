@@ -59,9 +59,10 @@ def test_a_list_may_have_comments_and_come_from_any_editor(publish, encoding, en
 
 def write_variants(store):
     folder = store.root / "models/both"
-    write_model(folder / "draft", 1, 1, 1000)
+    write_model(store.root / "draft", 1, 1, 1000)
+    folder.mkdir()
     for variant in ("fp16", "bf16"):
-        (folder / f"model.{variant}.safetensors").hardlink_to(next(folder.glob("draft/*.safetensors")))
+        (folder / f"model.{variant}.safetensors").hardlink_to(next(store.root.glob("draft/*.safetensors")))
     return "s3://models/both/"
 
 
@@ -232,7 +233,9 @@ def test_a_model_that_fails_is_named_and_tried_again_and_stops_no_other(store, p
     late, a = "s3://models/late/", publish("a")
     watcher = watch(late, a.url, *OFTEN)
     watcher.folders(1)
-    watcher.wait(lambda: watcher.of(late, "failures_total") >= 2 and watcher.said(f"error: `{late}"))
+    watcher.wait(
+        lambda: watcher.of(late, "failures_total") >= 2 and watcher.said(f"error: there is nothing at `{late}")
+    )
     status, text = watcher.get("/ready")
     assert status == 503 and late in text and a.url not in text and watcher.get("/live")[0] == 200
     assert watcher.metrics()["mega_watch_ready"] == 0 and watcher.of(a.url, "failures_total") == 0
