@@ -11,7 +11,17 @@ from servers.clouds import ALL, REMOTE, WRONG, each
 from servers.stores import Store, unused_port
 from servers.wire import INDEX, MANIFEST, once
 from support.command import fails, load, mega, prefetch, run
-from support.models import BLOCK, cached_files, contents, flip_byte, read_digests, shard_name, size_of, write_model
+from support.models import (
+    BLOCK,
+    cached_files,
+    contents,
+    flip_byte,
+    read_digests,
+    shard_name,
+    size_of,
+    tree,
+    write_model,
+)
 
 # The hub is left out: a file of a commit cannot change.
 MUTABLE = ("s3", "http", "gs", "az", "webhdfs")
@@ -124,7 +134,8 @@ def test_a_listing_is_read_to_its_last_page_and_no_further_than_its_folder(cloud
         cloud.put(f"{stranger}/model.safetensors", b"never read")
     cloud.page_size, source = 2, cloud.upload(small.folder)
     assert load(source.rstrip("/"))["tensors"] == small.digests
-    assert contents(prefetch(source)) == contents(small.folder)
+    below = {f"{name}/model.safetensors": b"never read" for name in ("a", "model")}
+    assert tree(prefetch(source)) == tree(small.folder) | below
     assert len({str(call.query) for call in cloud.seen("list")}) >= 2
 
 
