@@ -24,15 +24,15 @@ def test_a_version_1_cache_opens(cache):
 
 
 @pytest.mark.parametrize(("sample", "sources"), [(SAMPLE, SOURCES), (FIXTURES / "manifest-v1", SOURCES[:1])])
-def test_a_version_1_cache_is_listed_and_kept_until_it_is_removed(cache, sample, sources):
+def test_a_cache_without_a_catalog_is_listed_once_loaded_and_kept_until_it_is_removed(cache, sample, sources):
     shutil.copytree(sample / "cache", cache)
     assert mega("cache", "prune", **OFFLINE)["removed"] == []
+    for source in sources:
+        assert load(source, **OFFLINE)["tensors"] == read_digests(sample / "model")
     models = listed(**OFFLINE)
     assert sorted(model["source"] for model in models) == sorted(sources)
     assert all(model["cached"] == model["size"] > 0 and not model["old"] for model in models)
     assert mega("cache", "verify", **OFFLINE)["damaged"] == []
-    for source in sources:
-        assert load(source, **OFFLINE)["tensors"] == read_digests(sample / "model")
     assert len(mega("cache", "rm", *sources, **OFFLINE)["removed"]) == len(sources)
     # An earlier release's record does not name the entry that its manifest was fetched into.
     assert listed(**OFFLINE) == [] and all(b"mega-manifest" in path.read_bytes() for path in cached_files(cache))
@@ -49,7 +49,6 @@ def test_a_version_1_cache_survives_a_prune_with_other_endpoints(cache):
 
 def test_a_version_1_catalog_keeps_its_pin_and_its_counters(cache):
     shutil.copytree(FIXTURES / "catalog-v1", cache)
-    # With other endpoints, cards that could not be read could not be made again either.
     assert {model["source"]: model["pinned"] for model in listed()} == {SOURCES[0]: True, SOURCES[1]: False}
     counts = mega("cache", "metrics")
     assert (counts["mega_cache_hits_total"], counts["mega_cache_misses_total"]) == (1, 2)
