@@ -44,23 +44,26 @@ def test_progress_renews_the_timeouts(store):
 
 
 def test_the_rest_of_a_straggler_is_asked_for_again(store, large):
-    began, ended, count = [], {}, itertools.count()
+    stragglers, finished, count = [], [], itertools.count()
 
     def send(handler, data, start):
-        began.append(time.monotonic())
-        step = 2000 if next(count) == 5 else 200_000
+        is_straggler = next(count) == 5
+        if is_straggler:
+            stragglers.append(handler.asked)
+        step = 2000 if is_straggler else 200_000
         for at in range(0, len(data), step):
             handler.wfile.write(data[at : at + step])
             time.sleep(0.02)
-        if step > 2000:
-            ended["rest" if start % BLOCK else "healthy"] = time.monotonic()
+        finished.append(handler.asked)
 
     store.script = with_body(send)
     screen = on_terminal("load", large.url, MEGA_CONCURRENCY="16")
     shown = [float(number) for number in re.findall(rb"([\d.]+) MB of", screen)]
     assert len(shown) > 1 and shown == sorted(shown)
-    # The healthy time is taken from this same run, so that a busy machine stretches both.
-    assert ended["rest"] - began[0] <= 2 * (ended["healthy"] - began[0])
+    # The straggler's reply is given up, and another brings the bytes that it had yet to send.
+    [slow] = stragglers
+    assert not any(asked is slow for asked in finished)
+    assert any(asked.path == slow.path and asked.range.start in slow.range[1:] for asked in store.log)
     assert load(large.url, MEGA_OFFLINE=1)["tensors"] == large.digests
 
 
