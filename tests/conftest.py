@@ -1,3 +1,5 @@
+"""Fixtures and options. Only NumPy and pytest are imported at the top, so that `--quick` needs nothing else."""
+
 import contextlib
 import dataclasses
 import functools
@@ -9,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from servers import azurite, clouds, gcs, stores, webhdfs, wire
+from servers import stores
 from support import models
 from support.command import PROGRAM, Mounts, load, prefetch, start
 from support.machine import Machine, RealMachine, build_fakes
@@ -19,16 +21,44 @@ from support.watching import Watch
 URL = "s3://models/llama/"
 # They need packages of their own, which scripts/test-vllm and scripts/test-published install.
 collect_ignore = ["engines/test_vllm.py", "engines/test_published.py"]
+# What `--quick` runs: fast files that import no package but NumPy, less the tests that need one of these fixtures.
+QUICK_FILES = {
+    "cache/test_cache.py",
+    "cache/test_pins.py",
+    "command/test_command.py",
+    "command/test_stats.py",
+    "folders/test_destination.py",
+    "loading/test_errors.py",
+    "loading/test_overlap.py",
+    "loading/test_small_shards.py",
+    "python/test_numpy_only.py",
+    "python/test_python_folders.py",
+    "stores/test_hub.py",
+    "stores/test_links.py",
+}
+FULL_SUITE_FIXTURES = {"_minio", "cloud", "no_hub_client"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use this machine's drivers instead of the fakes")
+    parser.addoption("--quick", action="store_true", help="run only fast tests that need nothing but NumPy")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--quick") and collection_path.match("test_*.py"):
+        # `None` leaves the choice to pytest.
+        return None if any(map(collection_path.match, QUICK_FILES)) else True
 
 
 def pytest_collection_modifyitems(config, items):
     unfit = "fakes_only" if config.getoption("--real-gpu") else "real_gpu_only"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unfit)])
-    items[:] = [item for item in items if not item.get_closest_marker(unfit)]
+
+    def is_left_out(item):
+        needs_full_suite = not FULL_SUITE_FIXTURES.isdisjoint(item.fixturenames)
+        return item.get_closest_marker(unfit) or (config.getoption("--quick") and needs_full_suite)
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(scope="session")
@@ -262,6 +292,8 @@ def minio(_minio, monkeypatch):
 @pytest.fixture
 def site(minio, monkeypatch):
     """An empty prefix of MinIO, behind a wire that the AWS settings point at."""
+    from servers import wire
+
     with wire.open_site(minio) as site:
         monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
         yield site
@@ -269,6 +301,8 @@ def site(minio, monkeypatch):
 
 @pytest.fixture(scope="session")
 def _azurite(tmp_path_factory):
+    from servers import azurite
+
     with azurite.start(tmp_path_factory.mktemp("azurite")) as address:
         yield address
 
@@ -276,6 +310,8 @@ def _azurite(tmp_path_factory):
 @pytest.fixture
 def cloud(request, tmp_path, monkeypatch):
     """An empty source of the kind that `clouds.each` names. The settings point at it, with the right secret."""
+    from servers import azurite, clouds, gcs, webhdfs
+
     kinds = (clouds.Local, clouds.S3, clouds.Web, clouds.Hub, gcs.Gcs, azurite.Azure, webhdfs.Hdfs)
     server = {"s3": "_minio", "az": "_azurite"}.get(request.param)
     backing = request.getfixturevalue(server) if server else tmp_path / "origin"

@@ -16,6 +16,8 @@ from urllib.parse import unquote, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
+from awscrt import checksums
+
 from .clouds import SECRET, Cloud, xml
 from .times import timestamp
 
@@ -40,8 +42,6 @@ def now():
 
 def crc32c(data):
     """As Google gives it: the base64 of its bytes, big-endian."""
-    from awscrt import checksums  # Imported here, since vLLM's environment lacks it.
-
     return base64.b64encode(checksums.crc32c(data).to_bytes(4, "big")).decode()
 
 

@@ -15,7 +15,6 @@ import traceback
 import urllib.request
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-import boto3
 import pytest
 
 from .simstore import Handler, SimStore
@@ -195,6 +194,8 @@ class Minio:
 
 @contextlib.contextmanager
 def start_minio(home):
+    import boto3  # Imported here, since `scripts/test --quick` lacks it.
+
     program = shutil.which("minio")
     assert program, "MinIO is not on PATH; scripts/test installs it"
     address, key, secret, region = f"127.0.0.1:{unused_port()}", "made-up-key", "made-up-secret", "moon-1"

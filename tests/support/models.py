@@ -7,8 +7,12 @@ import os
 from pathlib import Path
 
 import numpy as np
-import safetensors
-from safetensors.numpy import save_file
+
+try:
+    from safetensors import deserialize
+    from safetensors.numpy import save_file
+except ModuleNotFoundError:
+    from .plain_safetensors import deserialize, save_file
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 BLOCK = 4 << 20
@@ -52,7 +56,7 @@ def read_digests(path):
     return {
         name: {"dtype": view["dtype"], "shape": view["shape"], "sha256": hashlib.sha256(view["data"]).hexdigest()}
         for file in files
-        for name, view in safetensors.deserialize(file.read_bytes())
+        for name, view in deserialize(file.read_bytes())
     }
 
 
