@@ -349,6 +349,15 @@ def test_a_setting_of_the_wrong_type_is_refused_before_any_node_is_asked(nodes, 
         fleet.prefetch(model.url, endpoint_url=5)
 
 
+def test_a_folder_that_mega_cannot_load_is_prefetched_with_the_files_that_are_chosen(cluster, store, folder):
+    folder.mkdir()
+    for name in ("model.onnx", "config.json", "optimizer.pt", "README.md"):
+        (folder / name).write_text(name)
+    reports = fleet.prefetch("s3://models/m/", labels=TWO, all=True, exclude_files="*.md")
+    assert [report["left_out"] for report in reports] == [["README.md"]] * 2
+    assert all(contents(report["path"]).keys() == {"model.onnx", "config.json", "optimizer.pt"} for report in reports)
+
+
 # The cluster has a node fewer after this one, so it comes last.
 def test_a_node_that_is_killed_midway_does_not_stop_the_others(cluster, nodes, store, model, larger):
     def kill():
@@ -366,12 +375,3 @@ def test_a_node_that_is_killed_midway_does_not_stop_the_others(cluster, nodes, s
     assert (killed["path"], killed["error"]["kind"]) == (None, "unreachable")
     assert store.moved < 2 * model.size
     assert_ready(nodes[::2], [first, last], model)
-
-
-def test_a_folder_that_mega_cannot_load_is_prefetched_with_the_files_that_are_chosen(cluster, store, folder):
-    folder.mkdir()
-    for name in ("model.onnx", "config.json", "optimizer.pt", "README.md"):
-        (folder / name).write_text(name)
-    reports = fleet.prefetch("s3://models/m/", labels=TWO, all=True, exclude_files="*.md")
-    assert [report["left_out"] for report in reports] == [["README.md"]] * 2
-    assert all(contents(report["path"]).keys() == {"model.onnx", "config.json", "optimizer.pt"} for report in reports)

@@ -46,7 +46,9 @@ def test_a_restart_reads_the_cache_before_the_store_answers(store, model):
 
 
 @pytest.mark.alone
-def test_what_was_read_of_a_replaced_version_is_neither_returned_nor_counted(store, model, tmp_path):
+def test_what_was_read_of_a_replaced_version_is_neither_returned_nor_counted(store, model, tmp_path, monkeypatch):
+    # Otherwise one new shard is taken for an upload that is under way.
+    monkeypatch.setenv("MEGA_SETTLE_TIME", "0")
     load(model.url)
     write_model(tmp_path / "next", seed=1)
     os.replace(tmp_path / "next" / shard_name(2), model.shard(2))
