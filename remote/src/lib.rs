@@ -44,6 +44,7 @@ pub use printable::printable;
 pub use secrets::without_secrets;
 pub use settings::Settings;
 pub use store_path::{Document, StorePath};
+pub use stores::SCHEMES;
 pub use stores::browser_urls::advice_on_url;
 pub use upload::types::{Condition, Part, Put, Upload};
 pub use upload::uploader::Uploader;

@@ -20,13 +20,13 @@ mod errors;
 mod header_notes;
 mod local;
 mod manifest_entry;
+mod own_checksums_mark;
 mod source_file;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 mod unchecked;
-mod verified_mark;
 mod verify;
 
 pub(crate) use self::cache_handle::{CachedBlocks, OpenEntry};
@@ -35,8 +35,8 @@ pub(crate) use self::errors::offline_error;
 pub(crate) use self::header_notes::{HeaderNotes, forget_header};
 pub(crate) use self::local::LocalFile;
 pub(crate) use self::manifest_entry::{BlockCheck, MAX_TRIES, ManifestEntry};
+pub(crate) use self::own_checksums_mark::{OwnChecksumsMark, block_crcs};
 pub(crate) use self::source_file::{Origin, SourceFile, is_within_limit};
 pub(crate) use self::unchecked::HashedBlock;
-pub(crate) use self::verified_mark::{VerifiedMark, block_crcs};
 pub use self::verify::CheckedBy;
 pub(crate) use self::verify::{BlockHasher, Evidence, FileHasher, Verdict};

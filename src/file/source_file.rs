@@ -181,7 +181,7 @@ impl SourceFile {
     }
 
     /// Whether the store gives no way to tell this version from the next.
-    pub fn is_unpinned(&self) -> bool {
+    pub fn lacks_etag(&self) -> bool {
         self.info().is_some_and(|info| matches!(info.version, Version::Unpinned { .. }))
     }
 
@@ -275,7 +275,7 @@ impl SourceFile {
     }
 
     /// Whether [`with_whole`](Self::with_whole) has a file to lend.
-    pub fn is_whole(&self) -> bool {
+    pub fn can_be_lent(&self) -> bool {
         self.with_whole(|_, _| ()).is_ok()
     }
 
@@ -285,7 +285,7 @@ impl SourceFile {
         if let Origin::Local(local) = &self.origin {
             return Ok(borrow(&*local.file()?, &local.path));
         }
-        let entry = self.entry().filter(|_| !self.awaits_check());
+        let entry = self.entry().filter(|_| !self.is_unfit_to_seal());
         entry.and_then(|entry| entry.with_sealed(borrow)).ok_or_else(|| self.lost())
     }
 
@@ -326,7 +326,7 @@ impl SourceFile {
 
     /// Whether the cache's copy must not be sealed or lent yet: it is due for its check, or some of its blocks are not
     /// the ones that passed.
-    pub fn awaits_check(&self) -> bool {
+    pub fn is_unfit_to_seal(&self) -> bool {
         self.is_due_for_check()
             || self.entry().is_some_and(|entry| !self.verifier.contradicted_blocks(&entry).is_empty())
     }

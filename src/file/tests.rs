@@ -77,10 +77,10 @@ fn a_later_run_adopts_the_pass_unless_it_has_handed_out_other_bytes() {
 fn a_block_that_is_rewritten_after_the_pass_awaits_a_check() {
     let fixture = Fixture::new();
     let file = passed_file(&fixture);
-    assert!(!file.awaits_check());
+    assert!(!file.is_unfit_to_seal());
     cache(&file, b"evil");
     assert_eq!(file.verifier.contradicted_blocks(&file.entry().unwrap()), [0]);
-    assert!(file.awaits_check());
+    assert!(file.is_unfit_to_seal());
 }
 
 #[test]
@@ -89,15 +89,15 @@ fn a_verified_mark_holds_only_for_the_blocks_that_it_was_set_for() {
     let file = fixture.absent("a", 4);
     cache(&file, b"good");
     let entry = file.entry().unwrap();
-    assert!(!VerifiedMark::default().holds_for(&entry));
+    assert!(!OwnChecksumsMark::default().holds_for(&entry));
 
-    VerifiedMark::default().set(block_crcs(&entry).unwrap(), Some(&entry));
-    assert!(VerifiedMark::default().holds_for(&entry));
+    OwnChecksumsMark::default().set(block_crcs(&entry).unwrap(), Some(&entry));
+    assert!(OwnChecksumsMark::default().holds_for(&entry));
     cache(&file, b"evil");
-    assert!(!VerifiedMark::default().holds_for(&entry));
+    assert!(!OwnChecksumsMark::default().holds_for(&entry));
     cache(&file, b"good");
-    VerifiedMark::invalidate_note(&entry);
-    assert!(!VerifiedMark::default().holds_for(&entry));
+    OwnChecksumsMark::invalidate_note(&entry);
+    assert!(!OwnChecksumsMark::default().holds_for(&entry));
 }
 
 #[test]

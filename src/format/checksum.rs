@@ -1,6 +1,7 @@
 //! The checksums that a weight file can hold of its own bytes, as MEGA and ZIP do.
 //!
-//! Those that a store or a manifest publishes about a whole file are not here.
+//! A new kind is a variant of [`Checksum`], which the format's parser then puts into an extent (MEGA's does so in
+//! `mega/fields.rs`). Those that a store or a manifest publishes about a whole file are not here.
 
 use crc_fast::CrcAlgorithm::Crc32IsoHdlc;
 use sha2::Digest;

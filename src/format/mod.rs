@@ -9,8 +9,12 @@
 //!
 //! Write a module beside `gguf`, which is the shortest example, with a function
 //! `parse(&HeaderBytes) -> Parsed<Header>` that ends in [`Header::finish`]. Then enter it in `registry`, which is the
-//! one place that lists the formats, by their first bytes and by their file names. The later layers see only the
-//! `Header`, and need no change. Add a small sample file to `tests::fuzz`.
+//! place that lists the formats, by their first bytes and by their file names. Loading sees only the `Header`, and
+//! needs no change. Add a small sample file to `tests::fuzz`. Three more places may matter:
+//!
+//! - `base/dtype.rs`, if the format has new dtypes;
+//! - `ops/push/plan/weights.rs`, if pushing it should replace the same weights in another format;
+//! - `FILE_ENDINGS` in `remote/src/stores/browser_urls.rs`, which tells a file on a mirror of the hub from a page.
 
 mod checksum;
 mod cursor;
@@ -42,7 +46,7 @@ pub(crate) use self::index::{Index, check_index, parse_components, parse_index};
 pub(crate) use self::limits::max_decoded_size;
 pub(crate) use self::mega::{PAYLOAD_SHA256, write as write_mega};
 pub(crate) use self::placeholder::refuse_lfs_pointer;
-pub(crate) use self::registry::parse_header;
+pub(crate) use self::registry::{has_weight_signature, parse_header};
 pub(crate) use self::safetensors::write_header as write_safetensors_header;
 pub(crate) use self::stop::{Parsed, Refusal, Stop};
 pub use self::tensor_info::TensorInfo;

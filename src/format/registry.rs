@@ -1,4 +1,4 @@
-//! The weight formats that mega reads. A new format is entered here, and nowhere else.
+//! The weight formats that mega reads. A new format is entered here.
 //!
 //! Names and content are used apart. Names decide which files of a folder are chosen. Then a file's first bytes decide
 //! how it is parsed, whatever it is called.
@@ -28,6 +28,12 @@ pub(crate) fn parse_header(file: &HeaderBytes) -> Parsed<Header> {
             Err(Stop::refused(ErrorKind::InvalidFormat, "is not a safetensors, MEGA, GGUF or PyTorch file", hint))
         }
     }
+}
+
+/// Whether a file whose first four bytes are `start` claims to hold weights, though its extension may stand for any data.
+/// These are the signatures of a ZIP archive, an old PyTorch pickle and GGUF.
+pub(crate) fn has_weight_signature(start: &[u8]) -> bool {
+    matches!(start, b"PK\x03\x04" | b"\x80\x02\x8a\x0a" | b"GGUF")
 }
 
 /// A safetensors header, which opens with a brace at offset 8, could have the same word in a tensor's name.

@@ -4,14 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::file::SourceFile;
-use crate::format::{Header, layout, refuse_lfs_pointer};
+use crate::format::{Header, has_weight_signature, layout, refuse_lfs_pointer};
 use crate::transfer::{read_header, read_range};
 use crate::{ErrorKind, Result};
 
 /// The sizes that a Git LFS pointer can have.
 const POINTER_SIZES: Range<u64> = 100..300;
-/// How a ZIP archive, an old PyTorch pickle and a GGUF file start.
-const MAGIC_NUMBERS: [&[u8]; 3] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"GGUF"];
 
 /// The header of `file`, or `None` if its name is not that of a weight file.
 pub(super) async fn header_of(file: &Arc<SourceFile>) -> Result<Option<Arc<Header>>> {
@@ -29,7 +27,7 @@ pub(super) async fn claims_to_be_weights(file: &Arc<SourceFile>) -> Result<bool>
     }
     let start =
         if file.is_on_disk() { read_range(file, 0..4).await?.0.to_vec() } else { file.read_at_source(0..4).await? };
-    Ok(MAGIC_NUMBERS.contains(&&*start))
+    Ok(has_weight_signature(&start))
 }
 
 /// Fails if `file`, which is on disk, is named like weights and is provably an LFS pointer or cut short.

@@ -49,6 +49,7 @@ pub(crate) async fn load(
         speculation = SpeculativeRead::start(context, source, purpose, options, choose).await;
     }
     let reader = ModelReader::new(opening.await?, log.clone());
+    // An ordinary warm load ends here. A cold one, or one whose cached version is out of date, goes on to read.
     if let Some(speculation) = speculation
         && let Some(loaded) = reader.spawn(speculation.finish(reader.clone()))?.await?
     {

@@ -14,7 +14,7 @@ pub(crate) struct ReadLog(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// For each file, the route of its first read, and the weakest verdict of all its reads.
+    /// For each file, the route of its first read, and the verdict on all its reads together.
     files: BTreeMap<String, (Route, Verdict)>,
     /// Goes up whenever a route is added or changed.
     revision: u64,

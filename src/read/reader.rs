@@ -123,7 +123,9 @@ impl ModelReader {
                     || positions.iter().any(|position| requests[*position].range_in_file().is_none())
                     || shard.header.tensors.len() > shard.header.extents.len()
             };
-            if needs_own_checksums || (shard.file.has_hub_digest() && shard.file.awaits_check() && is_read_in_steps()) {
+            if needs_own_checksums
+                || (shard.file.has_hub_digest() && shard.file.is_unfit_to_seal() && is_read_in_steps())
+            {
                 shards.insert(number);
             }
         }

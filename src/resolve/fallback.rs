@@ -123,7 +123,7 @@ pub(super) async fn likely_current(records: &VersionRecords) -> Option<CachedVer
     let latest = records.all().next().filter(|version| version.is_confirmed && !version.is_withdrawn)?;
     let weights = latest.files.needed(Need::Weights);
     // Each file will be open twice, with three descriptors each time.
-    if weights.iter().any(|file| file.is_unpinned()) || !os::allow_open_files(6 * weights.len() + 300) {
+    if weights.iter().any(|file| file.lacks_etag()) || !os::allow_open_files(6 * weights.len() + 300) {
         return None;
     }
     // Opening a thousand entries takes one core as long as a round trip, so the cores share the work.

@@ -49,7 +49,7 @@ impl ManifestState {
 
     /// The manifest's own file, if it stays in the cache. One without a version is discarded once it has been read.
     pub(super) fn cached_file(&self) -> Option<&Arc<SourceFile>> {
-        self.file.as_ref().filter(|file| !file.is_unpinned())
+        self.file.as_ref().filter(|file| !file.lacks_etag())
     }
 
     /// Writes the manifest to the cache, and returns the checksum to [load](Self::load) it by.

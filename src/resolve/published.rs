@@ -101,7 +101,7 @@ async fn read_manifest(file: &Arc<SourceFile>) -> Result<Manifest> {
         let (bytes, _) = read_range(file, 0..file.size).await?;
         let label = file.label.clone();
         let parsed = blocking(move || Manifest::parse(&bytes, &label)).await;
-        if parsed.is_err() || file.is_unpinned() {
+        if parsed.is_err() || file.lacks_etag() {
             file.discard();
         }
         tries_left -= 1;

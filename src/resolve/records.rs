@@ -230,14 +230,14 @@ impl VersionRecords {
     /// Removes the versions before `current` that have files without an ETag. Such a file gets a new entry in the cache
     /// each time it is opened, so once `current` is whole, the earlier entries only take space.
     pub fn drop_earlier_unversioned(&self, current: &FileSet) {
-        if !current.needed(Need::Everything).iter().any(|file| file.is_unpinned()) {
+        if !current.needed(Need::Everything).iter().any(|file| file.lacks_etag()) {
             return;
         }
         let current = record_name(current);
         let earlier = self.all().skip_while(|version| record_name(&version.files) != current).skip(1);
         for CachedVersion { files, .. } in earlier {
             let mut unversioned = files.needed(Need::Everything);
-            unversioned.retain(|file| file.is_unpinned());
+            unversioned.retain(|file| file.lacks_etag());
             if !unversioned.is_empty() && self.context.cache.forget(&self.id(&files)) {
                 for file in unversioned {
                     file.discard();

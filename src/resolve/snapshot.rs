@@ -63,6 +63,13 @@ struct Validity {
     revalidated_at: Option<Instant>,
 }
 
+/// Whether a write waits for the disk.
+#[derive(PartialEq)]
+enum Durability {
+    Eventual,
+    Synced,
+}
+
 impl Snapshot {
     /// Opens the current version at `address`, or the cached one if that is allowed and the store cannot be asked.
     pub(super) async fn open(
@@ -133,7 +140,7 @@ impl Snapshot {
 
     fn new(context: &Arc<Context>, selection: &Selection, files: FileSet, is_recorded_as_confirmed: bool) -> Self {
         let need = selection.need();
-        let is_one_versioned_file = selection.purpose == Purpose::RawFile && !files.shards[0].is_unpinned();
+        let is_one_versioned_file = selection.purpose == Purpose::RawFile && !files.shards[0].lacks_etag();
         let is_self_consistent = files.are_tied_by_hashes(need) || is_one_versioned_file;
         let is_confirmed = is_recorded_as_confirmed || is_self_consistent;
         let unfinished =
@@ -210,7 +217,7 @@ impl Snapshot {
             }
         }
         *validity = Validity { is_confirmed: true, is_final: is_whole, revalidated_at: Some(Instant::now()) };
-        if let Err(error) = self.write_record(true, false).await {
+        if let Err(error) = self.write_record(&validity, Durability::Eventual).await {
             self.context.reporter.warn_uncached(&error);
         }
         if is_whole && let Some(recorded) = &self.recorded {
@@ -227,7 +234,7 @@ impl Snapshot {
     /// Records this as the source's current version. If the cache cannot be written, that is only a warning.
     pub async fn record(&self) {
         let validity = self.validity.lock().await;
-        if let Err(error) = self.write_record(validity.is_confirmed, false).await {
+        if let Err(error) = self.write_record(&validity, Durability::Eventual).await {
             self.context.reporter.warn_uncached(&error);
         }
     }
@@ -235,10 +242,12 @@ impl Snapshot {
     /// Records this as the source's current version, and waits until the disk has the record.
     pub async fn record_durably(&self) -> Result<()> {
         let validity = self.validity.lock().await;
-        self.write_record(validity.is_confirmed, true).await
+        self.write_record(&validity, Durability::Synced).await
     }
 
-    async fn write_record(&self, confirmed: bool, durable: bool) -> Result<()> {
+    async fn write_record(&self, validity: &Validity, durability: Durability) -> Result<()> {
+        let confirmed = validity.is_confirmed;
+        let durable = durability == Durability::Synced;
         let Some(Recorded { records, id, .. }) = &self.recorded else { return Ok(()) };
         // A stale version keeps its catalog entry, which names files that its record does not, such as the manifest's.
         let kept = if self.is_stale { self.context.cache.catalog_entry(id) } else { None };

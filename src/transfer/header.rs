@@ -55,7 +55,7 @@ async fn load_header(file: &Arc<SourceFile>) -> Result<Arc<Header>> {
     if file.uses_cache() {
         let notes = HeaderNotes::encode(&bytes);
         parsed_headers.insert((file.key.clone(), notes.crc()), header.clone());
-        if !file.is_unpinned() {
+        if !file.lacks_etag() {
             notes.write(file, &stored_notes);
         }
     }
@@ -110,10 +110,10 @@ async fn parse(bytes: HeaderBytes) -> (Parsed<Header>, HeaderBytes) {
 async fn handle_refusal(file: &Arc<SourceFile>, bytes: &HeaderBytes, error: &Error) -> Result<()> {
     // A prefetch takes a foreign file as it is, and must find it again, with the store or without.
     let is_foreign = may_be_foreign(&file.name, error);
-    if !(is_foreign && file.is_whole()) {
+    if !(is_foreign && file.can_be_lent()) {
         compare_with_source(file, bytes).await?;
     }
-    let stays_in_cache = is_foreign || (error.kind() == ErrorKind::InvalidFormat && file.is_whole());
+    let stays_in_cache = is_foreign || (error.kind() == ErrorKind::InvalidFormat && file.can_be_lent());
     if !stays_in_cache {
         file.discard();
     }

@@ -53,7 +53,7 @@ pub(crate) fn fingerprint(file: &SourceFile) -> Key {
 
 /// Whether `file` goes through the cache, and two nodes can know that they have the same version of it.
 pub(crate) fn can_share(file: &SourceFile) -> bool {
-    file.uses_cache() && !file.is_unpinned() && file.check_not_rejected().is_ok()
+    file.uses_cache() && !file.lacks_etag() && file.check_not_rejected().is_ok()
 }
 
 /// For each block of `file`, whether this node can get it without the network.

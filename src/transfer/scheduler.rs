@@ -56,7 +56,7 @@ enum Event {
 pub(super) struct Transfer {
     context: Arc<Context>,
     goal: Goal,
-    request_count: FetchQueue,
+    fetch_queue: FetchQueue,
     readers: ReaderPool,
     hashing: Arc<HashingPool>,
     tasks: JoinSet<Result<Event>>,
@@ -69,7 +69,7 @@ impl Transfer {
         Self {
             context: context.clone(),
             goal,
-            request_count: FetchQueue::new(goal, readers.queue().clone()),
+            fetch_queue: FetchQueue::new(goal, readers.queue().clone()),
             hashing: Arc::new(HashingPool::new(os::cores().min(readers.max_buffers()))),
             readers,
             tasks: JoinSet::new(),
@@ -81,7 +81,7 @@ impl Transfer {
     /// whether the cache has room for what is fetched.
     pub fn add(&mut self, mut plan: Plan, may_cache: bool) {
         let file = plan.file.clone();
-        let file_index = self.request_count.add_file(&file, may_cache);
+        let file_index = self.fetch_queue.add_file(&file, may_cache);
         let cached = file.cached_blocks();
         if file.was_fetched_early.load(Relaxed) {
             plan = plan.uncounted();
@@ -114,7 +114,7 @@ impl Transfer {
                 Step::Skip => job.finish(ServedBy::Cache),
                 Step::Read => self.readers.queue().push_back(job),
                 Step::Build => self.readers.queue().push_back(Job { needs_building: true, ..job }),
-                Step::Fetch => self.request_count.push(job),
+                Step::Fetch => self.fetch_queue.push(job),
             }
         }
     }
@@ -130,28 +130,28 @@ impl Transfer {
     /// Runs until every job is finished.
     pub async fn run(mut self) -> Result<Report> {
         let context = self.context.clone();
-        let footprint = self.request_count.files().next().map_or(0, |file| file.footprint.load(Relaxed));
+        let footprint = self.fetch_queue.files().next().map_or(0, |file| file.footprint.load(Relaxed));
         let mut poll = tokio::time::interval(POLL_INTERVAL);
         poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            if context.options.offline && self.request_count.missing_count() > 0 {
-                return Err(offline_error(self.request_count.files_with_missing_blocks().map(|file| &file.label)));
+            if context.options.offline && self.fetch_queue.missing_count() > 0 {
+                return Err(offline_error(self.fetch_queue.files_with_missing_blocks().map(|file| &file.label)));
             }
             for reader in self.readers.new_readers() {
                 self.tasks.spawn_blocking(move || reader.run().map(Event::ReaderStopped));
             }
-            let next_file = self.request_count.next_file();
+            let next_file = self.fetch_queue.next_file();
             tokio::select! {
                 biased;
                 Some(event) = self.tasks.join_next() => self.handle(joined(event)?),
-                _ = poll.tick(), if self.request_count.has_busy_blocks() => self.poll_busy_blocks(),
+                _ = poll.tick(), if self.fetch_queue.has_busy_blocks() => self.poll_busy_blocks(),
                 slot = context.client.link().slot(footprint), if next_file.is_some() => {
                     self.send_request(next_file.expect("this branch needs a file"), slot)?;
                 }
                 else => break,
             }
         }
-        for file in self.request_count.files() {
+        for file in self.fetch_queue.files() {
             file.check_unwritten()?;
             delta::index_chunks(file);
         }
@@ -162,21 +162,21 @@ impl Transfer {
         match event {
             Event::ReaderStopped(report) => {
                 self.readers.reader_stopped(&report);
-                self.request_count.push_all(report.to_fetch);
+                self.fetch_queue.push_all(report.to_fetch);
             }
             Event::RequestEnded { file_index, unfinished } => {
-                self.request_count.request_ended(file_index);
-                self.request_count.push_all(unfinished);
+                self.fetch_queue.request_ended(file_index);
+                self.fetch_queue.push_all(unfinished);
             }
-            Event::EntryReplaced(jobs) => self.request_count.push_all(jobs),
+            Event::EntryReplaced(jobs) => self.fetch_queue.push_all(jobs),
             Event::HashingEnded => {}
         }
     }
 
     /// Requests the next run of a file's missing blocks, unless other processes have claimed them all.
     fn send_request(&mut self, file_index: usize, slot: Slot) -> Result<()> {
-        let max_blocks = self.context.client.link().request_size(self.request_count.missing_count(), BLOCK_SIZE);
-        if let Some(request) = self.request_count.next_request(file_index, max_blocks)? {
+        let max_blocks = self.context.client.link().request_size(self.fetch_queue.missing_count(), BLOCK_SIZE);
+        if let Some(request) = self.fetch_queue.next_request(file_index, max_blocks)? {
             self.report.fetched = true;
             // Charged here rather than in the task, so that a cap on bandwidth holds the very next slot back.
             slot.charge(request.bytes_to_charge());
@@ -189,7 +189,7 @@ impl Transfer {
     }
 
     fn poll_busy_blocks(&mut self) {
-        for stalled in self.request_count.poll_busy_blocks() {
+        for stalled in self.fetch_queue.poll_busy_blocks() {
             self.bypass_stalled_process(stalled);
         }
     }
@@ -217,7 +217,7 @@ impl Drop for Transfer {
     fn drop(&mut self) {
         // Reader threads cannot be aborted, but they stop when they find no job.
         self.readers.queue().clear();
-        for file in self.request_count.files() {
+        for file in self.fetch_queue.files() {
             delta::close_sources(file);
         }
     }

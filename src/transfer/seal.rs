@@ -33,7 +33,9 @@ pub(super) enum AfterSeal {
 
 /// Seals the entry of `file`, and waits for the disk.
 pub(super) async fn seal_now(file: Arc<SourceFile>) -> Result<AfterSeal> {
-    let Some(open) = file.open_entry().filter(|_| !file.awaits_check()) else { return Ok(AfterSeal::NeedsTransfer) };
+    let Some(open) = file.open_entry().filter(|_| !file.is_unfit_to_seal()) else {
+        return Ok(AfterSeal::NeedsTransfer);
+    };
     let deadline = Instant::now() + lock_deadline(&file.context);
     while !open.entry.is_sealed() {
         let entry = open.entry.clone();
@@ -60,7 +62,8 @@ pub(super) async fn seal_in_background(files: &[Arc<SourceFile>]) {
     for file in files {
         let Some(open) = file.open_entry() else { continue };
         let entry = &open.entry;
-        if open.seal_is_scheduled.load(Relaxed) || !entry.is_complete() || entry.is_sealed() || file.awaits_check() {
+        if open.seal_is_scheduled.load(Relaxed) || !entry.is_complete() || entry.is_sealed() || file.is_unfit_to_seal()
+        {
             continue;
         }
         open.seal_is_scheduled.store(true, Relaxed);

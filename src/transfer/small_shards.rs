@@ -29,7 +29,7 @@ const NOTED_BYTES: u64 = 4096;
 
 /// Those of `files` that are better fetched before their headers.
 pub(crate) fn small_shards(files: &[Arc<SourceFile>]) -> Vec<Arc<SourceFile>> {
-    let is_small = |file: &SourceFile| (1..=BLOCK_SIZE).contains(&file.size) && !file.is_unpinned();
+    let is_small = |file: &SourceFile| (1..=BLOCK_SIZE).contains(&file.size) && !file.lacks_etag();
     let mut small: Vec<_> = files.iter().filter(|file| is_small(file)).cloned().collect();
     // Counting first spares most models the look into the cache.
     if small.len() > TOO_FEW {

@@ -232,7 +232,7 @@ fn a_sealed_file_can_be_lent_even_if_it_is_empty() {
     for (name, bytes) in [("a", &b"weights"[..]), ("empty", b"")] {
         fixture.put(name, bytes);
         let file = fixture.on_hub(name, bytes);
-        assert!(!file.is_whole());
+        assert!(!file.can_be_lent());
         let context = fixture.context.clone();
         let plans = vec![Plan::whole(&file)];
         fixture.wait(async move { cache_and_seal(&context, plans, false).await }).unwrap();

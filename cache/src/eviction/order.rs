@@ -1,4 +1,6 @@
 //! The eviction order: what may leave the cache, and what leaves first.
+//!
+//! `mega cache prune` uses it too, and removes whatever is not [useful](Candidate::is_useful) even if there is room.
 
 use std::time::SystemTime;
 

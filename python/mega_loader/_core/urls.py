@@ -44,7 +44,7 @@ def at_revision(source: str, revision: str | None) -> str:
 
 def _is_encoded(source: str) -> bool:
     """Whether it is percent-encoded and may have a query, unlike a path or a bucket's key."""
-    return source.startswith(("http://", "https://", "file://"))
+    return source.lstrip().lower().startswith(("http://", "https://", "file://"))
 
 
 def name_of(source: str) -> str:

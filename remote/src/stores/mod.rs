@@ -9,8 +9,12 @@
 //!    - If the store has listings, implement `list` too.
 //!    - If it does not speak HTTP ranges and ETags, translate in `exchange`, as `webhdfs.rs` does.
 //!    - If it is a bucket that can be written to, implement [`Bucket`](store::Bucket) as well, as `google.rs` does.
-//! 2. Add its scheme to the `match` in [`locate`] below, and to the hint there. If it has credentials that are slow to
+//!      If its uploads are not S3's, add a [`Dialect`](store::Dialect), and search for each use of that type.
+//! 2. Add its scheme to [`SCHEMES`], and to the `match` and the hint in [`locate`]. If it has credentials that are slow to
 //!    find, keep them in [`Accounts`].
+//! 3. If its URLs name a host, tell the Python package: `SCHEMES_WITH_HOSTS` in `_core/urls.py` strips their secrets, and
+//!    `_may_follow` in `_engines/adapters.py` keeps its tokens from hosts that an adapter's config names.
+//! 4. Name it in the help (`src/cli/args.rs`, and `src/ops/push/destination.rs` if it can be written to) and the manual.
 
 mod azure;
 pub(crate) mod browser_urls;
@@ -41,6 +45,9 @@ pub(crate) struct Accounts {
     google: OnceCell<Arc<google::Account>>,
     azure: OnceCell<Arc<azure::Account>>,
 }
+
+/// The schemes of all stores.
+pub const SCHEMES: [&str; 11] = ["s3", "s3a", "s3n", "gs", "gcs", "az", "hf", "http", "https", "webhdfs", "swebhdfs"];
 
 /// The store that `url` names, and the path in it. This sends no request.
 pub(crate) async fn locate(settings: &Settings, accounts: &Accounts, url: &str) -> Result<(Arc<dyn Store>, String)> {

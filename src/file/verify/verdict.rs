@@ -52,7 +52,7 @@ impl Verdict {
         }
     }
 
-    /// The verdict on the bytes of two reads together, which is the weaker of the two.
+    /// The verdict on the bytes of two reads together: unchecked if either read's are, and otherwise this one.
     pub fn and(self, later: Self) -> Self {
         if later.so_far() != CheckedBy::None {
             return self;

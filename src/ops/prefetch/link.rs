@@ -34,7 +34,7 @@ pub(super) async fn link_folder(
 /// instead. The folder then keeps its path for as long as the content stays the same.
 fn identity(file: &SourceFile) -> String {
     match file.entry() {
-        Some(entry) if file.is_unpinned() => {
+        Some(entry) if file.lacks_etag() => {
             let crcs: String = entry.fills().iter().map(|fill| format!("{:08x}", fill.crc)).collect();
             format!("{} {crcs}", file.label)
         }

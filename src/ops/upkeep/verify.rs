@@ -188,7 +188,7 @@ async fn repair_file(
         }
         return Ok(());
     };
-    if known.is_unpinned() {
+    if known.lacks_etag() {
         let message = format!("the store cannot say whether `{}` is still the version that is cached", known.label);
         return Err(Error::new(ErrorKind::Unsupported, message, "prefetch the model again"));
     }

@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 use super::decode::Fault;
 use super::scan::{ChecksumScan, has_checksum};
 use crate::base::runtime::{blocking, locked};
-use crate::file::{SourceFile, VerifiedMark};
+use crate::file::{OwnChecksumsMark, SourceFile};
 use crate::format::Header;
 use crate::model::Shard;
 use crate::transfer::{self, Goal, Plan, Recheck};
@@ -32,7 +32,7 @@ pub(crate) struct ShardChecker {
     extents_with_checksums: usize,
     has_wide_checksums: bool,
     /// Says that the cache's copy has passed all of the file's own checksums.
-    mark: VerifiedMark,
+    mark: OwnChecksumsMark,
     /// The extents that have passed in memory, each with a digest of the CRCs that its blocks had then.
     passed_extents: Mutex<HashMap<usize, u32>>,
     /// Set once any check of the whole file has passed.
@@ -51,7 +51,7 @@ impl ShardChecker {
             header: shard.header.clone(),
             extents_with_checksums: shard.header.extents.iter().filter(|extent| has_checksum(extent)).count(),
             has_wide_checksums: shard.header.needs_checksum_scan(),
-            mark: VerifiedMark::default(),
+            mark: OwnChecksumsMark::default(),
             passed_extents: Mutex::default(),
             checked: OnceCell::new(),
             checked_thoroughly: OnceCell::new(),
@@ -151,7 +151,7 @@ impl ShardChecker {
     async fn check(&self, thoroughness: Thoroughness) -> Result<bool> {
         let reads_all = thoroughness == Thoroughness::ReadAll;
         let needs_transfer = if self.is_remote() {
-            reads_all || !self.is_marked() || self.file.awaits_check()
+            reads_all || !self.is_marked() || self.file.is_unfit_to_seal()
         } else {
             reads_all && self.file.manifest_checksums().is_some()
         };

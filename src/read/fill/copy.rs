@@ -107,7 +107,7 @@ async fn copy_by_drivers(
     let shards: Vec<_> = slots.keys().copied().collect();
     let mut just_cached = HashSet::new();
     if context.options.backend.needs_whole_files() {
-        let incomplete: Vec<_> = shards.iter().copied().filter(|shard| !file(*shard).is_whole()).collect();
+        let incomplete: Vec<_> = shards.iter().copied().filter(|shard| !file(*shard).can_be_lent()).collect();
         let plans = incomplete.iter().map(|shard| Plan::whole(file(*shard))).collect();
         outcome.fetched |= transfer::cache_and_seal(context, plans, false).await?.fetched;
         just_cached.extend(incomplete);

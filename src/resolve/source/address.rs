@@ -3,13 +3,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use mega_remote::SCHEMES;
+
 use crate::base::os;
 use crate::context::Context;
 use crate::format::layout;
 use crate::{Error, ErrorKind, Result};
-
-const SCHEMES: [&str; 11] =
-    ["s3:", "s3a:", "s3n:", "gs:", "gcs:", "az:", "hf:", "http:", "https:", "webhdfs:", "swebhdfs:"];
 
 /// An address as the user typed it.
 #[derive(Clone)]
@@ -35,7 +34,7 @@ impl RawAddress {
                 Err(Error::argument(format!("the {role} is empty"), "give a path or a URL"))
             }
             // Path libraries fold the two slashes into one.
-            Self::Path(path) if SCHEMES.iter().any(|scheme| path.starts_with(scheme)) => {
+            Self::Path(path) if SCHEMES.iter().any(|scheme| path.starts_with(format!("{scheme}:"))) => {
                 let message = format!("the {role} is a URL with one slash after its scheme");
                 Err(Error::argument(message, "pass URLs as text, with `://`"))
             }

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use crate::backend::nogds::{DirectRead, ReadError, ReadFrom, Reader, SECTOR};
 use crate::base::ranges::length;
-use crate::file::{BlockCheck, LocalFile, MAX_TRIES, OpenEntry, Origin, VerifiedMark};
+use crate::file::{BlockCheck, LocalFile, MAX_TRIES, OpenEntry, Origin, OwnChecksumsMark};
 use crate::format::manifest::Hash;
 use crate::memory::host::Buffer;
 use crate::transfer::delta::{self, BuildOutcome};
@@ -44,29 +44,29 @@ pub(super) fn read_block(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Resu
         }
     }
 
-    let route = if let Origin::Local(local) = &file.origin {
+    let read_from = if let Origin::Local(local) = &file.origin {
         read_local(&mut job, local, goal, scratch)?
     } else {
         let Some(open) = file.open_entry() else {
             job.finished_read = None;
             return Ok(Outcome::MustFetch(job));
         };
-        let Some(route) = read_cached(&mut job, &open, scratch)? else {
+        let Some(read_from) = read_cached(&mut job, &open, scratch)? else {
             if !file.context.is_speculative {
                 discard_damaged_block(&mut job, &open, goal)?;
             }
             return Ok(Outcome::MustFetch(job));
         };
-        route
+        read_from
     };
 
-    let from_disk = !matches!(route, ReadFrom::PageCache);
+    let from_disk = !matches!(read_from, ReadFrom::PageCache);
     if !from_disk && !is_built {
         // The pages were there before this transfer, so somebody may be using them.
         job.page_releaser = None;
     }
     job.finish(if file.is_local() { ServedBy::Source } else { ServedBy::Cache });
-    if let ReadFrom::FellBack(error) = route {
+    if let ReadFrom::FellBack(error) = read_from {
         let message = format!("direct I/O failed for `{}` ({error}); reading through the page cache", file.label);
         file.context.reporter.warn("direct", message);
     }
@@ -106,8 +106,8 @@ fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<
         agrees_with_header &= file.agrees_with_header(offset, bytes);
     };
     let range = job.range();
-    let route = match read_into_targets(job, &open.reader, &data, range, scratch, &mut inspect)? {
-        Ok(route) => route,
+    let read_from = match read_into_targets(job, &open.reader, &data, range, scratch, &mut inspect)? {
+        Ok(read_from) => read_from,
         Err(ReadError::Read(_)) => return Ok(None),
         Err(ReadError::Direct(error)) => return Err(no_direct_io(&file.label, error)),
     };
@@ -118,7 +118,7 @@ fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<
     if !agrees_with_header {
         return Err(file.reject_header());
     }
-    Ok(file.verifier.admit(job.block, crc.value(), hasher).then_some(route))
+    Ok(file.verifier.admit(job.block, crc.value(), hasher).then_some(read_from))
 }
 
 /// Reads a block of a local file, and checks it if a manifest lists the file.
@@ -141,8 +141,8 @@ fn read_local(job: &mut Job, local: &LocalFile, goal: Goal, scratch: &mut Buffer
         }
         agrees_with_header &= file.agrees_with_header(offset, bytes);
     };
-    let route = match read_into_targets(job, &local.reader, &*local.file()?, range, scratch, &mut inspect)? {
-        Ok(route) => route,
+    let read_from = match read_into_targets(job, &local.reader, &*local.file()?, range, scratch, &mut inspect)? {
+        Ok(read_from) => read_from,
         Err(ReadError::Read(error)) if error.kind() == UnexpectedEof => return Err(Error::changed(&file.label)),
         Err(ReadError::Read(error)) => return Err(Error::io("read", &file.label, &error)),
         Err(ReadError::Direct(error)) => return Err(no_direct_io(&file.label, error)),
@@ -159,7 +159,7 @@ fn read_local(job: &mut Job, local: &LocalFile, goal: Goal, scratch: &mut Buffer
             return Err(file.manifest_mismatch(&job.range()));
         }
     }
-    Ok(route)
+    Ok(read_from)
 }
 
 /// Whether the block of a local file is to be compared with a manifest.
@@ -198,11 +198,11 @@ fn read_into_targets(
     // A bad block is sent to the GPU too. The good one follows it in the same stream, or else the transfer fails.
     let offset = range.start;
     let len = length(&range) as usize;
-    // What such a copy costs is the wait for a pinned buffer that the GPU has finished with.
+    // What such a copy costs is the wait for a page-locked buffer that the GPU has finished with.
     let waiting = job.file.context.reporter.meters.copies.start(len as u64);
-    uploader.send_block(&mut job.targets, offset, len, |pinned| {
+    uploader.send_block(&mut job.targets, offset, len, |buffer| {
         drop(waiting);
-        reader.read(file, range, &mut [], pinned, inspect)
+        reader.read(file, range, &mut [], buffer, inspect)
     })
 }
 
@@ -217,7 +217,7 @@ fn discard_damaged_block(job: &mut Job, open: &Arc<OpenEntry>, goal: Goal) -> Re
     let message = format!("part of `{}` is damaged in the cache, and has to be fetched again", file.label);
     file.context.reporter.warn(&file.label, message);
     // Whoever finds the block there again must not take it for the one that passed the file's own checksums.
-    VerifiedMark::invalidate_note(&open.entry);
+    OwnChecksumsMark::invalidate_note(&open.entry);
 
     let discarded = match open.entry.forget(job.block) {
         Ok(true) => Ok(()),

@@ -46,7 +46,7 @@ struct PoolSize {
 
 impl Conditions {
     fn pool_size(self) -> PoolSize {
-        // Readers for a GPU each need pinned memory, and this many outrun its bus already.
+        // Readers for a GPU each need page-locked memory, and this many outrun its bus already.
         let cores = if self.to_gpu { self.cores.min(READS_IN_FLIGHT) } else { self.cores };
         let reads = self.max_threads.unwrap_or(cores.max(READS_IN_FLIGHT)).min(self.max_buffers);
         let threads = if self.has_waited_for_disk { reads } else { reads.min(cores) };

@@ -178,7 +178,7 @@ impl RangeRequest {
 impl Drop for RangeRequest {
     fn drop(&mut self) {
         // Only a stream that reaches its end shows that an unpinned object has not changed.
-        if !self.blocks.is_empty() && self.file.is_unpinned() {
+        if !self.blocks.is_empty() && self.file.lacks_etag() {
             self.file.discard();
         }
     }

@@ -18,12 +18,12 @@ pub(crate) fn block_crcs(entry: &Entry) -> Option<Vec<u8>> {
 
 /// The mark of one file.
 #[derive(Default)]
-pub(crate) struct VerifiedMark {
+pub(crate) struct OwnChecksumsMark {
     /// `None` until the mark has been set or read from the note.
     crcs: Mutex<Option<Vec<u8>>>,
 }
 
-impl VerifiedMark {
+impl OwnChecksumsMark {
     /// Whether `entry` has exactly the blocks that passed, in this run or an earlier one.
     pub fn holds_for(&self, entry: &Entry) -> bool {
         let Some(current) = block_crcs(entry) else { return false };
