@@ -141,7 +141,10 @@ impl Loader {
         options: ConvertOptions,
     ) -> Result<Converted> {
         let (source, folder) = (source.into(), folder.into());
-        let attempt = || ops::convert::convert(self.context.clone(), source.clone(), folder.clone(), options.clone());
+        let attempt = || {
+            let (context, log) = (self.context.clone(), self.log.clone());
+            ops::convert::convert(context, log, source.clone(), folder.clone(), options.clone())
+        };
         self.run_job("convert", attempt).await
     }
 

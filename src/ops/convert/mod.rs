@@ -30,7 +30,7 @@ use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::check_index;
 use crate::model::OpenModel;
-use crate::read::{Delivery, ModelReader, TensorRequest, TensorStream};
+use crate::read::{Delivery, ModelReader, ReadLog, TensorRequest, TensorStream};
 use crate::resolve::{Purpose, Source};
 use crate::transfer::{self, Plan};
 use crate::{ReadOptions, Result};
@@ -60,13 +60,14 @@ pub struct Converted {
 
 pub(crate) async fn convert(
     context: Arc<Context>,
+    log: Arc<ReadLog>,
     source: Source,
     to: PathBuf,
     options: ConvertOptions,
 ) -> Result<Converted> {
     options.check()?;
     let folder = destination::local_folder(&to)?;
-    let reader = ModelReader::new(OpenModel::open(context.clone(), source, Purpose::Conversion).await?, Arc::default());
+    let reader = ModelReader::new(OpenModel::open(context.clone(), source, Purpose::Conversion).await?, log);
     let model = &reader.model;
     let mut parts = plan_conversion(model, &options)?;
     let shards: Vec<_> = parts.iter().flat_map(|part| &part.shards).map(|shard| shard.name.clone()).collect();
