@@ -6,6 +6,7 @@ from pathlib import Path
 import mega_loader
 import pytest
 from mega_loader import ConflictError, convert_model, prefetch, push
+from mega_loader._core.urls import below
 from support.models import tree, write_model
 
 URL = "s3://models/m/"
@@ -72,3 +73,8 @@ def test_a_url_is_no_folder_to_copy_to(store, to):
     with pytest.raises(mega_loader.InvalidArgumentError) as failure:
         prefetch(URL, to=to)
     assert "mega push" in failure.value.hint and not store.log
+
+
+@pytest.mark.parametrize("scheme", ["https", "HTTPS", " Http"])
+def test_a_subfolder_comes_before_the_query_however_the_scheme_is_typed(scheme):
+    assert below(f"{scheme}://host/m?sig=x", "a b") == f"{scheme}://host/m/a%20b?sig=x"
