@@ -86,8 +86,8 @@ impl Context {
         })
     }
 
-    /// A context for reading a cached version that may turn out not to be wanted. It is offline, repairs nothing, and has a
-    /// [buffered](Reporter::buffered) reporter.
+    /// A context for reading a cached version that may turn out not to be wanted. It is offline, repairs nothing, and
+    /// has a [buffered](Reporter::buffered) reporter.
     pub fn speculative(&self) -> Self {
         Self {
             options: Options { offline: true, ..self.options.clone() },

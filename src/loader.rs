@@ -32,7 +32,8 @@ impl Loader {
         Ok(Self { context: Arc::new(Context::new(options)?), log: Arc::default() })
     }
 
-    /// Starts the drivers for `device` and for a backend that is asked for by name, which the first read does otherwise.
+    /// Starts the drivers for `device` and for a backend that is asked for by name, which the first read does
+    /// otherwise.
     pub async fn prepare(&self, device: Device) -> Result<()> {
         let context = self.context.clone();
         self.context.spawn(async move { context.destination(device).await.map(drop) })?.await
@@ -133,7 +134,8 @@ impl Loader {
     }
 
     /// Writes a model, with its companion files, into the local `folder` in another format or with other shards. The
-    /// memory that this takes does not grow with the model. If the model is replaced or arrives damaged, starts over once.
+    /// memory that this takes does not grow with the model. If the model is replaced or arrives damaged, starts over
+    /// once.
     pub async fn convert(
         &self,
         source: impl Into<Source>,
@@ -148,8 +150,9 @@ impl Loader {
         self.run_job("convert", attempt).await
     }
 
-    /// Publishes the local `folder` to `destination`, a folder in a bucket or a local one, with a manifest. Only what has
-    /// changed moves, and readers get one whole version throughout. If it fails or is dropped, the next push carries on.
+    /// Publishes the local `folder` to `destination`, a folder in a bucket or a local one, with a manifest. Only what
+    /// has changed moves, and readers get one whole version throughout. If it fails or is dropped, the next push
+    /// carries on.
     pub async fn push(
         &self,
         folder: impl Into<Source>,
@@ -195,7 +198,8 @@ impl Loader {
         self.context.stats()
     }
 
-    /// Writes a timeline of what this loader has done, which Perfetto opens. It is empty unless [`Options::trace`] is set.
+    /// Writes a timeline of what this loader has done, which Perfetto opens. It is empty unless [`Options::trace`] is
+    /// set.
     pub fn write_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = crate::base::os::absolute(path.as_ref())?;
         let write =
@@ -237,8 +241,8 @@ impl Loader {
 }
 
 impl Exchange {
-    /// Prefetches what is left of `source`, which must still be at this version. A piece that arrived damaged may be found
-    /// out only now; the prefetch then starts over, and takes its file from the store.
+    /// Prefetches what is left of `source`, which must still be at this version. A piece that arrived damaged may be
+    /// found out only now; the prefetch then starts over, and takes its file from the store.
     pub async fn finish(&self, source: Source, options: PrefetchOptions) -> Result<HeldFolder> {
         let attempt = || self.clone().prefetch_rest(source.clone(), options.clone());
         with_restarts(|| self.context().call("prefetch", attempt())).await

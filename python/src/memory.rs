@@ -30,7 +30,8 @@ impl Memory {
         let info = TensorInfo::new(self.name, self.dtype.parse()?, self.shape)?;
         let device = self.device.parse()?;
         // SAFETY: the package takes all these fields from one contiguous tensor or buffer, which `owner` keeps alive.
-        // As with any of a framework's own operations, the user must not use or resize it from another thread meanwhile.
+        // As with any of a framework's own operations, the user must not use or resize it from another thread
+        // meanwhile.
         unsafe { Tensor::from_raw(info, device, self.address, (self.owner, loan)) }
     }
 }

@@ -56,8 +56,8 @@ fn unsupported(message: &str, hint: &str) -> Error {
 }
 
 impl DeviceBackends {
-    /// Starts `device`, and checks that the backend that `options` name can work with it. `budget` is the loader's memory
-    /// budget in bytes. It blocks, and can take long.
+    /// Starts `device`, and checks that the backend that `options` name can work with it. `budget` is the loader's
+    /// memory budget in bytes. It blocks, and can take long.
     pub fn new(options: &Options, budget: u64, device: Device) -> Result<Self> {
         let gpu = match device {
             Device::Cpu => None,

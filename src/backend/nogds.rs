@@ -4,8 +4,8 @@
 //! leaves the memory to the model. A direct read goes through an aligned scratch buffer, since tensors are not aligned
 //! in their files.
 //!
-//! Either way, the caller is shown every byte of the range, in order, so that it can check them. Targets here are always
-//! in host memory: for a GPU, the caller passes a page-locked buffer as the scratch buffer, and uploads that.
+//! Either way, the caller is shown every byte of the range, in order, so that it can check them. Targets here are
+//! always in host memory: for a GPU, the caller passes a page-locked buffer as the scratch buffer, and uploads that.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -91,8 +91,8 @@ impl Reader {
     /// Reads `range` of `file` into `targets`, and calls `inspect` with the offset and the bytes of each piece of the
     /// range, in order.
     ///
-    /// The range must lie within one block, and the targets within the range. If there are no targets and the range starts
-    /// on a sector, its bytes are left at the start of `scratch`.
+    /// The range must lie within one block, and the targets within the range. If there are no targets and the range
+    /// starts on a sector, its bytes are left at the start of `scratch`.
     pub fn read(
         &self,
         file: &File,
@@ -121,8 +121,8 @@ impl Reader {
         Ok(from)
     }
 
-    /// The direct read that [`Reader::read`] would make for `range`, which must start on a sector. The caller can make it
-    /// ahead of time through io_uring, and pass the bytes to [`Reader::deliver`].
+    /// The direct read that [`Reader::read`] would make for `range`, which must start on a sector. The caller can make
+    /// it ahead of time through io_uring, and pass the bytes to [`Reader::deliver`].
     pub fn as_direct(&self, file: &File, range: Range<u64>) -> Option<DirectRead> {
         if !self.may_go_direct() || !self.needs_disk(file, &range) {
             return None;
@@ -135,7 +135,8 @@ impl Reader {
         read.range == *range && self.direct_file.holds(&read.file)
     }
 
-    /// Finishes a direct read of `bytes` at `start` in the file: shows each piece to `inspect` and copies it to `targets`.
+    /// Finishes a direct read of `bytes` at `start` in the file: shows each piece to `inspect` and copies it to
+    /// `targets`.
     pub fn deliver(&self, start: u64, bytes: &[u8], targets: &mut [Target], inspect: &mut impl FnMut(u64, &[u8])) {
         for (offset, piece) in (start..).step_by(PIECE).zip(bytes.chunks(PIECE)) {
             inspect(offset, piece);
@@ -150,7 +151,8 @@ impl Reader {
         self.mode != DirectIo::Off && !self.direct_failed.load(Relaxed)
     }
 
-    /// Whether `range` will come from the disk: because it is not in the page cache, or because that is always bypassed.
+    /// Whether `range` will come from the disk: because it is not in the page cache, or because that is always
+    /// bypassed.
     fn needs_disk(&self, file: &File, range: &Range<u64>) -> bool {
         if self.mode == DirectIo::On {
             return true;

@@ -1,8 +1,8 @@
 //! Direct reads through io_uring, which go on while their thread does other work.
 //!
 //! The kernel writes to a buffer until it reports that read as complete. So the ring owns each buffer until then, and
-//! leaks it if the report cannot be had. A read that fails here is simply handed back, for the caller to make again with
-//! `pread`.
+//! leaks it if the report cannot be had. A read that fails here is simply handed back, for the caller to make again
+//! with `pread`.
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind};
@@ -55,8 +55,8 @@ impl<T> Ring<T> {
         }
     }
 
-    /// Waits for any read to end, and returns its tag. If it got all its bytes, the read and its buffer come too. `None`
-    /// if no read is under way.
+    /// Waits for any read to end, and returns its tag. If it got all its bytes, the read and its buffer come too.
+    /// `None` if no read is under way.
     pub fn finish(&mut self) -> Option<(T, Option<(DirectRead, Buffer)>)> {
         let any_slot = self.slots.iter().position(Option::is_some)?;
         while let Some(queues) = &mut self.queues {

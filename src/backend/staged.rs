@@ -73,8 +73,8 @@ impl<D: Driver> DriverPool<D> {
         Arc::new(Self { lanes: Mutex::default(), driver, uploader })
     }
 
-    /// Calls `work` for each of `items`, on up to as many threads as the driver has lanes. `work` also gets its thread's
-    /// lane, if that has one yet, to pass to [`DriverPool::with_lane`].
+    /// Calls `work` for each of `items`, on up to as many threads as the driver has lanes. `work` also gets its
+    /// thread's lane, if that has one yet, to pass to [`DriverPool::with_lane`].
     pub(super) fn run_in_parallel<T: Send>(&self, items: Vec<T>, work: impl Fn(&mut Option<D::Lane>, T) + Sync) {
         let mut kept_lanes = locked(&self.lanes);
         let threads = self.driver.shape().lanes.min(items.len());

@@ -1,6 +1,7 @@
 //! Writes host or GPU memory to a file, with ordinary writes or through cuFile.
 //!
-//! Both ways return `Ok` early once their `stop` flag is set, so the caller must check that flag before it uses the file.
+//! Both ways return `Ok` early once their `stop` flag is set, so the caller must check that flag before it uses the
+//! file.
 
 use std::fs::File;
 use std::ops::Range;
@@ -74,7 +75,8 @@ impl<'a> Contents<'a> {
         Ok(())
     }
 
-    /// Writes `file` through cuFile. That writes whole sectors, so the caller must cut the file to its length afterwards.
+    /// Writes `file` through cuFile. That writes whole sectors, so the caller must cut the file to its length
+    /// afterwards.
     pub fn write_gds(&self, pool: &DriverPool<Gds>, file: File, stop: &AtomicBool) -> Result<()> {
         let gds = &pool.driver;
         let layout = gds.shape();

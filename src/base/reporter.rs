@@ -155,7 +155,8 @@ impl Reporter {
         locked(&self.messages).warnings.drain(..).map(|warning| warning.text).collect()
     }
 
-    /// Tells the user what the work is waiting for, once for each `topic`. Unlike a warning, it is of no use afterwards.
+    /// Tells the user what the work is waiting for, once for each `topic`. Unlike a warning, it is of no use
+    /// afterwards.
     pub fn announce(&self, topic: &str, message: String) {
         let mut messages = locked(&self.messages);
         if messages.topics.insert(format!("announced {topic}")) {

@@ -1,6 +1,7 @@
 //! Writes a timeline in Chrome's trace format, which Perfetto opens.
 //!
-//! Each stage is shown as a process. Operations that overlap in time go on different tracks, which are shown as threads.
+//! Each stage is shown as a process. Operations that overlap in time go on different tracks, which are shown as
+//! threads.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

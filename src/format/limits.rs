@@ -30,14 +30,15 @@ pub(super) const DIMENSIONS: Limit = Limit { what: "dimensions", most: 4 * TENSO
 pub(super) const CHUNKS: Limit = Limit { what: "chunks", most: 1_000_000 };
 /// Shards in an index. It equals the most files that a push takes.
 pub(super) const SHARDS: Limit = Limit { what: "shards", most: 20_000 };
-/// Keys and values in metadata. A vocabulary of 262,144 tokens, each with a score, a type and two merges, has 1.3 million.
+/// Keys and values in metadata. A vocabulary of 262,144 tokens, each with a score, a type and two merges, has 1.3
+/// million.
 pub(super) const VALUES: Limit = Limit { what: "metadata values", most: 2_000_000 };
 pub(super) const ZIP_ENTRIES: Limit = Limit { what: "ZIP entries", most: TENSORS.most };
 /// Objects in the pickles of a PyTorch file. `torch.save` writes about 25 for each tensor.
 pub(super) const PICKLED: Limit = Limit { what: "pickled objects", most: 8_000_000 };
 
-/// How many [`VALUES`] an array or an object counts as, apart from what it holds, since it reserves space for that many.
-/// Each key of an object counts as one more.
+/// How many [`VALUES`] an array or an object counts as, apart from what it holds, since it reserves space for that
+/// many. Each key of an object counts as one more.
 pub(super) const CONTAINER: u64 = 4;
 
 impl Limit {

@@ -30,8 +30,8 @@ pub(crate) fn parse_header(file: &HeaderBytes) -> Parsed<Header> {
     }
 }
 
-/// Whether a file whose first four bytes are `start` claims to hold weights, though its extension may stand for any data.
-/// These are the signatures of a ZIP archive, an old PyTorch pickle and GGUF.
+/// Whether a file whose first four bytes are `start` claims to hold weights, though its extension may stand for any
+/// data. These are the signatures of a ZIP archive, an old PyTorch pickle and GGUF.
 pub(crate) fn has_weight_signature(start: &[u8]) -> bool {
     matches!(start, b"PK\x03\x04" | b"\x80\x02\x8a\x0a" | b"GGUF")
 }

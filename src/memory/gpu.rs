@@ -25,8 +25,8 @@ fn waste(size: u64) -> u64 {
 
 /// Divides the indices of `sizes` into groups, each of which gets one allocation.
 ///
-/// A tensor is alone while its waste fits in what is left of `allowed_waste`. Otherwise it joins a group, which is closed
-/// as soon as its own waste is at most 1/64 of its size.
+/// A tensor is alone while its waste fits in what is left of `allowed_waste`. Otherwise it joins a group, which is
+/// closed as soon as its own waste is at most 1/64 of its size.
 fn group(sizes: &[u64], mut allowed_waste: u64) -> Vec<Vec<usize>> {
     let mut groups = Vec::new();
     let mut open_group = Vec::new();
@@ -50,7 +50,8 @@ fn group(sizes: &[u64], mut allowed_waste: u64) -> Vec<Vec<usize>> {
     groups
 }
 
-/// Memory for tensors of these `sizes`, in their order. `allocator` makes one allocation of the length that it is given.
+/// Memory for tensors of these `sizes`, in their order. `allocator` makes one allocation of the length that it is
+/// given.
 pub(crate) fn allocate(
     sizes: &[u64],
     allowed_waste: u64,

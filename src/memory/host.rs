@@ -100,8 +100,8 @@ impl Buffer {
 
     /// Maps `ranges` of `file`, copy-on-write. Fails unless they are in order, do not overlap, and lie inside the file.
     ///
-    /// The buffers break the module's invariant if the file is changed while they live. A sealed file in the cache never
-    /// is. For any other file, call this only if the user has accepted that risk, by asking to borrow.
+    /// The buffers break the module's invariant if the file is changed while they live. A sealed file in the cache
+    /// never is. For any other file, call this only if the user has accepted that risk, by asking to borrow.
     pub fn map(file: &File, ranges: &[Range<u64>]) -> io::Result<Vec<Self>> {
         // Without `no_reserve_swap`, a file larger than memory could not be mapped for writing.
         // SAFETY: the file does not change, or the user has accepted that it may, as the doc comment says.
@@ -130,8 +130,8 @@ impl Buffer {
     }
 }
 
-/// Copies with non-temporal stores, which bypass the core's caches. That is faster if `to` is not in those caches, since
-/// an ordinary store would first read what it overwrites.
+/// Copies with non-temporal stores, which bypass the core's caches. That is faster if `to` is not in those caches,
+/// since an ordinary store would first read what it overwrites.
 pub(super) fn copy_non_temporal(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     #[cfg(target_arch = "x86_64")]

@@ -1,5 +1,5 @@
-//! Copies bytes to a GPU through page-locked host buffers, so that one is being filled and checked while the last few are
-//! still being copied.
+//! Copies bytes to a GPU through page-locked host buffers, so that one is being filled and checked while the last few
+//! are still being copied.
 //!
 //! A copy is only started here. A buffer waits for its own copy before it is filled again, but whoever wants to use the
 //! tensors must first call [`Gpu::finish_copies`].
@@ -16,8 +16,8 @@ use crate::Result;
 use crate::base::os::numa::{AffinityGuard, NumaNode};
 use crate::base::runtime::locked;
 
-/// Replies from a store arrive in small pieces, which are collected to this size before they are copied. Each request in
-/// flight holds one such buffer.
+/// Replies from a store arrive in small pieces, which are collected to this size before they are copied. Each request
+/// in flight holds one such buffer.
 const REPLY_BUFFER: usize = 512 << 10;
 
 /// Uploads to one GPU. Any number of threads may use it at once.

@@ -1,7 +1,7 @@
 //! From snapshots to an [`OpenModel`]: the shards with their parsed headers, and the index of tensors' names.
 //!
-//! Anything that is wrong with a file's size, header or signature fails here, before weights move. Reading tensors is left
-//! to [`read`](crate::read).
+//! Anything that is wrong with a file's size, header or signature fails here, before weights move. Reading tensors is
+//! left to [`read`](crate::read).
 
 mod consistency;
 mod headers;

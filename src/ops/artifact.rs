@@ -13,7 +13,8 @@ use crate::{Error, ErrorKind};
 /// How much of a file is read before the parser asks for more. Most headers are shorter.
 const FIRST_READ: u64 = 64 << 10;
 
-/// Parses a `.mega` file of `size` bytes. `read` returns exactly the bytes of a range, and errors call the file `label`.
+/// Parses a `.mega` file of `size` bytes. `read` returns exactly the bytes of a range, and errors call the file
+/// `label`.
 pub fn read_layout<E: From<Error>>(
     label: &str,
     size: u64,

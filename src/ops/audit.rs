@@ -1,7 +1,7 @@
 //! `mega verify`: reads a source itself, bypassing the cache, and checks it against every checksum that it has.
 //!
-//! Damage does not stop an audit, but is listed in its result. What fails only in some reads was damaged on the way, and
-//! is not reported.
+//! Damage does not stop an audit, but is listed in its result. What fails only in some reads was damaged on the way,
+//! and is not reported.
 
 use std::ops::Range;
 use std::sync::Arc;

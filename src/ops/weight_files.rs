@@ -16,8 +16,8 @@ pub(super) async fn header_of(file: &Arc<SourceFile>) -> Result<Option<Arc<Heade
     if layout::is_weight_file(&file.name) { read_header(file.clone()).await.map(Some) } else { Ok(None) }
 }
 
-/// Whether the name or the first bytes of `file` show a weight format. A `.bin` file may hold any data, which would look
-/// like a header that has been cut off.
+/// Whether the name or the first bytes of `file` show a weight format. A `.bin` file may hold any data, which would
+/// look like a header that has been cut off.
 pub(super) async fn claims_to_be_weights(file: &Arc<SourceFile>) -> Result<bool> {
     if layout::must_be_loadable(&file.name) {
         return Ok(true);

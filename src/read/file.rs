@@ -1,5 +1,5 @@
-//! Any file, read by ranges. It is opened as a model whose one tensor is all its bytes, and so gets the same versioning,
-//! checks, backends and place in the cache.
+//! Any file, read by ranges. It is opened as a model whose one tensor is all its bytes, and so gets the same
+//! versioning, checks, backends and place in the cache.
 
 use std::sync::Arc;
 

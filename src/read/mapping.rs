@@ -1,8 +1,8 @@
 //! Views of weight files, for engines that place weights themselves.
 //!
-//! A mapping shows whatever its file holds at the moment, so writing to the file would change bytes that Rust takes to be
-//! immutable. The cache never changes a sealed file. For any other file, the caller must promise the same before it gets
-//! a slice.
+//! A mapping shows whatever its file holds at the moment, so writing to the file would change bytes that Rust takes to
+//! be immutable. The cache never changes a sealed file. For any other file, the caller must promise the same before it
+//! gets a slice.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -48,7 +48,8 @@ struct MappedFile {
     is_immutable: bool,
 }
 
-/// Bytes of a file that a GPU can read in place. Dropping it waits for the GPU, then unregisters and discards its pages.
+/// Bytes of a file that a GPU can read in place. Dropping it waits for the GPU, then unregisters and discards its
+/// pages.
 #[derive(Debug)]
 pub struct DeviceView {
     _idle: SyncOnDrop,
@@ -165,7 +166,8 @@ impl Mapping {
         Ok(&bytes[location.range.start as usize..location.range.end as usize])
     }
 
-    /// Registers the pages of `location` with a GPU. Views may overlap. The file must not change while the GPU reads it.
+    /// Registers the pages of `location` with a GPU. Views may overlap. The file must not change while the GPU reads
+    /// it.
     pub fn device(&self, location: &Location, device: Device) -> Result<DeviceView> {
         let file = &self.file_with(location)?.file;
         let Device::Cuda(ordinal) = device else {

@@ -65,8 +65,8 @@ impl Model {
         read_at_once(&self.reader, requests, options, None).await
     }
 
-    /// Reads a part of the tensor `name`, with a cut for each of its first dimensions. The part keeps the tensor's rank.
-    /// A checksum of the whole tensor cannot cover it.
+    /// Reads a part of the tensor `name`, with a cut for each of its first dimensions. The part keeps the tensor's
+    /// rank. A checksum of the whole tensor cannot cover it.
     pub async fn read_slice(&self, name: &str, cuts: &[Cut], options: ReadOptions) -> Result<Loaded> {
         let request = TensorRequest::whole(&self.reader.model, name)?.slice(cuts)?;
         read_at_once(&self.reader, vec![request], options, None).await
@@ -78,7 +78,8 @@ impl Model {
         self.read_into_with(tensors, ReadOptions::default()).await
     }
 
-    /// Overwrites `tensors` as [`Model::read_into`] does, with the `verify` of `options`. Its other fields do not apply.
+    /// Overwrites `tensors` as [`Model::read_into`] does, with the `verify` of `options`. Its other fields do not
+    /// apply.
     pub async fn read_into_with(&self, tensors: Vec<Tensor>, options: ReadOptions) -> Result<Loaded> {
         let names: Vec<_> = tensors.iter().map(|tensor| &tensor.info.name).collect();
         let requests = TensorRequest::for_each_name(&self.reader.model, &names)?;
@@ -104,7 +105,8 @@ impl Model {
     }
 
     /// Checks every weight file against all that is on record for it: its own checksums, a manifest, the hub's or the
-    /// store's checksum, and the cache's CRCs. Each call reads them anew. What is damaged only in the cache is fetched again.
+    /// store's checksum, and the cache's CRCs. Each call reads them anew. What is damaged only in the cache is fetched
+    /// again.
     pub async fn verify(&self) -> Result<()> {
         let reader = self.reader.clone();
         let work = async move {

@@ -116,8 +116,8 @@ impl ModelReader {
                 // A local file is mapped or given to a driver just to spare the CPU from reading it.
                 (true, false) => false,
             };
-            // The hub's hash of a file is computed in order. If the read is out of order or in several steps, that takes
-            // a second pass anyway, which is best made before the first tensor is handed out.
+            // The hub's hash of a file is computed in order. If the read is out of order or in several steps, that
+            // takes a second pass anyway, which is best made before the first tensor is handed out.
             let is_read_in_steps = || {
                 delivery == Delivery::Streamed
                     || positions.iter().any(|position| requests[*position].range_in_file().is_none())

@@ -1,8 +1,8 @@
 //! On a restart, reads the cached version while the store is being asked whether that is still the current one.
 //!
-//! The read has a [speculative](Context::speculative) context, so it fetches nothing, changes nothing, and reports nothing
-//! until it is adopted. Its tensors are used only if the real open finds the same files. If it fails in any way, the real
-//! model is read as usual.
+//! The read has a [speculative](Context::speculative) context, so it fetches nothing, changes nothing, and reports
+//! nothing until it is adopted. Its tensors are used only if the real open finds the same files. If it fails in any
+//! way, the real model is read as usual.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -20,7 +20,8 @@ use crate::file::{SourceFile, Verdict};
 use crate::model::OpenModel;
 use crate::resolve::{Need, Purpose, Source};
 
-/// How long to wait for a cancelled read to end. Its threads stop after the block that they are at, unless the disk hangs.
+/// How long to wait for a cancelled read to end. Its threads stop after the block that they are at, unless the disk
+/// hangs.
 const LONGEST_STOP: Duration = Duration::from_secs(2);
 const REPORT_EVERY: Duration = Duration::from_millis(50);
 

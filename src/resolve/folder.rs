@@ -1,7 +1,7 @@
 //! A folder on disk or in a store, with its listing if it has one, from which files are opened.
 //!
-//! A folder is in one of three states, by what its store allows: listed by the store, listed only by its manifest, or not
-//! listed at all. Only in the first is a name that is not in the listing known to be absent.
+//! A folder is in one of three states, by what its store allows: listed by the store, listed only by its manifest, or
+//! not listed at all. Only in the first is a name that is not in the listing known to be absent.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -189,7 +189,8 @@ impl Folder {
         }
     }
 
-    /// Whether `name` is a link out of the model's folder, to something that may be private rather than part of a model.
+    /// Whether `name` is a link out of the model's folder, to something that may be private rather than part of a
+    /// model.
     pub(super) fn is_untrusted_link(&self, name: &str) -> bool {
         let (Address::Local(root), Address::Local(here)) = (&self.root, self.address()) else { return false };
         let Some(target) = link_target(&here.join(name.trim_end_matches('/'))) else { return false };

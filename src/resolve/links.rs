@@ -14,7 +14,8 @@ pub(crate) fn is_in_a_cache(target: &Path) -> bool {
     Cache::root_above(target).is_some() || target.ancestors().any(is_hub_folder)
 }
 
-/// Whether `folder` is part of the hub client's cache, which keeps a repository's files in `blobs`, and links to them from `snapshots`.
+/// Whether `folder` is part of the hub client's cache, which keeps a repository's files in `blobs`, and links to them
+/// from `snapshots`.
 pub(crate) fn is_hub_folder(folder: &Path) -> bool {
     const PAIR: [&str; 2] = ["blobs", "snapshots"];
     PAIR.iter().any(|name| folder.ends_with(name)) && PAIR.iter().all(|name| folder.with_file_name(name).is_dir())

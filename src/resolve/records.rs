@@ -199,8 +199,8 @@ impl VersionRecords {
         self.context.cache.remove_record(&self.key, &record_name(files));
     }
 
-    /// Marks the versions as deleted from the store, after the files for `need` were not found there. `is_all_gone` says
-    /// that the store has no file there at all. A version that turns up again is [put](Self::put) afresh.
+    /// Marks the versions as deleted from the store, after the files for `need` were not found there. `is_all_gone`
+    /// says that the store has no file there at all. A version that turns up again is [put](Self::put) afresh.
     pub fn withdraw(&self, need: Need, is_all_gone: bool) {
         // The oldest is rewritten first, so that they keep their order.
         for bytes in self.context.cache.records(&self.key).into_iter().rev() {

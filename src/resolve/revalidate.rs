@@ -39,8 +39,8 @@ pub(crate) async fn check_unchanged(
     };
     let (top_before, subfolders_before) = (&files.listings[0], &files.listings[1..]);
 
-    // The journal is read before the listing that counts. A push that was committing when the files were opened has then
-    // either ended and changed a file, or is still in the journal.
+    // The journal is read before the listing that counts. A push that was committing when the files were opened has
+    // then either ended and changed a file, or is still in the journal.
     let mut top = list_again(top_before).await?;
     let enclosing = top.enclosing_model();
     if top.may_have(JOURNAL) || enclosing.is_some() {

@@ -2,8 +2,8 @@
 //!
 //! Without a manifest, nothing says which shards belong together: a folder in which two of three have been replaced is
 //! a valid model. So a folder that [looks half replaced](super::uploads) must stay unchanged for the settle time first.
-//! Meanwhile the last whole version in the cache is used, or else the open waits. An upload that has died half way stays
-//! unchanged too, and only a manifest can catch that.
+//! Meanwhile the last whole version in the cache is used, or else the open waits. An upload that has died half way
+//! stays unchanged too, and only a manifest can catch that.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -185,7 +185,8 @@ fn shard_states(snapshot: &Snapshot) -> Vec<ShardState> {
     let chosen: HashSet<_> = snapshot.files.shards.iter().map(|shard| &shard.name).collect();
     let state = |file: &Arc<SourceFile>| {
         let old = cached.get(&file.name);
-        // The time counts too, since the same bytes uploaded again keep their ETag. The first release recorded no times.
+        // The time counts too, since the same bytes uploaded again keep their ETag. The first release recorded no
+        // times.
         let is_as_cached = old
             .is_some_and(|old| old.key == file.key && old.modified().is_none_or(|time| Some(time) == file.modified()));
         let is_added = old.is_none() && !snapshot.files.is_plain && !chosen.contains(&file.name);

@@ -96,7 +96,8 @@ impl Snapshot {
     }
 
     /// Opens the cached version that is most likely still current, for a speculative read. The store is not asked, and
-    /// the cache is not changed. Its indexes are not read either, since the real snapshot checks the shards against them.
+    /// the cache is not changed. Its indexes are not read either, since the real snapshot checks the shards against
+    /// them.
     pub async fn speculative(context: &Arc<Context>, address: &RawAddress, selection: &Selection) -> Option<Self> {
         let Ok(Address::Remote(remote)) = locate(context, address, selection).await else { return None };
         let version = likely_current(&VersionRecords::new(context, &remote, selection)).await?;

@@ -1,7 +1,7 @@
 //! `.mega-files.json`: the list of what `prefetch --to` and `convert` have written into a folder.
 //!
-//! A file is mega's only while it has the inode, size and time that the list records. Once it is edited or replaced, even
-//! by the same bytes, it is the user's.
+//! A file is mega's only while it has the inode, size and time that the list records. Once it is edited or replaced,
+//! even by the same bytes, it is the user's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -37,8 +37,8 @@ impl Plan {
         plan
     }
 
-    /// A plan that fills `targets`, which must be in file order and must not overlap. `uploader` is the way to their GPU,
-    /// if they are on one.
+    /// A plan that fills `targets`, which must be in file order and must not overlap. `uploader` is the way to their
+    /// GPU, if they are on one.
     pub fn into_memory(file: &Arc<SourceFile>, targets: Vec<Target>, uploader: Option<Arc<GpuUploader>>) -> Self {
         let mut plan = Self { uploader, ..Self::new(file) };
         for target in targets {

@@ -10,11 +10,12 @@
 //!    - If it does not speak HTTP ranges and ETags, translate in `exchange`, as `webhdfs.rs` does.
 //!    - If it is a bucket that can be written to, implement [`Bucket`](store::Bucket) as well, as `google.rs` does.
 //!      If its uploads are not S3's, add a [`Dialect`](store::Dialect), and search for each use of that type.
-//! 2. Add its scheme to [`SCHEMES`], and to the `match` and the hint in [`locate`]. If it has credentials that are slow to
-//!    find, keep them in [`Accounts`].
-//! 3. If its URLs name a host, tell the Python package: `SCHEMES_WITH_HOSTS` in `_core/urls.py` strips their secrets, and
-//!    `_may_follow` in `_engines/adapters.py` keeps its tokens from hosts that an adapter's config names.
-//! 4. Name it in the help (`src/cli/args.rs`, and `src/ops/push/destination.rs` if it can be written to) and the manual.
+//! 2. Add its scheme to [`SCHEMES`], and to the `match` and the hint in [`locate`]. If it has credentials that are slow
+//!    to find, keep them in [`Accounts`].
+//! 3. If its URLs name a host, tell the Python package: `SCHEMES_WITH_HOSTS` in `_core/urls.py` strips their secrets,
+//!    and `_may_follow` in `_engines/adapters.py` keeps its tokens from hosts that an adapter's config names.
+//! 4. Name it in the help (`src/cli/args.rs`, and `src/ops/push/destination.rs` if it can be written to) and the
+//!    manual.
 
 mod azure;
 pub(crate) mod browser_urls;

@@ -1,7 +1,7 @@
 //! The configuration file, whose keys are those of megatensors and some of our own.
 //!
-//! A file that is merely found in the working folder may have come with a cloned repository. So it can only tune a load.
-//! It cannot choose where bytes come from, which version is taken, who can read the cache or who pays.
+//! A file that is merely found in the working folder may have come with a cloned repository. So it can only tune a
+//! load. It cannot choose where bytes come from, which version is taken, who can read the cache or who pays.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,9 +1,9 @@
 //! Whether the bytes that a read returns were compared with a checksum that their source publishes.
 //!
 //! **To add a kind of checksum,** give `Algorithm` in `remote/src/checksum.rs` a variant, and have the store that
-//! publishes it report it (for S3, in `HEADERS` of `stores/s3/checksums.rs`). The compiler then points at its length, at
-//! `RunningChecksum::new` in `hasher.rs`, which computes it, and at `CrcKind::of` in `crc.rs`, which says whether it is a
-//! CRC. Nothing in `transfer` has to change.
+//! publishes it report it (for S3, in `HEADERS` of `stores/s3/checksums.rs`). The compiler then points at its length,
+//! at `RunningChecksum::new` in `hasher.rs`, which computes it, and at `CrcKind::of` in `crc.rs`, which says whether it
+//! is a CRC. Nothing in `transfer` has to change.
 //!
 //! A manifest has a hash for each block, so a block passes or fails as it arrives. A store or the hub has one checksum
 //! for a whole file, whose blocks may come in any order, over several reads, and partly from other processes. For such

@@ -1,7 +1,8 @@
 //! Chooses the one set of weights that a load of a folder reads.
 //!
 //! Formats are tried in their order of preference, and the first that has a set decides. Where it has several and no
-//! rule prefers one, the result is an error that lists them, never a guess. `docs/sources.md` gives the rules for users.
+//! rule prefers one, the result is an error that lists them, never a guess. `docs/sources.md` gives the rules for
+//! users.
 
 use std::collections::BTreeSet;
 
@@ -85,8 +86,8 @@ fn candidates<'a>(format: &FormatNames, names: &[&'a str]) -> Vec<WeightSet<'a>>
     sets
 }
 
-/// Whether `sets` give way to a PyTorch model among `names`, although their own format is preferred. Subfolders give way
-/// to any such model, and adapters and heads to one that is called `pytorch_model`.
+/// Whether `sets` give way to a PyTorch model among `names`, although their own format is preferred. Subfolders give
+/// way to any such model, and adapters and heads to one that is called `pytorch_model`.
 fn lose_to_pytorch(sets: &[WeightSet<'_>], names: &[&str]) -> bool {
     let pytorch_sets = || candidates(&PYTORCH_NAMES, names);
     if sets.iter().all(WeightSet::is_subfolder) && !pytorch_sets().is_empty() {

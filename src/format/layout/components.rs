@@ -23,7 +23,8 @@ pub(crate) fn must_have_weights(component: &str) -> bool {
     MODEL_COMPONENTS.contains(&component_kind(component))
 }
 
-/// Whether `folder` is named like a subfolder with some of a model's weights: a component, a quantisation or `original`.
+/// Whether `folder` is named like a subfolder with some of a model's weights: a component, a quantisation or
+/// `original`.
 pub(crate) fn is_part_of_model(folder: &str) -> bool {
     must_have_weights(folder) || has_quantisation(folder) || folder == "original"
 }

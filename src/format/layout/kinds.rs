@@ -99,7 +99,8 @@ pub(super) fn is_auxiliary(name: &str) -> bool {
         || has_word(name, "imatrix")
 }
 
-/// Whether `stem` is that of the weights for Meta's or Mistral's own code, which often lie beside those for transformers.
+/// Whether `stem` is that of the weights for Meta's or Mistral's own code, which often lie beside those for
+/// transformers.
 pub(super) fn is_consolidated(stem: &str) -> bool {
     stem.starts_with("consolidated")
 }
@@ -133,7 +134,8 @@ pub(crate) fn is_for_config_calls(path: &str, size: u64) -> bool {
     size <= LARGEST_CONFIG && !may_be_weights && !name.contains(".index.")
 }
 
-/// Whether `path`, or a folder that it lies in, starts with a dot. The few dot files that describe weights do not count.
+/// Whether `path`, or a folder that it lies in, starts with a dot. The few dot files that describe weights do not
+/// count.
 pub(crate) fn is_hidden(path: &str) -> bool {
     let name = file_name(path);
     let is_in_hidden_folder = parent_folders(path).any(|folder| folder.starts_with('.'));

@@ -102,7 +102,8 @@ impl Manifest {
         Some(format!("its entry for `{name}` is not valid"))
     }
 
-    /// The names directly in the folder `prefix`. That of a subfolder ends in a slash, and comes once for each file in it.
+    /// The names directly in the folder `prefix`. That of a subfolder ends in a slash, and comes once for each file in
+    /// it.
     pub fn names<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
         let below = self.files.range(prefix.to_owned()..).map_while(move |(name, _)| name.strip_prefix(prefix));
         below.filter_map(|name| name.split_inclusive('/').next())

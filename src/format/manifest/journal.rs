@@ -1,7 +1,7 @@
 //! `mega.journal.json`: the record that a push keeps in the destination while it runs.
 //!
-//! It is the push's lock. It tells readers when the folder may hold files of two versions. And if the push is killed, it
-//! tells the next one what to finish or clean up.
+//! It is the push's lock. It tells readers when the folder may hold files of two versions. And if the push is killed,
+//! it tells the next one what to finish or clean up.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -105,7 +105,8 @@ fn missing_storage(key: &str) -> Stop {
     Stop::invalid(format_args!("it lacks the storage `{key}`, which its pickle names"))
 }
 
-/// The header for the tensors in `pickle`. `locate` is given the keys of their storages, and returns an extent for each.
+/// The header for the tensors in `pickle`. `locate` is given the keys of their storages, and returns an extent for
+/// each.
 fn build_header(pickle: &Pickle<'_>, locate: impl FnOnce(&[&str]) -> Parsed<Vec<Extent>>) -> Parsed<Header> {
     let found = tensors::find(pickle)?;
     let mut keys = Vec::new();
@@ -131,8 +132,8 @@ fn build_header(pickle: &Pickle<'_>, locate: impl FnOnce(&[&str]) -> Parsed<Vec<
     Ok(header)
 }
 
-/// Looks for data in `pickle` that cannot be loaded, given that its tensors use `used_storages` of the storages. Returns
-/// a warning about such data, or refuses the file if it has nothing else.
+/// Looks for data in `pickle` that cannot be loaded, given that its tensors use `used_storages` of the storages.
+/// Returns a warning about such data, or refuses the file if it has nothing else.
 fn check_left_out(pickle: &Pickle<'_>, used_storages: usize) -> Parsed<Option<String>> {
     let unused_storages = tensors::storages(pickle).len() - used_storages;
     if used_storages == 0 && unused_storages > 0 {

@@ -17,7 +17,8 @@ const MAX_NESTING: usize = 64;
 /// The name of a tensor that was saved on its own.
 const UNNAMED: &str = "tensor";
 
-/// Each dtype, with its name in PyTorch, and that of its storage class without the word `Storage`, or `-` if it has none.
+/// Each dtype, with its name in PyTorch, and that of its storage class without the word `Storage`, or `-` if it has
+/// none.
 #[rustfmt::skip]
 const DTYPES: [(Dtype, &str, &str); 20] = [
     (Dtype::Bool, "bool", "Bool"), (Dtype::U8, "uint8", "Byte"), (Dtype::I8, "int8", "Char"),
@@ -106,7 +107,8 @@ pub(super) struct FoundTensor<'a> {
     pub storage_key: &'a str,
 }
 
-/// The tensors in dictionaries, lists and tuples. Each is named by the keys and positions that lead to it, joined by dots.
+/// The tensors in dictionaries, lists and tuples. Each is named by the keys and positions that lead to it, joined by
+/// dots.
 pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Parsed<Vec<FoundTensor<'a>>> {
     let mut walk =
         Walk { pickle, path: Vec::new(), containers: Vec::new(), visits: 0, name_bytes: 0, found: Vec::new() };

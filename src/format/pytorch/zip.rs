@@ -1,7 +1,8 @@
 //! The ZIP container, with ZIP64.
 //!
 //! An archive has its entries, each a local header and then data, followed by the central directory and an end record.
-//! It is read from the end. Sizes and CRCs come from the directory, since PyTorch leaves them zero in the local headers.
+//! It is read from the end. Sizes and CRCs come from the directory, since PyTorch leaves them zero in the local
+//! headers.
 
 use std::collections::HashMap;
 use std::ops::Range;

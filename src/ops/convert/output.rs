@@ -32,7 +32,8 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// Plans for the new files `weights` in `folder`, which is locked. It fails if the folder is known to be in the way.
+    /// Plans for the new files `weights` in `folder`, which is locked. It fails if the folder is known to be in the
+    /// way.
     pub async fn plan(model: &OpenModel, folder: &Path, weights: &[String], options: &ConvertOptions) -> Result<Self> {
         let is_in_place = |file: &Arc<SourceFile>| file.is_at(&folder.join(&file.name));
         let read = model.needed(Need::Weights);

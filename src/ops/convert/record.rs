@@ -13,8 +13,8 @@ use crate::resolve::conversion_record::{self, ConversionRecord, ConvertedFrom};
 use crate::resolve::local_names;
 use crate::transfer::files_at_once;
 
-/// Adds the record to the metadata of `part`, if some of `sources` lie in its folder. They, and the files `leaving` that
-/// the conversion replaces, are named by their paths below `root`.
+/// Adds the record to the metadata of `part`, if some of `sources` lie in its folder. They, and the files `leaving`
+/// that the conversion replaces, are named by their paths below `root`.
 pub(super) async fn add_to(
     part: &mut Part,
     root: &Path,

@@ -6,8 +6,8 @@ use std::path::Path;
 use crate::format::layout::{self, ChosenWeights};
 use crate::resolve::local_names;
 
-/// The paths in `folder` that would keep a load from `weights`, not counting those that `is_ignored`. A subfolder's path
-/// ends in a slash. Other weights that a load passes over are not among them.
+/// The paths in `folder` that would keep a load from `weights`, not counting those that `is_ignored`. A subfolder's
+/// path ends in a slash. Other weights that a load passes over are not among them.
 pub(super) fn find(
     folder: &Path,
     weights: &[String],

@@ -1,9 +1,9 @@
 //! A folder of the user's that `prefetch --to` or `convert` writes a model into.
 //!
-//! An [`Update`] first decides what changes, and refuses if that would cost a file of the user's. The new files are then
-//! staged. To commit, the old files are removed, the new `.mega-files.json` is put in place, and the new files are moved in, the
-//! index last. So the folder holds the old version, or the new, or visibly lacks files; never a mixture. And wherever a
-//! run is killed, that file lists each file of mega's as it is, so the next run needs no `--force`.
+//! An [`Update`] first decides what changes, and refuses if that would cost a file of the user's. The new files are
+//! then staged. To commit, the old files are removed, the new `.mega-files.json` is put in place, and the new files are
+//! moved in, the index last. So the folder holds the old version, or the new, or visibly lacks files; never a mixture.
+//! And wherever a run is killed, that file lists each file of mega's as it is, so the next run needs no `--force`.
 
 mod compare;
 mod competing;

@@ -64,8 +64,8 @@ impl<'a> Export<'a> {
         let whole = by_name(whole);
         let files: Vec<_> = self.files.iter().filter(|file| whole.contains_key(&file.name)).cloned().collect();
 
-        // The copying is left to the kernel, which can share extents, so the CRCs are checked beforehand. That takes long
-        // and shows no progress to others, so it is done outside the lock, unless the folder changes meanwhile.
+        // The copying is left to the kernel, which can share extents, so the CRCs are checked beforehand. That takes
+        // long and shows no progress to others, so it is done outside the lock, unless the folder changes meanwhile.
         let damaged = self.damaged_copies(&files).await?;
         let checked: BTreeSet<_> = self.update(&files, &damaged).incoming.into_iter().collect();
         self.check_crcs(checked.iter().map(|name| &whole[name]).collect()).await?;
@@ -117,7 +117,8 @@ impl<'a> Export<'a> {
         let is_outdated = |file: &&Arc<SourceFile>| damaged.contains(&file.name) || !self.has_copy(&written, file);
         let incoming = files.iter().filter(is_outdated).map(|file| file.name.clone()).collect();
 
-        // If the source is a folder, it replaces all that mega wrote before. A source that names one file only adds to that.
+        // If the source is a folder, it replaces all that mega wrote before. A source that names one file only adds to
+        // that.
         let wanted = by_name(&self.files);
         let mut superseded = damaged.clone();
         for (name, entry) in &written.files {

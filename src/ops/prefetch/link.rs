@@ -11,7 +11,8 @@ use crate::context::Context;
 use crate::file::SourceFile;
 use crate::resolve::Snapshot;
 
-/// Makes the folder of `files`, which are sealed in the cache, unless it exists. It stays as long as `snapshot`'s version.
+/// Makes the folder of `files`, which are sealed in the cache, unless it exists. It stays as long as `snapshot`'s
+/// version.
 pub(super) async fn link_folder(
     context: &Context,
     snapshot: &Snapshot,

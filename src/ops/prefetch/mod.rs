@@ -1,7 +1,7 @@
 //! Brings a model onto local disk, and hands it over as a folder that any tool can read.
 //!
-//! Other tools check nothing, so every file is checked here first: cached blocks against their CRCs, and weights against
-//! their own checksums.
+//! Other tools check nothing, so every file is checked here first: cached blocks against their CRCs, and weights
+//! against their own checksums.
 
 mod export;
 mod held;
@@ -208,7 +208,8 @@ fn plan_included(model: &OpenModel, patterns: &[Pattern]) -> Result<Vec<Plan>> {
     if plans.is_empty() { Err(Pattern::unmatched(patterns)) } else { Ok(plans) }
 }
 
-/// Checks the companions in a local `folder` against its manifest. One that is newer than the manifest is the user's edit.
+/// Checks the companions in a local `folder` against its manifest. One that is newer than the manifest is the user's
+/// edit.
 async fn check_local_companions(context: &Arc<Context>, folder: &Path, files: &FileSet) -> Result<()> {
     let modified = |name: &str| folder.join(name).metadata().and_then(|meta| meta.modified()).ok();
     let is_covered =

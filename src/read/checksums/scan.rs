@@ -88,7 +88,8 @@ impl ChecksumScan {
         windows
     }
 
-    /// Takes the `bytes` that the file has at `window`. Windows must come in order, and cover [`windows`](Self::windows).
+    /// Takes the `bytes` that the file has at `window`. Windows must come in order, and cover
+    /// [`windows`](Self::windows).
     pub fn update(&mut self, window: Range<u64>, bytes: &[u8]) {
         while let Some(Check { range, subject, checksum }) =
             self.waiting.pop_front_if(|check| check.range.start <= window.end)
@@ -107,8 +108,8 @@ impl ChecksumScan {
         }
     }
 
-    /// Ends the scan. Extents whose checksums are of their decoded bytes are read from `file` and checked now. Returns all
-    /// that has failed, and whether this fetched.
+    /// Ends the scan. Extents whose checksums are of their decoded bytes are read from `file` and checked now. Returns
+    /// all that has failed, and whether this fetched.
     pub async fn finish(mut self, file: &Arc<SourceFile>) -> Result<(Vec<FailedChecksum>, bool)> {
         // An empty payload has a hash too.
         self.update(file.size..file.size, &[]);

@@ -75,7 +75,8 @@ impl ShardChecker {
         self.has_checksums() && self.file.entry().is_some_and(|entry| self.mark.holds_for(&entry))
     }
 
-    /// Whether all the file's checksums are known to pass: by the mark, or for a local file by a check since it was opened.
+    /// Whether all the file's checksums are known to pass: by the mark, or for a local file by a check since it was
+    /// opened.
     pub fn has_passed(&self) -> bool {
         if self.is_remote() { self.is_marked() } else { self.checked.initialized() }
     }
@@ -84,7 +85,8 @@ impl ShardChecker {
         self.file.is_remote()
     }
 
-    /// Removes the mark. Call this when a read has fetched bytes of a marked file: a CRC does not show them to be the same.
+    /// Removes the mark. Call this when a read has fetched bytes of a marked file: a CRC does not show them to be the
+    /// same.
     pub fn invalidate(&self) {
         self.mark.set(Vec::new(), self.file.entry().as_deref());
         self.was_invalidated.store(true, Relaxed);
@@ -228,7 +230,8 @@ impl ShardChecker {
     }
 }
 
-/// A digest of the CRCs of the blocks that hold `range`. `None` unless this process has written or checked each of them.
+/// A digest of the CRCs of the blocks that hold `range`. `None` unless this process has written or checked each of
+/// them.
 fn digest_of_blocks(entry: &Entry, fills: &[Fill], range: &Range<u64>) -> Option<u32> {
     let mut digest = Crc::default();
     for block in blocks_of(range) {

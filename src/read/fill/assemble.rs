@@ -1,5 +1,5 @@
-//! Serves the tensors that their file does not hold as they will lie in memory. For each [`Assembly`], what is needed of
-//! the storage is read into host memory and decoded, and the tensors are gathered from it.
+//! Serves the tensors that their file does not hold as they will lie in memory. For each [`Assembly`], what is needed
+//! of the storage is read into host memory and decoded, and the tensors are gathered from it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;

@@ -1,8 +1,8 @@
 //! Copies tensors from their offsets in their files, each shard by the backend that suits it.
 //!
-//! The usual backend is nogds, which is a [`transfer`] and checks every block. The others are drivers, which read a whole
-//! local file and check nothing. So `auto` gives a driver only local files that have no checksums, and falls back to
-//! nogds if the driver fails.
+//! The usual backend is nogds, which is a [`transfer`] and checks every block. The others are drivers, which read a
+//! whole local file and check nothing. So `auto` gives a driver only local files that have no checksums, and falls back
+//! to nogds if the driver fails.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
@@ -177,7 +177,8 @@ async fn choose_backends(
     blocking(move || shards.into_iter().map(choose).collect()).await
 }
 
-/// Has `engine` carry out `orders`, which are `size` bytes in all, and reports its progress. Returns each order's result.
+/// Has `engine` carry out `orders`, which are `size` bytes in all, and reports its progress. Returns each order's
+/// result.
 async fn run_driver(
     context: Arc<Context>,
     engine: Arc<dyn AnyDriver>,
@@ -203,7 +204,8 @@ async fn run_driver(
     .await
 }
 
-/// Hands `shard` to nogds after `backend` has failed, with one warning. A backend that was asked for by name fails instead.
+/// Hands `shard` to nogds after `backend` has failed, with one warning. A backend that was asked for by name fails
+/// instead.
 fn fall_back(reader: &ModelReader, shard: usize, backend: Backend, error: Error) -> Result<ByNoGds> {
     let context = reader.context();
     let file = &reader.model.shards[shard].file.label;

@@ -38,8 +38,8 @@ impl Outcome {
         self.fetched |= other.fetched;
     }
 
-    /// Whether the shard's own checksums need no checking: all its bytes came, CRCs checked, from a cached copy that has
-    /// passed them before.
+    /// Whether the shard's own checksums need no checking: all its bytes came, CRCs checked, from a cached copy that
+    /// has passed them before.
     pub fn is_known_good(&self, reader: &ModelReader, shard: usize) -> bool {
         !self.fetched && !self.unchecked.contains(&shard) && reader.checkers[shard].is_marked()
     }

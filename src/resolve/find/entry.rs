@@ -33,8 +33,8 @@ pub(crate) async fn find_files(
             Some((folder, name)) => search.named_file(Address::Local(folder.into()), name).await?,
             None => search.folder(address).await?,
         },
-        // A store does not say whether an address is a file or a folder. The name says which is likelier, and so which to
-        // try first, and whose failure to report.
+        // A store does not say whether an address is a file or a folder. The name says which is likelier, and so which
+        // to try first, and whose failure to report.
         Address::Remote(remote) => match remote.split() {
             None => search.folder(address).await?,
             Some((parent, name)) if layout::names_a_file(name) => {

@@ -1,8 +1,8 @@
 //! Refuses a folder whose converted weights would hide newer ones.
 //!
 //! After `mega convert m m`, a load of `m` prefers the result to its source. If the model is then saved there again,
-//! the result is the older of the two. Its [`ConversionRecord`] shows that: a source has other bytes now, or new weights have
-//! taken the source's place. A source that is gone, or that was only copied, is no reason to refuse.
+//! the result is the older of the two. Its [`ConversionRecord`] shows that: a source has other bytes now, or new
+//! weights have taken the source's place. A source that is gone, or that was only copied, is no reason to refuse.
 //!
 //! A result without a record is judged by `.mega-files.json` and the files' times, which only a local folder has.
 
@@ -26,7 +26,8 @@ use crate::resolve::written_files::WrittenFiles;
 use crate::transfer::read_header;
 use crate::{Error, ErrorKind, Result};
 
-/// Fails if the weights that were `found` are a conversion, and the folder holds something newer in place of its source.
+/// Fails if the weights that were `found` are a conversion, and the folder holds something newer in place of its
+/// source.
 pub(super) async fn check_not_outdated(
     candidates: &Candidates<'_>,
     found: &Found,

@@ -46,7 +46,8 @@ pub(super) async fn open_pipeline(
 
     absent.retain(|prefix| selection.choice.enters(prefix, true));
     if !absent.is_empty() {
-        // A name in the index may have been damaged on the way. A cached index was checked for that when it was fetched.
+        // A name in the index may have been damaged on the way. A cached index was checked for that when it was
+        // fetched.
         if let Some(index) = index.filter(|index| index.request_count.load(Relaxed) > 0) {
             reread_document(&index).await?;
         }

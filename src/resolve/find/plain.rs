@@ -52,7 +52,8 @@ pub(super) async fn open_plain(folder: &Folder, selection: &Selection, refusal: 
         return Err(if is_by_choice { nothing_chosen(folder, files) } else { refusal });
     }
 
-    // A folder with a config and no weights may be an upload that has just begun, unless something shows it to be meant.
+    // A folder with a config and no weights may be an upload that has just begun, unless something shows it to be
+    // meant.
     let taken: Vec<_> = files.companions.iter().flatten().map(|file| &*file.name).collect();
     let has_excluded_weights = files.left_out.iter().any(|path| !choice.takes(path, true) && layout::is_payload(path));
     let is_meant = choice.may_add() || has_excluded_weights || folder.manifest.exists() || purpose.ignores_manifest();

@@ -105,7 +105,8 @@ impl Address {
     }
 }
 
-/// A URL whose scheme is lost or mangled looks like a relative path, which later messages would repeat with its secrets.
+/// A URL whose scheme is lost or mangled looks like a relative path, which later messages would repeat with its
+/// secrets.
 fn refuse_mangled_url(path: &Path) -> Result<()> {
     let text = path.to_string_lossy();
     let shown = mega_remote::without_secrets(&text);

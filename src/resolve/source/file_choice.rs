@@ -26,7 +26,8 @@ impl FileChoice {
         (by_default || self.may_add()) && !self.excludes(path)
     }
 
-    /// Whether `path` is excluded. A pattern that is just a folder's path, with or without its slash, excludes all in it.
+    /// Whether `path` is excluded. A pattern that is just a folder's path, with or without its slash, excludes all in
+    /// it.
     fn excludes(&self, path: &str) -> bool {
         let is_above =
             |folder: &str| path.strip_prefix(folder.trim_end_matches('/')).is_some_and(|it| it.starts_with('/'));

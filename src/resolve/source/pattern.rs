@@ -4,7 +4,8 @@ use globset::{GlobBuilder, GlobMatcher};
 
 use crate::{Error, Result};
 
-/// A glob over whole names of tensors or paths of files: `*`, `?`, `[0-3]` and `{q,k}`. A `*` matches dots and slashes too.
+/// A glob over whole names of tensors or paths of files: `*`, `?`, `[0-3]` and `{q,k}`. A `*` matches dots and slashes
+/// too.
 #[derive(Clone, Debug)]
 pub struct Pattern(GlobMatcher);
 

@@ -35,8 +35,8 @@ fn needs_checksum(plan: &Plan) -> bool {
     if will_fetch && object.fetch_tells_checksum() {
         return false;
     }
-    // Don't ask on the first read of a part of the file, which the checksum could not cover. A second read suggests that
-    // the rest will follow.
+    // Don't ask on the first read of a part of the file, which the checksum could not cover. A second read suggests
+    // that the rest will follow.
     let is_read_in_parts = file.verifier.is_wanted_whole() || file.verifier.has_seen_any();
     (will_fetch && is_read_in_parts) || plan.wanted.complete_file(file.size, &cached)
 }
