@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use mega_remote::Uploader;
+
 use super::bucket::{ConditionalWriter, StoredManifest};
 use super::destination::{Destination, another_push_is_writing};
 use super::file_to_publish::FileToPublish;
@@ -17,7 +19,15 @@ use crate::{ErrorKind, Result, Source};
 /// Writes the manifest of `source`. Returns the manifest's path or URL, and the names of the files that it lists.
 pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Result<(String, Vec<String>)> {
     let _phases = context.reporter.phased_work();
-    Destination::at(&source.locate(&context).await?)?.check_online(&context)?;
+    let address = source.locate(&context).await?;
+    let destination = Destination::at(&address)?;
+    destination.check_online(&context)?;
+    // Opening the model would take a push's multipart uploads for a folder that has to settle, and wait for them.
+    if let Destination::Bucket(to) = &destination
+        && !address.looks_like_file()
+    {
+        refuse_if_pushed(&context, to).await?;
+    }
     let model = OpenModel::open(context.clone(), source, Purpose::NewManifest).await?;
     match Destination::at(&model.files().folder)? {
         Destination::Folder(path) => {
@@ -33,16 +43,22 @@ pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Res
             let (etag, old) = stored.map(|stored| (stored.etag, stored.parsed)).unzip();
             let manifest =
                 build_manifest(&context, &model, old.and_then(Result::ok), Some(to.place().to_string())).await?;
-            if writer.read(JOURNAL).await?.is_some() {
-                return Err(another_push_is_writing(to.place())
-                    .with_hint("that push writes a manifest; if it was killed, push again"));
-            }
+            refuse_if_pushed(&context, &to).await?;
             if writer.replace(MANIFEST, &manifest.to_checked_bytes()?, etag, |_| false).await?.is_none() {
                 return Err(another_push_is_writing(to.place()));
             }
             Ok((to.place().join(MANIFEST).to_string(), manifest.files.into_keys().collect()))
         }
     }
+}
+
+/// Fails if a push is writing to the folder `to`, or was killed there.
+async fn refuse_if_pushed(context: &Arc<Context>, to: &Uploader) -> Result<()> {
+    if ConditionalWriter::new(context, to).read(JOURNAL).await?.is_some() {
+        let hint = "that push writes a manifest; if it was killed, push again";
+        return Err(another_push_is_writing(to.place()).with_hint(hint));
+    }
+    Ok(())
 }
 
 /// Hashes the model's files, and those in the `old` manifest that still exist, and returns their manifest.
