@@ -74,7 +74,7 @@ pub(crate) async fn open_settled(context: &Arc<Context>, source: &Source, purpos
             Ok(mut snapshots) => {
                 let unchanged_for = watch.observe(&snapshots);
                 let Some(Unsettled { folder, reason, has_clock }) =
-                    find_unsettled(context, &mut snapshots, purpose, unchanged_for).await?
+                    find_unsettled(context, &mut snapshots, &selection, unchanged_for).await?
                 else {
                     return Ok(snapshots);
                 };
@@ -127,9 +127,10 @@ async fn last_usable(
 async fn find_unsettled(
     context: &Context,
     snapshots: &mut [Snapshot],
-    purpose: Purpose,
+    selection: &Selection,
     unchanged_for: Duration,
 ) -> Result<Option<Unsettled>> {
+    let purpose = selection.purpose;
     let settle_time = context.options.settle_time;
     if settle_time.is_zero() || purpose == Purpose::RawFile {
         return Ok(None);
@@ -158,6 +159,12 @@ async fn find_unsettled(
             if by_clock.unwrap_or(unchanged_for) < settle_time {
                 return Ok(Some(Unsettled { folder, reason, has_clock: by_clock.is_some() }));
             }
+        }
+        // A version is recorded only after it has passed this check, so a warm start is spared the request.
+        if let [snapshot] = &set[..]
+            && snapshot.has_been_opened_before(selection)
+        {
+            continue;
         }
         if time_since_last_part(&mut set).await?.is_some_and(|age| at_least(age) < settle_time) {
             let reason = "one of its shards is being uploaded in parts";

@@ -12,7 +12,7 @@ use mega_cache::{CatalogEntry, Hold, Key, ModelId, OwnedPath};
 use tokio::sync::Mutex;
 
 use super::fallback::{Resolved, current_or_cached, likely_current, offline_version};
-use super::file_set::FileSet;
+use super::file_set::{FileSet, version_key};
 use super::find::find_files;
 use super::published::ManifestLookup;
 use super::records::{CachedVersion, VersionRecords};
@@ -180,6 +180,17 @@ impl Snapshot {
             |other: &FileSet| !(other.is_plain || self.files.is_plain) || other.choice == self.files.choice;
         let last = records.all().find(|version| version.is_confirmed && is_comparable(&version.files));
         last.map(|version| version.files.weight_files(self.need)).unwrap_or_default()
+    }
+
+    /// Whether the cache has a record of these very weight files together, whether their folder or their index was named.
+    pub(super) fn has_been_opened_before(&self, selection: &Selection) -> bool {
+        let Address::Remote(folder) = &self.files.folder else { return false };
+        let weights = version_key(&self.weight_files());
+        let indexes = self.files.indexes.iter().map(|index| folder.join(&index.name));
+        indexes.chain([folder.clone()]).any(|source| {
+            let records = VersionRecords::new(&self.context, &source, selection);
+            records.all().any(|version| version_key(&version.files.weight_files(self.need)) == weights)
+        })
     }
 
     /// What keeps this version from eviction. It does so until the last clone is dropped.

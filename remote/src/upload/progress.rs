@@ -109,6 +109,8 @@ async fn fetch_page(folder: &BucketFolder, key: &str, query: &str) -> Result<(Up
     let session = &folder.path().session;
     let subject = &folder.path().to_string();
     let attempt = || async {
+        // This runs beside the reads of headers, so it counts towards the limit on concurrency as they do.
+        let _slot = session.link().slot_for(0).await;
         let request = folder.bucket().address(key, Some(query), HeaderMap::new(), None).await?;
         let mut reply = Call::new(session, folder.bucket(), subject, request).send().await?;
         let body = session.read_body(&mut reply, LONGEST_REPLY, subject).await?;
