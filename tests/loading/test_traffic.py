@@ -16,7 +16,8 @@ def test_a_cold_load_moves_the_model_once(store, large):
     assert loaded["tensors"] == large.digests
     assert large.size <= store.moved <= 1.03 * large.size
     assert loaded["stats"]["requests"] == store.stats["requests"]
-    assert (loaded["backend"], loaded["verified"]) == ("nogds", True)
+    # This store publishes no checksums.
+    assert (loaded["backend"], loaded["verified"]) == ("nogds", False)
 
 
 def test_a_warm_load_makes_one_request_and_moves_nothing(store, large):
@@ -45,7 +46,8 @@ def test_a_cached_model_loads_while_the_store_is_down(store, large, outage):
         store.__exit__()
     else:
         store.set(**outage)
-    loaded = load(large.url)
+    # A store that is merely silent gets the whole stall time.
+    loaded = load(large.url, **({"MEGA_STALL_TIMEOUT": 2} if "latency_ms" in outage else {}))
     assert loaded["tensors"] == large.digests
     assert loaded["stats"]["seconds"] < 5
     assert "warning: cannot check `s3://models/llama/` for a newer version" in loaded["stderr"]
