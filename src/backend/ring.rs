@@ -38,7 +38,7 @@ impl<T> Ring<T> {
         self.queues.is_some() && self.slots.iter().any(Option::is_none)
     }
 
-    /// Starts `read` into the start of `buffer`. Call it only if [`Ring::has_room`].
+    /// Starts `read` into the start of `buffer`. Call it only if [`Ring::has_free_slot`].
     pub fn start(&mut self, tag: T, read: DirectRead, mut buffer: Buffer) {
         let slot = self.slots.iter().position(Option::is_none).expect("a slot is free");
         let into = &mut buffer[..read.len().next_multiple_of(SECTOR as usize)];

@@ -36,7 +36,7 @@ pub(crate) struct Extent {
     pub codec: Codec,
     /// The width of the elements whose bytes were shuffled before compression. It divides `size`.
     pub shuffle: Option<u32>,
-    /// The checksum of its stored bytes, or of its decoded ones if [`Extent::is_summed_decoded`].
+    /// The checksum of its stored bytes, or of its decoded ones if [`Extent::has_decoded_checksum`].
     pub checksum: Option<Checksum>,
     /// Its name, if it is an entry in a ZIP archive.
     pub entry: Option<Box<str>>,

@@ -2,7 +2,7 @@
 //!
 //! A read goes through these modules in order:
 //!
-//! 1. [`load`] opens the model, while [`speculation`] may already read its cached version.
+//! 1. [`load()`] opens the model, while [`speculation`] may already read its cached version.
 //! 2. [`request`] turns names into requests, and [`plan`] decides how each is served. Neither does any I/O.
 //! 3. [`fill`] allocates the tensors, and fills them through [`transfer`](crate::transfer) or a driver.
 //! 4. [`checksums`] checks the checksums that a weight file has of itself, and the [`reader`] revalidates the version.

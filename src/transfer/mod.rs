@@ -6,7 +6,7 @@
 //!
 //! 1. `plan.rs`: the caller puts the range and its destination buffer, a `Target`, into a [`Plan`]. That cuts both at
 //!    block boundaries.
-//! 2. `run.rs`: [`run`] asks for the store's checksum (`checksum/`), and reserves room in the cache (`space.rs`).
+//! 2. `run.rs`: [`run()`] asks for the store's checksum (`checksum/`), and reserves room in the cache (`space.rs`).
 //! 3. `scheduler.rs`: `Transfer::add` makes a `Job` for each block, which owns its part of the destination. The plan
 //!    and the cache's state decide which of two paths the job takes.
 //! 4. **A block on local disk** waits in `disk/queue.rs`. A thread of `disk/reader.rs` takes it, and `disk/block.rs`
