@@ -160,9 +160,9 @@ async fn find_unsettled(
                 return Ok(Some(Unsettled { folder, reason, has_clock: by_clock.is_some() }));
             }
         }
-        // A version is recorded only after it has passed this check, so a warm start is spared the request.
-        if let [snapshot] = &set[..]
-            && snapshot.has_been_opened_before(selection)
+        // A warm start is spared the request.
+        if let [snapshot] = &mut set[..]
+            && snapshot.put_off_multipart_query(selection)
         {
             continue;
         }

@@ -18,6 +18,7 @@ use super::published::ManifestLookup;
 use super::records::{CachedVersion, VersionRecords};
 use super::revalidate::check_unchanged;
 use super::source::{Address, Need, Purpose, RawAddress, Selection};
+use super::uploads::at_least;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::file::SourceFile;
@@ -43,6 +44,8 @@ pub(crate) struct Snapshot {
     pub(super) was_confirmed: bool,
     /// Whether the files are of one version whatever a second listing would show.
     is_self_consistent: bool,
+    /// See [`put_off_multipart_query`](Self::put_off_multipart_query).
+    owes_multipart_query: bool,
     /// The keys of the files that were not wholly cached when it was opened.
     unfinished: Vec<Key>,
     validity: Mutex<Validity>,
@@ -157,6 +160,7 @@ impl Snapshot {
             is_stale: false,
             was_confirmed: is_confirmed,
             is_self_consistent,
+            owes_multipart_query: false,
             unfinished,
             validity: Mutex::new(Validity { is_confirmed, is_final, revalidated_at: None }),
         }
@@ -182,15 +186,42 @@ impl Snapshot {
         last.map(|version| version.files.weight_files(self.need)).unwrap_or_default()
     }
 
-    /// Whether the cache has a record of these very weight files together, whether their folder or their index was named.
-    pub(super) fn has_been_opened_before(&self, selection: &Selection) -> bool {
+    /// Whether the question about multipart uploads need not be asked now, because the cache has a record of these very
+    /// weight files together, by their folder or their index. Unless that record is confirmed, the question is only put
+    /// off until the first [revalidation](Self::revalidate).
+    pub(super) fn put_off_multipart_query(&mut self, selection: &Selection) -> bool {
         let Address::Remote(folder) = &self.files.folder else { return false };
         let weights = version_key(&self.weight_files());
         let indexes = self.files.indexes.iter().map(|index| folder.join(&index.name));
-        indexes.chain([folder.clone()]).any(|source| {
-            let records = VersionRecords::new(&self.context, &source, selection);
-            records.all().any(|version| version_key(&version.files.weight_files(self.need)) == weights)
-        })
+        let mut is_recorded = false;
+        for source in indexes.chain([folder.clone()]) {
+            for version in VersionRecords::new(&self.context, &source, selection).all() {
+                if version_key(&version.files.weight_files(self.need)) == weights {
+                    if version.is_confirmed {
+                        return true;
+                    }
+                    is_recorded = true;
+                }
+            }
+        }
+        self.owes_multipart_query = is_recorded;
+        is_recorded
+    }
+
+    /// Fails as `changed` if the source has other files now, or one of them is being replaced.
+    async fn check_source(&self, is_first: bool) -> Result<()> {
+        // The question comes before the listing, so that an upload which ends between the two shows in the listing.
+        if is_first
+            && self.owes_multipart_query
+            && let Address::Remote(folder) = &self.files.folder
+        {
+            let names: Vec<_> = self.weight_files().iter().map(|file| file.name.clone()).collect();
+            let since_last_part = folder.since_last_part(&names).await?;
+            if since_last_part.is_some_and(|age| at_least(age) < self.context.options.settle_time) {
+                return Err(Error::changed(&folder.to_string()));
+            }
+        }
+        check_unchanged(&self.context, &self.files, self.need, &self.unfinished, is_first).await
     }
 
     /// What keeps this version from eviction. It does so until the last clone is dropped.
@@ -217,8 +248,7 @@ impl Snapshot {
         }
         if !self.is_self_consistent {
             let is_first = !validity.is_confirmed;
-            if let Err(error) = check_unchanged(&self.context, &self.files, self.need, &self.unfinished, is_first).await
-            {
+            if let Err(error) = self.check_source(is_first).await {
                 if error.kind() == ErrorKind::Changed {
                     validity.is_confirmed = false;
                     if let Some(recorded) = &self.recorded {

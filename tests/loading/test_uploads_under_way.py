@@ -247,6 +247,18 @@ def test_a_multipart_upload_that_is_making_progress_is_waited_for(site, old, new
     assert loading.report()["tensors"] == new.digests
 
 
+def test_an_inspect_between_two_shards_does_not_let_a_later_load_mix_them(site, old, new, background):
+    new.put(site, *SHARDS[:2])
+    site.script = a_day_old(site)
+    mega("inspect", site.source)
+    upload = Multipart(site, SHARDS[2])
+    upload.add(new.files[SHARDS[2]])
+    loading = until_it_waits(background, "load", site.source, "--digest")
+    new.put(site, *SHARDS[:2])
+    upload.complete()
+    assert loading.report()["tensors"] == new.digests
+
+
 @pytest.mark.parametrize("case", ["abandoned", "to another file", "may not be listed"])
 def test_other_multipart_uploads_cause_no_wait(site, old, new, case):
     upload = Multipart(site, "optimizer.pt" if case == "to another file" else SHARDS[0])
