@@ -14,7 +14,7 @@ static struct { char *start; size_t len; } buffers[4096];
 static long opens, files, live_buffers, batches, calls, requests, written, largest_batch, largest_request, peak_batches;
 
 static void *cuda(const char *name) {
-    void *library = dlopen("libcuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
     return library ? dlsym(library, name) : NULL;
 }
 
@@ -35,6 +35,10 @@ status cuFileSetParameterBool(int parameter, bool value) {
 
 status cuFileDriverOpen(void) {
     opens++;
+    /* The real one makes a context on every visible GPU. */
+    void *context;
+    int (*retain)(void **, int) = cuda("cuDevicePrimaryCtxRetain");
+    for (int device = 0; has_context() && retain(&context, device) == 0;) device++;
     if (fault("close_stdin")) close(0);
     while (fault("hang_at_open")) pause();
     return is_open = true, CODE(fault("no_open") ? 5001 : 0);
@@ -96,6 +100,7 @@ static ssize_t transfer(bool writes, int *file, char *start, size_t size, off_t 
     }
     ssize_t done = writes ? pwrite(*file, memcpy(bounce, bytes, size), size, offset) : TEMP_FAILURE_RETRY(pread64(*file, bounce, size, offset));
     if (done > 0 && !writes) memcpy(bytes, bounce, done);
+    if (done > 0 && !writes && fault("wrong_dma") && is_chosen(*file)) bytes[done - 1] ^= 1;
     if (done > 0) written += writes ? done : 0, errno = EBADMSG;
     return free(bounce), done;
 }

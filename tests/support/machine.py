@@ -8,9 +8,16 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 SOURCES = Path(__file__).parent.parent / "fakes"
-LIBRARIES = {"cuda": "libcuda.so", "cufile": "libcufile.so.0", "hf3fs": "libhf3fs_api_shared.so", "system": "system.so"}
+LIBRARIES = {
+    "cuda": "libcuda.so.1",
+    "cudart": "cudart.so",
+    "cufile": "libcufile.so.0",
+    "hf3fs": "libhf3fs_api_shared.so",
+    "system": "system.so",
+}
 KERNEL = {
     "proc/modules": "nvidia_fs 262144 0 - Live 0x0000000000000000\n",
     "proc/self/mounts": "/dev/nvme0n1 / ext4 rw 0 0\n",
@@ -24,12 +31,15 @@ def build_fakes(folder):
     for name, library in LIBRARIES.items():
         (folder / name).mkdir()
         flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", f"-Wl,-soname,{library}"]
-        subprocess.run(["cc", *flags, SOURCES / f"{name}.c", "-o", folder / name / library, "-ldl"], check=True)
+        needs = [folder / "cuda" / LIBRARIES["cuda"]] if name == "cudart" else ["-ldl"]
+        subprocess.run(["cc", *flags, SOURCES / f"{name}.c", "-o", folder / name / library, *needs], check=True)
     return folder
 
 
 class Machine:
     """`env()` puts a process on it."""
+
+    gds_problem = None
 
     def __init__(self, libraries, folder):
         self.libraries, self.root, self.log = libraries, folder / "root", folder / "report"
@@ -51,6 +61,13 @@ class Machine:
             "FAKE_3FS_MOUNT": str(self.mount),
         } | {name: str(value) for name, value in more.items()}
 
+    def env_for_pytorch(self, *faults, **more):
+        """As `env`, with a fake of CUDA's runtime on which PyTorch can allocate and copy."""
+        env = self.env(*faults, **more)
+        # PyTorch would load the libcufile of its own wheels.
+        preloaded = [self.libraries / name / LIBRARIES[name] for name in ("system", "cudart", "cufile")]
+        return env | {"LD_PRELOAD": ":".join(map(str, preloaded))}
+
     def counts(self):
         """What the fakes have counted since the last call. Nothing may have leaked."""
         counts = collections.Counter()
@@ -62,8 +79,17 @@ class Machine:
 
 
 class RealMachine:
+    """`gds_problem` says why cuFile does not work here, if it does not. A test that asks for it is then skipped."""
+
+    def __init__(self, gds_problem):
+        self.gds_problem = gds_problem
+
     def env(self, *faults, **more):
+        if more.get("MEGA_BACKEND") == "gds" and self.gds_problem:
+            pytest.skip(self.gds_problem)
         return {name: str(value) for name, value in more.items()}
+
+    env_for_pytorch = env
 
     def counts(self):
         return None

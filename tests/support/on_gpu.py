@@ -13,7 +13,7 @@ import time
 import mega_loader
 from mega_loader import _native
 
-cuda = ctypes.CDLL("libcuda.so" if "FAKE_ROOT" in os.environ else "libcuda.so.1")
+cuda = ctypes.CDLL("libcuda.so.1")
 Pointer, Size = ctypes.c_void_p, ctypes.c_size_t
 
 
