@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from servers import stores
 from support import models
-from support.command import PROGRAM, Mounts, load, prefetch, start
+from support.command import PROGRAM, Mounts, attempt, load, prefetch, start
 from support.machine import Machine, RealMachine, build_fakes
 from support.users import GROUP
 from support.watching import Watch
@@ -64,10 +64,19 @@ def _fakes(tmp_path_factory):
     return build_fakes(tmp_path_factory.mktemp("fakes"))
 
 
+@pytest.fixture(scope="session")
+def _gds_problem(tmp_path_factory, _no_outside_settings):
+    """Why this machine's cuFile cannot start or take a file. Wrong bytes are no such reason: they fail the tests."""
+    folder = tmp_path_factory.mktemp("gds")
+    models.write_model(folder, shards=1, tensors=1, size=10_000)
+    done = attempt("load", folder, "--device", "cuda:0", "--backend", "gds")
+    return f"gds does not work here: {done['error']['message']}" if "error" in done else None
+
+
 @pytest.fixture
 def machine(request, tmp_path):
     if request.config.getoption("--real-gpu"):
-        return RealMachine()
+        return RealMachine(request.getfixturevalue("_gds_problem"))
     return Machine(request.getfixturevalue("_fakes"), tmp_path)
 
 

@@ -35,8 +35,8 @@ def read(request, machine):
     device, backend, faults, settings = request.param
 
     def read(source, *arguments, fault=None):
-        env = machine.env(*faults, *[fault] * bool(fault), **settings)
-        loaded = load(source, "--device", device, "--backend", backend, *arguments, **env)
+        env = machine.env(*faults, *[fault] * bool(fault), MEGA_BACKEND=backend, **settings)
+        loaded = load(source, "--device", device, *arguments, **env)
         assert backend == "auto" or {route["backend"] for route in loaded["routes"]} == {backend}
         machine.counts()
         return loaded["tensors"]
@@ -73,7 +73,12 @@ def test_tensors_that_span_copies_after_headers_of_every_remainder(machine, tmp_
         write_raw(folder / f"{end}.safetensors", {str(end): ("U8", [len(data) - end], data[end:])}, end)
     (tmp_path / "megatensors.json").write_text(json.dumps(SMALL_BUFFERS))
     expected = read_digests(folder)
-    for backend in ("nogds", "mmap", "gds", "unified", *["3fs"] * (machine.counts() is not None)):
+    backends = ["nogds", "mmap", "unified"]
+    if not machine.gds_problem:
+        backends.append("gds")
+    if machine.counts() is not None:
+        backends.append("3fs")
+    for backend in backends:
         assert load(folder, "--device", "cuda:0", "--backend", backend, **machine.env())["tensors"] == expected, backend
 
 
@@ -111,7 +116,7 @@ def test_short_and_interrupted_reads_go_on_to_the_end(read, awkward):
 def test_a_truncated_file_is_refused(machine, awkward, backend, cut):
     path = awkward[0] / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-cut])
-    done = run("load", path, "--device", "cuda:0", "--backend", backend, **machine.env())
+    done = run("load", path, "--device", "cuda:0", **machine.env(MEGA_BACKEND=backend))
     size = path.stat().st_size
     assert done.returncode == 1 and f"is truncated: it should have {size + cut} bytes, and has {size}" in done.stderr
 
