@@ -64,6 +64,7 @@ impl Context {
             endpoint_url: options.endpoint_url.clone(),
             anonymous: options.anonymous,
             requester_pays: options.requester_pays,
+            s3_writes: options.s3.clone(),
             max_concurrency: options.concurrency.unwrap_or(MOST_REQUESTS).min(affordable),
             max_bandwidth: options.max_bandwidth,
             stall_timeout: options.stall_timeout,

@@ -61,3 +61,4 @@ pub use crate::read::{Chooser, DeviceView, File, Loaded, Location, Mapping, Mode
 pub use crate::resolve::{FileChoice, Pattern, Source};
 pub use mega_drivers::cufile::{Compat as GdsCompat, Engine as GdsEngine, Mode as GdsMode, Settings as GdsOptions};
 pub use mega_drivers::mapping::Registrations;
+pub use mega_remote::S3WriteOptions;

@@ -25,7 +25,7 @@ impl Client {
 
     /// The store and the path that `url` names. This sends no request.
     pub async fn locate(&self, url: &str) -> Result<StorePath> {
-        let (store, path) = stores::locate(self.session.settings(), &self.accounts, url).await?;
+        let (store, path) = stores::locate(&self.session, &self.accounts, url).await?;
         Ok(StorePath::new(self.session.clone(), store, path))
     }
 

@@ -42,7 +42,7 @@ pub use net::window::Traffic;
 pub use object::{Fetched, Object};
 pub use printable::printable;
 pub use secrets::without_secrets;
-pub use settings::Settings;
+pub use settings::{S3WriteOptions, Settings};
 pub use store_path::{Document, StorePath};
 pub use stores::SCHEMES;
 pub use stores::browser_urls::advice_on_url;

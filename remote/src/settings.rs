@@ -12,6 +12,8 @@ pub struct Settings {
     pub anonymous: bool,
     /// Agree to pay for requests, in buckets whose owners ask for that.
     pub requester_pays: bool,
+    /// How S3 is to protect the objects that are written.
+    pub s3_writes: S3WriteOptions,
     /// The most requests in flight at once.
     pub max_concurrency: usize,
     /// The most bytes a second to ask for.
@@ -22,6 +24,21 @@ pub struct Settings {
     pub retry_timeout: Duration,
     /// How long to retry connecting before giving up, if no request has been answered yet.
     pub connect_timeout: Duration,
+}
+
+/// How S3 is to protect the objects that are written. What is left unset is up to the bucket.
+///
+/// A customer's own key (SSE-C) is a secret, so like other credentials it is read from the environment alone:
+/// `MEGA_S3_SSE_C_KEY`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct S3WriteOptions {
+    /// The server-side encryption: `AES256`, `aws:kms` or `aws:kms:dsse`.
+    pub sse: Option<String>,
+    /// The id, ARN or alias of the KMS key. Without `sse`, it implies `aws:kms`.
+    pub sse_kms_key_id: Option<String>,
+    /// A canned ACL, such as `bucket-owner-full-control`.
+    pub acl: Option<String>,
 }
 
 /// The environment variable `name` without surrounding spaces, unless it is unset or blank.

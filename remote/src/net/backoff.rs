@@ -133,6 +133,7 @@ mod tests {
             endpoint_url: None,
             anonymous: true,
             requester_pays: false,
+            s3_writes: Default::default(),
             max_concurrency: 1,
             max_bandwidth: None,
             stall_timeout: Duration::from_secs(10),

@@ -34,6 +34,10 @@ impl Payload {
         self.bytes.len()
     }
 
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
     /// How many bytes have been handed to connections, over all attempts.
     pub fn sent(&self) -> u64 {
         self.sent.load(Relaxed)

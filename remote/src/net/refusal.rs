@@ -15,12 +15,14 @@ pub(crate) struct Refusal<'a> {
     pub status: u16,
     /// The store's own code for the error, such as `NoSuchKey`.
     pub code: Option<String>,
+    /// The store's own words. They may echo a secret, so only `stores::quote` may put them into an error.
+    pub message: Option<String>,
     /// The region that the store says the bucket is in.
     pub region: Option<String>,
 }
 
 impl<'a> Refusal<'a> {
-    /// Looks for a code and a region in the headers of `response`, and in its `body`.
+    /// Looks for a code, a message and a region in the headers of `response`, and in its `body`.
     pub fn parse(response: &Response, body: &[u8], subject: &'a str) -> Self {
         let body = String::from_utf8_lossy(body);
         let find = |header_name: &str, xml_tag: &str| {
@@ -38,6 +40,7 @@ impl<'a> Refusal<'a> {
             url: response.url().clone(),
             status: response.status().as_u16(),
             code: find("x-error-code", "Code").or_else(|| find("x-ms-error-code", "Code")).or_else(code_in_json),
+            message: find_message(&body),
             region: find("x-amz-bucket-region", "Region"),
         }
     }
@@ -78,6 +81,15 @@ impl<'a> Refusal<'a> {
         let code = self.code.as_ref().map(|code| format!(" {code}")).unwrap_or_default();
         format!("{what} (HTTP {}{code} from {}; {who})", self.status, origin(&self.url))
     }
+}
+
+/// The message in an error's `body`, which is the XML of S3, Google or Azure, or Google's JSON.
+fn find_message(body: &str) -> Option<String> {
+    if let Some((_, rest)) = body.split_once("<Message>") {
+        return Some(quick_xml::escape::unescape(rest.split_once('<')?.0).ok()?.into_owned());
+    }
+    let json = serde_json::from_str::<serde_json::Value>(body).ok()?;
+    Some(json.pointer("/error/message")?.as_str()?.into())
 }
 
 /// `text`, if it is one short word that is safe to put in a message or a host name.

@@ -1,6 +1,6 @@
 //! What S3, Google Cloud Storage and Azure have in common: the form of their URLs, and listings in pages.
 
-use super::store::{Bucket, Page, WhichPage, check_listing_length};
+use super::store::{Bucket, Page, Prefixes, WhichPage, check_listing_length};
 use crate::error::{Error, Result};
 use crate::net::address::encode;
 use crate::net::session::Session;
@@ -37,12 +37,15 @@ pub(crate) async fn look_up(
     folder: &str,
     name: &str,
 ) -> Result<Option<Listing>> {
-    let Page { mut files, folders, next } = bucket.page(session, folder, WhichPage::OneName(name)).await?;
+    let is_sorted = bucket.prefixes() != Prefixes::OnlyFolders;
+    let which = if is_sorted { WhichPage::OneName(name) } else { WhichPage::First };
+    let Page { mut files, folders, next } = bucket.page(session, folder, which).await?;
     // A store may send an empty page that is not the last.
-    if files.is_empty() && folders.is_empty() && next.is_some() {
+    let may_come_later = next.is_some() && (!is_sorted || (files.is_empty() && folders.is_empty()));
+    files.retain(|info| info.name == name);
+    if files.is_empty() && may_come_later {
         return Ok(None);
     }
-    files.retain(|info| info.name == name);
     Ok(Some(Listing { files, folders: Vec::new() }))
 }
 

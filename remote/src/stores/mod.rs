@@ -36,8 +36,8 @@ use tokio::sync::OnceCell;
 
 use self::store::Store;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::session::Session;
 use crate::secrets::find_signed_query;
-use crate::settings::Settings;
 
 /// The endpoint and credentials of each cloud. Each is loaded when its first URL is located, and then shared.
 #[derive(Default)]
@@ -51,7 +51,8 @@ pub(crate) struct Accounts {
 pub const SCHEMES: [&str; 11] = ["s3", "s3a", "s3n", "gs", "gcs", "az", "hf", "http", "https", "webhdfs", "swebhdfs"];
 
 /// The store that `url` names, and the path in it. This sends no request.
-pub(crate) async fn locate(settings: &Settings, accounts: &Accounts, url: &str) -> Result<(Arc<dyn Store>, String)> {
+pub(crate) async fn locate(session: &Session, accounts: &Accounts, url: &str) -> Result<(Arc<dyn Store>, String)> {
+    let settings = session.settings();
     let url = &browser_urls::resolve_page(url)?.unwrap_or_else(|| url.into());
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
     let scheme = scheme.to_ascii_lowercase();
@@ -61,7 +62,7 @@ pub(crate) async fn locate(settings: &Settings, accounts: &Accounts, url: &str) 
         return Err(Error::argument(message, "leave out the `?` and what follows, or give the signed https:// URL"));
     }
     let (store, path) = match scheme.as_str() {
-        "s3" | "s3a" | "s3n" => shared(s3::S3::locate(settings, &accounts.s3, rest).await?),
+        "s3" | "s3a" | "s3n" => shared(s3::S3::locate(session, &accounts.s3, rest).await?),
         "gs" | "gcs" => shared(google::Google::locate(settings, &accounts.google, rest).await?),
         "az" => shared(azure::Container::locate(settings, &accounts.azure, rest).await?),
         "webhdfs" => shared(webhdfs::Cluster::locate(settings, false, rest)?),

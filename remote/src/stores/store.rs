@@ -117,10 +117,25 @@ pub(crate) trait Bucket: Store {
         Ok(None)
     }
 
-    /// Whether the store can list the multipart uploads below a prefix, as far as its replies have shown.
-    fn lists_uploads_by_prefix(&self) -> bool {
-        true
+    /// Which prefixes the store can list, as far as its replies have shown.
+    fn prefixes(&self) -> Prefixes {
+        Prefixes::Any
     }
+
+    /// The headers that say how a new object is encrypted, and who may read it. `address` adds them where they belong.
+    fn new_object_headers(&self) -> HeaderMap {
+        HeaderMap::new()
+    }
+}
+
+/// Which prefixes a bucket takes in its listings of objects and of multipart uploads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Prefixes {
+    Any,
+    /// Any for objects, but for uploads only a whole key or none. MinIO is like this.
+    UploadsOnlyByKey,
+    /// Only those that end in a slash, and its listings are in no order. S3's directory buckets are like this.
+    OnlyFolders,
 }
 
 /// Whose API a bucket speaks.

@@ -1,11 +1,14 @@
 //! Sending any request about a folder in a bucket, with the retries that writes need.
 
+use std::sync::Arc;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Method};
 use serde::de::DeserializeOwned;
 
+use super::pacer::WritePacer;
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::net::payload::Payload;
 use crate::net::refusal::Refusal;
@@ -48,20 +51,23 @@ pub(super) struct Reply {
 
 /// A folder that is known to be in a bucket.
 #[derive(Clone)]
-pub(super) struct BucketFolder(StorePath);
+pub(super) struct BucketFolder {
+    path: StorePath,
+    pacer: Arc<WritePacer>,
+}
 
 impl BucketFolder {
     /// `None` unless `folder` is in a bucket.
     pub fn new(folder: &StorePath) -> Option<Self> {
-        folder.store.as_bucket().map(|_| Self(folder.join("")))
+        folder.store.as_bucket().map(|_| Self { path: folder.join(""), pacer: Arc::default() })
     }
 
     pub fn path(&self) -> &StorePath {
-        &self.0
+        &self.path
     }
 
     pub fn bucket(&self) -> &dyn Bucket {
-        self.0.store.as_bucket().expect("`new` has checked it")
+        self.path.store.as_bucket().expect("`new` has checked it")
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -98,11 +104,11 @@ impl BucketFolder {
             request.headers.insert("content-md5", md5);
         }
         let bytes_sent = || request.write.as_ref().map_or(0, |(_, payload)| payload.sent());
-        let mut backoff = self.0.session.backoff();
+        let mut backoff = self.path.session.backoff();
         let mut furthest = 0;
         loop {
             let sent_before = bytes_sent();
-            let error = match self.attempt(&request).await {
+            let error = match self.paced_attempt(&request).await {
                 Ok(reply) => return Ok(reply),
                 // The user did not write this request, so its rejection is not the user's mistake.
                 Err(error) if error.kind == ErrorKind::InvalidArgument && error.refusal.is_some() => {
@@ -121,10 +127,25 @@ impl BucketFolder {
         }
     }
 
+    /// One attempt. If it writes or deletes a whole file, it first waits until the store will take that.
+    async fn paced_attempt(&self, request: &BucketRequest<'_>) -> Result<Reply> {
+        let Some(name) = request.name.filter(|_| request.write.is_some() && request.query.is_empty()) else {
+            return self.attempt(request).await;
+        };
+        self.pacer.wait(name).await;
+        let result = self.attempt(request).await;
+        match &result {
+            Ok(Reply { status: 200..300, .. }) => self.pacer.note_write(name),
+            Err(Error { refusal: Some((429, _)), .. }) => self.pacer.note_refusal(name),
+            _ => {}
+        }
+        result
+    }
+
     async fn attempt(&self, request: &BucketRequest<'_>) -> Result<Reply> {
-        let session = &self.0.session;
+        let session = &self.path.session;
         let bucket = self.bucket();
-        let file = self.0.join(request.name.unwrap_or_default());
+        let file = self.path.join(request.name.unwrap_or_default());
         let subject = &file.to_string();
         let path = if request.name.is_some() { &*file.path } else { "" };
         let query = Some(request.query).filter(|query| !query.is_empty());
@@ -160,7 +181,7 @@ impl BucketFolder {
     /// The error for a reply about the file `name` that lacks what it should have.
     pub fn bad_reply(&self, name: &str) -> Error {
         let message =
-            format!("the store's answer about `{}` makes no sense{}", self.0.join(name), self.0.endpoint_note());
+            format!("the store's answer about `{}` makes no sense{}", self.path.join(name), self.path.endpoint_note());
         Error::new(ErrorKind::Unsupported, message, "check that the endpoint is a store with uploads in parts")
     }
 }

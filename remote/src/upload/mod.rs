@@ -8,6 +8,7 @@
 mod blocks;
 mod folder;
 mod multipart;
+mod pacer;
 mod progress;
 pub(crate) mod types;
 pub(crate) mod uploader;

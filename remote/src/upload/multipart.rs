@@ -11,9 +11,9 @@ use crate::net::address::encode;
 use crate::net::payload::Payload;
 use crate::net::reply::{etag, header, strong_tag};
 use crate::net::request::headers;
-use crate::stores::store::Dialect;
+use crate::stores::store::{Dialect, Prefixes};
 
-/// The most pages in a list of parts. An upload has at most 10,000 parts, and a page usually holds 1,000.
+/// The most pages in a list of parts or uploads. An upload has at most 10,000 parts, and a page usually holds 1,000.
 const MOST_PAGES: usize = 1000;
 
 /// The fields that are needed here, of all the kinds of reply. Those that a reply lacks are empty.
@@ -24,6 +24,8 @@ struct ReplyBody {
     key: String,
     e_tag: String,
     is_truncated: bool,
+    next_key_marker: String,
+    next_upload_id_marker: String,
     next_part_number_marker: String,
     part: Vec<Part>,
     upload: Vec<ReplyBody>,
@@ -117,13 +119,35 @@ pub(super) async fn list_parts(folder: &BucketFolder, upload: &Upload) -> Result
 
 /// The ids of the unfinished uploads to the file `name`. It is empty if the store will not say.
 pub(super) async fn list_uploads(folder: &BucketFolder, name: &str) -> Result<Vec<String>> {
-    // The prefix is the whole key, since MinIO takes no other. The key's own uploads come first, so one page is enough.
     let key = folder.path().join(name).path;
-    let query = format!("prefix={}&uploads=", encode(&key));
-    let reply = match folder.send(BucketRequest { query: &query, ..BucketRequest::default() }).await {
-        Err(error) if error.retry == Retry::Never => return Ok(Vec::new()),
-        reply => reply?,
+    // MinIO takes no prefix but a whole key, and a directory bucket none but a folder.
+    let prefix = match folder.bucket().prefixes() {
+        Prefixes::OnlyFolders => &key[..key.rfind('/').map_or(0, |slash| slash + 1)],
+        Prefixes::Any | Prefixes::UploadsOnlyByKey => &key,
     };
-    let uploads = folder.parse::<ReplyBody>(name, &reply).unwrap_or_default().upload;
-    Ok(uploads.into_iter().filter(|upload| upload.key == key).map(|upload| upload.upload_id).collect())
+    let mut ids = Vec::new();
+    let mut marker = String::new();
+    for _ in 0..MOST_PAGES {
+        let query = format!("{marker}prefix={}&uploads=", encode(prefix));
+        let reply = match folder.send(BucketRequest { query: &query, ..BucketRequest::default() }).await {
+            Err(error) if error.retry == Retry::Never => break,
+            reply => reply?,
+        };
+        let page: ReplyBody = folder.parse(name, &reply).unwrap_or_default();
+        ids.extend(page.upload.into_iter().filter(|upload| upload.key == key).map(|upload| upload.upload_id));
+        if !page.is_truncated || page.next_key_marker.is_empty() {
+            break;
+        }
+        marker = uploads_marker(&page.next_key_marker, &page.next_upload_id_marker);
+    }
+    Ok(ids)
+}
+
+/// The start of the query for the next page of uploads. A directory bucket gives no `upload_id`, and takes none.
+pub(super) fn uploads_marker(key: &str, upload_id: &str) -> String {
+    let mut marker = format!("key-marker={}&", encode(key));
+    if !upload_id.is_empty() {
+        marker += &format!("upload-id-marker={}&", encode(upload_id));
+    }
+    marker
 }

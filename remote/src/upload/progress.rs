@@ -7,11 +7,13 @@ use http::HeaderMap;
 use serde::Deserialize;
 
 use super::folder::{BucketFolder, LONGEST_REPLY};
+use super::multipart::uploads_marker;
 use crate::error::{Result, Retry};
 use crate::net::address::encode;
 use crate::net::reply::date;
 use crate::store_path::StorePath;
 use crate::stores::call::Call;
+use crate::stores::store::Prefixes;
 
 /// How many listings are asked for at once.
 const AT_ONCE: usize = 16;
@@ -56,7 +58,7 @@ impl StorePath {
         let Some(folder) = BucketFolder::new(self).filter(|folder| !folder.uses_blocks()) else { return Ok(None) };
         let mut keys: Vec<_> = names.iter().map(|name| self.join(name).path).collect();
         keys.sort();
-        let prefixes = if folder.bucket().lists_uploads_by_prefix() {
+        let prefixes = if folder.bucket().prefixes() != Prefixes::UploadsOnlyByKey {
             vec![folder.path().path.clone()]
         } else if keys.len() <= MOST_KEYS {
             keys.clone()
@@ -81,9 +83,7 @@ async fn since_last_activity(folder: &BucketFolder, prefix: String, keys: &[Stri
         if !page.is_truncated || page.next_key_marker.is_empty() {
             break;
         }
-        let key = encode(&page.next_key_marker);
-        let id = encode(&page.next_upload_id_marker);
-        marker = format!("key-marker={key}&upload-id-marker={id}&");
+        marker = uploads_marker(&page.next_key_marker, &page.next_upload_id_marker);
     }
     Ok(ages.into_iter().flatten().min())
 }

@@ -33,6 +33,12 @@ pub struct Upload {
     pub id: String,
     /// Random text that the finished object carries in its metadata, which shows that this upload made it.
     pub(super) token: String,
+    /// A hash of the encryption and the ACL that it was begun with. Empty if there were none.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(super) protection: String,
+    /// On Azure, the length of its blocks' ids, if another tool's blocks have fixed that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) block_id_length: Option<usize>,
 }
 
 /// A part of an upload that the store has.

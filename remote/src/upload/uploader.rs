@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, HeaderName, IF_MATCH, IF_NONE_MATCH, RANGE};
 use http::{HeaderMap, HeaderValue, Method};
+use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
 use super::folder::{BucketFolder, BucketRequest, Reply};
@@ -101,12 +102,26 @@ impl Uploader {
     /// only [`Uploader::unfinished`] finds.
     pub async fn begin(&self, name: &str) -> Result<Upload> {
         let token = nonce();
-        let id = if self.folder.uses_blocks() {
-            token.clone()
+        let (id, block_id_length) = if self.folder.uses_blocks() {
+            (token.clone(), blocks::foreign_id_length(&self.folder, name).await?)
         } else {
-            multipart::begin(&self.folder, name, &token).await?
+            (multipart::begin(&self.folder, name, &token).await?, None)
         };
-        Ok(Upload { name: name.into(), id, token })
+        Ok(Upload { name: name.into(), id, protection: self.protection(&token), token, block_id_length })
+    }
+
+    /// The value of [`Upload::protection`] for an upload with this `token` that begins now. The token salts the hash,
+    /// so that journals do not show which objects share a key.
+    fn protection(&self, token: &str) -> String {
+        let headers = self.folder.bucket().new_object_headers();
+        if headers.is_empty() {
+            return String::new();
+        }
+        let mut hash = Sha256::new_with_prefix(token);
+        for (name, value) in &headers {
+            hash.update([name.as_ref(), b":".as_slice(), value.as_bytes(), b"\n"].concat());
+        }
+        hex::encode(hash.finalize())
     }
 
     /// Sends the part `number` of `upload`, with its hash for the store to check.
@@ -200,9 +215,12 @@ impl Uploader {
         }
     }
 
-    /// The parts of `upload` that the store has. `None` if the upload is gone, or the store will not say.
+    /// The parts of `upload` that the store has. `None` if it cannot be resumed: it is gone, the store will not say, or
+    /// it was begun with another encryption or ACL than is asked for now.
     pub async fn parts(&self, upload: &Upload) -> Result<Option<Vec<Part>>> {
-        if self.folder.uses_blocks() {
+        if upload.protection != self.protection(&upload.token) {
+            Ok(None)
+        } else if self.folder.uses_blocks() {
             blocks::list_staged(&self.folder, upload).await
         } else {
             multipart::list_parts(&self.folder, upload).await

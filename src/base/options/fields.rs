@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mega_drivers::usrbio;
+use mega_remote::S3WriteOptions;
 
 use super::modes::{Backend, DirectIo};
 use super::parse::{WANTED_LIMIT, invalid_setting, parse_limit, parse_rate};
@@ -76,6 +77,8 @@ pub struct Options {
     pub endpoint_url: Option<String>,
     /// Agree to pay for requests, in buckets of S3 or Google whose owners ask for that.
     pub requester_pays: bool,
+    /// The encryption and the ACL of what is pushed to S3.
+    pub s3: S3WriteOptions,
     /// Keep each operation's times, for [`Loader::write_trace`](crate::Loader::write_trace).
     pub trace: bool,
     /// Send no credentials to any store.
@@ -106,6 +109,7 @@ impl Default for Options {
             settle_time: Duration::from_secs(60),
             endpoint_url: None,
             requester_pays: false,
+            s3: S3WriteOptions::default(),
             trace: false,
             anonymous: false,
             trusted_roots: None,

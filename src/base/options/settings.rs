@@ -63,6 +63,11 @@ settings! {
     "settle_time" "MEGA_SETTLE_TIME", "a time such as 0, 30, 30s or 2m", |o, text| o.settle_time = parse_duration_or_zero(text)?;
     "framework", "pytorch, numpy, jax or paddle", |o, text| o.tuning.framework = Some(text.into());
 
+    // These are checked together, when S3 is first used.
+    "s3.sse" "MEGA_S3_SSE", "AES256, aws:kms or aws:kms:dsse", |o, text| o.s3.sse = Some(text.into());
+    "s3.sse_kms_key_id" "MEGA_S3_SSE_KMS_KEY_ID", "a key's id, ARN or alias", |o, text| o.s3.sse_kms_key_id = Some(text.into());
+    "s3.acl" "MEGA_S3_ACL", "a canned ACL", |o, text| o.s3.acl = Some(text.into());
+
     "debug.debug_log", SWITCH, |o, text| o.tuning.debug_log = parse_switch(text)?;
     "debug.set_numa", SWITCH, |o, text| o.tuning.set_numa = parse_switch(text)?;
     // This one and `max_concurrent_producers` are checked, for the sake of files from megatensors, and have no effect.

@@ -22,7 +22,7 @@ pub(crate) use self::account::Account;
 use self::checksums::ChecksumQuery;
 use super::bucket;
 use super::call::fetch_parsed;
-use super::store::{Bucket, Dialect, Page, Store, WhichPage};
+use super::store::{Bucket, Dialect, Page, Prefixes, Store, WhichPage};
 use crate::checksum::Checksum;
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::net::address::encode_path;
@@ -31,7 +31,6 @@ use crate::net::refusal::Refusal;
 use crate::net::reply::header;
 use crate::net::request::{StoreRequest, headers};
 use crate::net::session::Session;
-use crate::settings::Settings;
 use crate::version::{ObjectInfo, Version};
 
 /// One bucket.
@@ -44,9 +43,9 @@ pub(super) struct S3 {
 
 impl S3 {
     /// The bucket and the key that `text` names, which is a URL without its `s3://`.
-    pub async fn locate(settings: &Settings, account: &OnceCell<Arc<Account>>, text: &str) -> Result<(Self, String)> {
+    pub async fn locate(session: &Session, account: &OnceCell<Arc<Account>>, text: &str) -> Result<(Self, String)> {
         let (name, key) = bucket::split("s3", text)?;
-        let account = Account::get_or_load(account, settings).await?;
+        let account = Account::get_or_load(account, session.settings()).await?;
         Ok((Self { account, name: name.into(), is_minio: false.into() }, key.into()))
     }
 }
@@ -80,8 +79,8 @@ impl Bucket for S3 {
         ChecksumQuery { bucket: self, session, path, info }.part_ends(count).await
     }
 
-    fn lists_uploads_by_prefix(&self) -> bool {
-        !self.is_minio.load(Relaxed)
+    fn prefixes(&self) -> Prefixes {
+        if self.is_minio.load(Relaxed) { Prefixes::UploadsOnlyByKey } else { Prefixes::Any }
     }
 
     async fn copy_source(&self, path: &str) -> Result<Option<HeaderMap>> {
