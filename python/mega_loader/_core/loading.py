@@ -17,7 +17,7 @@ from .session import Session
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from .._native import TensorInfo
+    from .._native import Model, TensorInfo
 
 
 class BorrowedStateDict(OrderedDict[str, Any]):
@@ -172,10 +172,13 @@ def iter_tensors(
     maker = session.framework(framework, dtype)
     with session as loader:
         model = loader.open(flatten(filenames))
-    offered = model.tensors()
-    keys = select(offered, maker, tensor_filter, key_mapping)
+    return stream_tensors(session, maker, model, select(model.tensors(), maker, tensor_filter, key_mapping))
+
+
+def stream_tensors(session: Session, maker: Framework, model: Model, keys: dict[str, str]) -> Iterator[tuple[str, Any]]:
+    """Yields the tensors of an open model that `keys` names, each with its key."""
     stream = model.stream(list(keys))
-    total = sum(info.size for info in offered if info.name in keys)
+    total = sum(info.size for info in model.tensors() if info.name in keys)
 
     def generate() -> Iterator[tuple[str, Any]]:
         done = 0
