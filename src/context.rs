@@ -33,7 +33,7 @@ pub(crate) struct Context {
     pub process: &'static Process,
     /// Kept here, since looking it up takes a lock, which a worker thread could be holding at a fork.
     pub headers: &'static HeaderCache,
-    pub reporter: Reporter,
+    pub reporter: Arc<Reporter>,
     /// See [`speculative`](Self::speculative). A read that finds a damaged entry then fails, instead of replacing it.
     pub is_speculative: bool,
     /// The store that was last found to be down, and when.
@@ -49,6 +49,12 @@ struct CountedBytes {
     fetched: u64,
 }
 
+/// `client`, with its announcements going to `reporter`.
+fn announcing_to(reporter: &Arc<Reporter>, client: &Client) -> Client {
+    let reporter = reporter.clone();
+    client.with_announcer(move |message| reporter.announce(message, message.into()))
+}
+
 impl Context {
     pub fn new(options: Options) -> Result<Self> {
         let budget = options.resolved_budget()?;
@@ -56,7 +62,7 @@ impl Context {
         // A request has a connection, and keeps the two files of an entry open.
         os::allow_open_files(4 * MOST_REQUESTS);
         let affordable = affordable.min(mega_cache::open_file_limit() / 4).max(1);
-        let reporter = Reporter::new(options.trace);
+        let reporter = Arc::new(Reporter::new(options.trace));
         for warning in &options.tuning.warnings {
             reporter.warn(warning, warning);
         }
@@ -75,7 +81,7 @@ impl Context {
         Ok(Self {
             budget,
             cache: Cache::new(&cache_dir, options.cache_limit, options.cache_public, options.stall_timeout),
-            client: Client::new(settings, reporter.meters.network.clone()),
+            client: announcing_to(&reporter, &Client::new(settings, reporter.meters.network.clone())),
             process: Process::current()?,
             headers: HeaderCache::current(),
             options,
@@ -97,7 +103,7 @@ impl Context {
             client: self.client.clone(),
             process: self.process,
             headers: self.headers,
-            reporter: self.reporter.buffered(),
+            reporter: Arc::new(self.reporter.buffered()),
             is_speculative: true,
             outage: Mutex::default(),
             counted: Mutex::default(),

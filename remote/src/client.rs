@@ -23,6 +23,18 @@ impl Client {
         Self { session: Session::new(settings, meter), accounts: Arc::default() }
     }
 
+    /// This client, which calls `announce` with what the user should know while requests go on, such as that a store
+    /// has asked for a pause. The same message may come more than once.
+    pub fn with_announcer(&self, announce: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { session: self.session.with_announcer(Arc::new(announce)), accounts: self.accounts.clone() }
+    }
+
+    /// A client with its own slots and totals, so that its stalled requests hold up none of this one's. It shares the
+    /// connections, the credentials, the pauses and the limit on bandwidth.
+    pub fn with_own_link(&self, meter: Arc<Meter>) -> Self {
+        Self { session: self.session.with_own_link(meter), accounts: self.accounts.clone() }
+    }
+
     /// The store and the path that `url` names. This sends no request.
     pub async fn locate(&self, url: &str) -> Result<StorePath> {
         let (store, path) = stores::locate(&self.session, &self.accounts, url).await?;
@@ -43,10 +55,7 @@ impl Client {
 
     /// Describes which token would be sent to the hub.
     pub fn hub_access(&self) -> &'static str {
-        match hub::token() {
-            Some((_, source)) if !self.session.settings().anonymous => source,
-            _ => "no token",
-        }
+        hub::Login::find(self.session.settings()).describe()
     }
 
     /// The network link that all requests of this client share.

@@ -6,7 +6,7 @@ use std::error::Error as StdError;
 use std::fmt::{self, Display};
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// The classes of failure that a caller can branch on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Unsupported,
     /// A URL or a setting is wrong.
     InvalidArgument,
+    /// A setting forbids requests to the store.
+    Offline,
 }
 
 /// Whether trying again can help, and when.
@@ -41,6 +43,11 @@ pub(crate) enum Retry {
     Unconnected,
     /// There was no answer for some time. The store may only be slow.
     Silent,
+    /// The service has asked for a pause, of which so many seconds are left. No request is sent before `next_try`.
+    Paused {
+        next_try: Instant,
+        seconds_left: u32,
+    },
 }
 
 /// A failed remote operation.

@@ -11,6 +11,7 @@
 //! | `error`, `settings`, `checksum`, `version`, `meter` and other small ones | plain values |
 //! | `net` | HTTP for all stores: connections, redirects, proxies, retries, and how many requests go at once |
 //! | `stores` | what differs between stores: addresses, credentials, listings and error codes |
+//! | `resolver` | asking the hub once where a file's bytes are |
 //! | `object` | fetching ranges, and checking that each reply is of the right version |
 //! | `store_path` | listing a folder, and finding a file's current version |
 //! | `upload`, `client` | writing to a bucket; the entry point |
@@ -23,6 +24,7 @@ mod net;
 mod object;
 mod printable;
 mod replay;
+mod resolver;
 mod secrets;
 mod settings;
 mod store_path;

@@ -24,6 +24,7 @@ use crate::net::request::{StoreRequest, headers};
 use crate::net::session::Session;
 use crate::net::transport::explain_failure;
 use crate::replay::{Prefix, ReplayCheck};
+use crate::resolver::{Location, Resolver};
 use crate::stores::call::Call;
 use crate::stores::s3::checksums;
 use crate::stores::store::{Bucket, Dialect, Store};
@@ -34,6 +35,8 @@ use crate::version::{Digest, ObjectInfo, Version};
 const TICK: Duration = Duration::from_millis(50);
 /// An S3 object of up to this size has only one part, since no part but the last may be smaller than 5 MiB.
 const SURELY_ONE_PART: u64 = 4 << 20;
+/// The least time that the hub's CDN gets to begin a reply. For bytes that it has not cached, it takes 2 or 3 s.
+const CDN_PATIENCE: Duration = Duration::from_secs(5);
 /// How a gzip stream starts.
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b\x08";
 
@@ -55,7 +58,8 @@ pub struct Object {
     /// What errors call the object.
     subject: String,
     needs_one_stream: AtomicBool,
-    /// Where the last request was redirected to. Going there directly saves a round trip and the hub's rate limit.
+    resolver: Arc<Resolver>,
+    /// Where the last request was redirected to, in a store other than the hub. Going there saves a round trip.
     redirected_to: Mutex<Option<Url>>,
     /// If nothing identifies the version: the longest start of the object that was seen. Each stream must repeat it.
     longest_prefix: Mutex<Prefix>,
@@ -78,7 +82,13 @@ impl<E> From<Error> for Failure<E> {
 }
 
 impl Object {
-    pub(crate) fn new(session: Session, store: Arc<dyn Store>, path: String, info: ObjectInfo) -> Self {
+    pub(crate) fn new(
+        session: Session,
+        store: Arc<dyn Store>,
+        resolver: Arc<Resolver>,
+        path: String,
+        info: ObjectInfo,
+    ) -> Self {
         let checksum = match (&info.version, &info.checksum) {
             (Version::Commit { digest, .. }, _) => Some(digest.to_checksum().into()),
             // Without an ETag, nothing would tie the store's checksum to the version that is read.
@@ -95,6 +105,7 @@ impl Object {
             checksum: OnceCell::new_with(checksum),
             session,
             store,
+            resolver,
             path,
             info,
         }
@@ -119,6 +130,11 @@ impl Object {
     /// Whether every request reads from the object's start, so that there should be only one.
     pub fn needs_one_stream(&self) -> bool {
         self.needs_one_stream.load(Relaxed)
+    }
+
+    /// Whether a [variable](crate::StorePath::offline_variable) forbids requests to its store.
+    pub fn is_offline(&self) -> bool {
+        self.store.offline_variable().is_some()
     }
 
     /// What is known so far about the store's checksum of the object.
@@ -221,20 +237,35 @@ impl Object {
             None => self.store.request(&self.path, Some(&self.info.version)).await?,
         };
         let own_origin = request.url.origin();
-        let redirected_to = locked(&self.redirected_to).clone();
-        let skips_redirect = redirected_to.is_some();
-        if let Some(url) = redirected_to {
+        let mut wait = self.time_to_wait_for_head(failures);
+        let mut may_have_expired = false;
+        let location = self.locate_on_hub(&request, &asked).await.map_err(|error| self.explain_absence(error))?;
+        if let Some(location) = &location {
+            request = location.request.clone();
+            may_have_expired = !location.is_fresh;
+            wait = wait.max(CDN_PATIENCE.min(self.session.settings().stall_timeout));
+        } else if let Some(url) = locked(&self.redirected_to).clone() {
             request = StoreRequest::anonymous(url);
+            may_have_expired = true;
         }
 
-        let wait = self.time_to_wait_for_head(failures);
         let call = Call { headers, wait, ..Call::new(&self.session, &*self.store, &self.subject, request) };
         let checked = call.send().await.and_then(|response| {
             let body_range = self.check_reply(&response, &asked)?;
             Ok((response, body_range))
         });
-        let final_url = checked.as_ref().ok().map(|(response, _)| response.url());
-        *locked(&self.redirected_to) = final_url.filter(|url| url.has_host() && url.origin() != own_origin).cloned();
+        match (&location, &checked) {
+            (Some(location), Err(error)) => location.note_failure(error, failures).await,
+            // A redirect of the hub's for one range is good for no other.
+            _ if self.store.has_download_links() => {}
+            (_, Ok((response, _))) => {
+                let is_elsewhere = response.url().has_host() && response.url().origin() != own_origin;
+                *locked(&self.redirected_to) = is_elsewhere.then(|| response.url().clone());
+            }
+            // Going round by the store's own address would get past the pause.
+            (_, Err(Error { retry: Retry::Paused { .. }, .. })) => {}
+            (_, Err(_)) => *locked(&self.redirected_to) = None,
+        }
 
         match checked {
             Ok((response, body_range)) => {
@@ -245,10 +276,8 @@ impl Object {
                 Ok((response, body_range))
             }
             // The signed address that a redirect gave may have expired. Only the store's own address has the last word.
-            Err(error) if skips_redirect && error.retry == Retry::Never => Err(error.with_retry(Retry::Now)),
-            Err(error) if error.kind == ErrorKind::NotFound && !matches!(self.info.version, Version::Commit { .. }) => {
-                Err(Error::changed(&self.subject, "it was deleted"))
-            }
+            Err(error) if may_have_expired && error.retry == Retry::Never => Err(error.with_retry(Retry::Now)),
+            Err(error) if error.kind == ErrorKind::NotFound => Err(self.explain_absence(error)),
             // The store may refuse only to tell the checksum, so try again without asking for it.
             Err(error) if asks_for_checksum && error.retry == Retry::Never && error.refusal.is_some() => {
                 _ = self.checksum.set(Published::Nothing);
@@ -256,6 +285,24 @@ impl Object {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Where the hub says that `request` for the range `asked` should go. `None` if it is to be sent as it is.
+    async fn locate_on_hub(&self, request: &StoreRequest, asked: &Range<u64>) -> Result<Option<Location>> {
+        // The hub serves the small files that are in Git itself, so asking first would only add a request.
+        let is_in_git = matches!(self.info.version, Version::Commit { digest: Digest::GitBlob(_), .. });
+        if !self.store.has_download_links() || (is_in_git && *asked == (0..self.info.size)) {
+            return Ok(None);
+        }
+        self.resolver.locate(&self.session, &*self.store, &self.subject, request).await.map(Some)
+    }
+
+    /// If `error` says that the object is not there, it has changed since it was found, unless it is in a commit.
+    fn explain_absence(&self, error: Error) -> Error {
+        if error.kind == ErrorKind::NotFound && !matches!(self.info.version, Version::Commit { .. }) {
+            return Error::changed(&self.subject, "it was deleted");
+        }
+        error
     }
 
     /// How long to wait for the head of a reply. It starts from the usual latency, and doubles with each failure.

@@ -15,6 +15,7 @@ use crate::net::reply::{compression, content_range, date, etag, header, is_html,
 use crate::net::request::headers;
 use crate::net::session::Session;
 use crate::object::Object;
+use crate::resolver::Resolver;
 use crate::stores::bucket::{self, Pages};
 use crate::stores::call::Call;
 use crate::stores::s3::checksums::etag_as_md5;
@@ -33,6 +34,7 @@ const NO_BUCKET: [&str; 2] = ["NoSuchBucket", "ContainerNotFound"];
 pub struct StorePath {
     pub(crate) session: Session,
     pub(crate) store: Arc<dyn Store>,
+    resolver: Arc<Resolver>,
     /// Percent-decoded, and without a leading slash.
     pub(crate) path: String,
     /// Whether a few server errors mean that a file is not there. See [`StorePath::optional`].
@@ -58,7 +60,7 @@ impl fmt::Display for StorePath {
 
 impl StorePath {
     pub(crate) fn new(session: Session, store: Arc<dyn Store>, path: String) -> Self {
-        Self { session, store, path, is_optional: false }
+        Self { session, store, resolver: Arc::default(), path, is_optional: false }
     }
 
     /// Text that tells this path from all others, and holds no signature. A final slash makes no difference.
@@ -74,6 +76,16 @@ impl StorePath {
     /// Whether the store's files belong to commits, so that each has a hash and a source means one commit.
     pub fn has_commits(&self) -> bool {
         self.store.has_commits()
+    }
+
+    /// This path at another branch, tag or commit. `None` if its store has none, or none can have this name.
+    pub fn at_revision(&self, revision: &str) -> Option<Self> {
+        Some(Self { store: self.store.at_revision(revision)?, ..self.clone() })
+    }
+
+    /// The variable that forbids requests to this store, such as `HF_HUB_OFFLINE`, if one does.
+    pub fn offline_variable(&self) -> Option<&'static str> {
+        self.store.offline_variable()
     }
 
     /// The folder that holds this path, and its name there. `None` if it is empty or ends in a slash.
@@ -109,7 +121,7 @@ impl StorePath {
     /// The version `info` of a file in this folder, ready to be read.
     pub fn object(&self, info: ObjectInfo) -> Object {
         let file = self.join(&info.name);
-        Object::new(file.session, file.store, file.path, info)
+        Object::new(file.session, file.store, file.resolver, file.path, info)
     }
 
     /// Lists what is directly in this folder. `None` if the store has no listings, or does not allow them.
@@ -192,7 +204,11 @@ impl StorePath {
     /// Learns this file's size and version from a GET of its first bytes. Unlike a HEAD, that works on presigned URLs.
     async fn probe(&self, may_be_html: bool) -> Result<ObjectInfo> {
         let subject = &self.to_string();
-        let request = self.store.request(&self.path, None).await?;
+        let mut request = self.store.request(&self.path, None).await?;
+        if self.store.has_download_links() {
+            self.resolver.forget(&request);
+            request = self.resolver.locate(&self.session, &*self.store, subject, &request).await?.request;
+        }
         let range = headers([(RANGE, Some(format!("bytes=0-{}", PROBE - 1)))]);
         let mut reply =
             Call { headers: range, ..Call::new(&self.session, &*self.store, subject, request) }.send().await?;

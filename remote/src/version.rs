@@ -113,7 +113,7 @@ impl ObjectInfo {
 }
 
 /// What is directly in a folder.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Listing {
     /// The files, each with its version.
     pub files: Vec<ObjectInfo>,

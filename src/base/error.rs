@@ -240,6 +240,7 @@ impl From<mega_remote::Error> for Error {
             Remote::InvalidFormat => ErrorKind::InvalidFormat,
             Remote::Unsupported => ErrorKind::Unsupported,
             Remote::InvalidArgument => ErrorKind::InvalidArgument,
+            Remote::Offline => ErrorKind::Offline,
         };
         Self::new(kind, &error.message, &error.hint).with_source(error)
     }

@@ -164,7 +164,7 @@ impl Console {
         }
         let retries = self.loader.stats().retries;
         if retries > 0 {
-            line += &format!(", {retries} retries");
+            line += &format!(", {retries} {}", if retries == 1 { "retry" } else { "retries" });
         }
         print_line(&line);
         self.next_update = Some(Instant::now() + LINE_INTERVAL);

@@ -114,13 +114,42 @@ class Store(SimStore):
             traceback.print_exc()
 
 
+class HubHandler(ScriptedHandler):
+    """The hub answers a HEAD as it does a GET."""
+
+    do_HEAD = ScriptedHandler.do_GET
+
+
 class Hub:
-    """The hub's API for the repository `org/name`, whose files `cdn` serves by signed, expiring redirects."""
+    """The hub's API for one `repository`, whose files `cdn` serves by signed, expiring redirects.
+
+    As on the hub, a URL that was signed for a request with a Range is good for that range alone, the CDN sends weights
+    only in ranges, and a token in `expired` is refused even though the repository is public. With `serves_git_files`,
+    the files that are not in LFS come from the hub itself.
+    """
+
+    WEIGHTS = (".safetensors", ".mega", ".gguf", ".bin", ".pt", ".pth")
 
     def __init__(self, front, cdn, folder):
         self.front, self.cdn, self.folder, self.ticket = front, cdn, folder, 0
-        front.script, cdn.script = self.answer, self.check_ticket
+        self.repository, self.serves_git_files, self.expired = "models/org/name", False, set()
+        # The quota that is used up, "api" or "resolvers", and until when. The paths that either server has refused.
+        self.used_up, self.reset_at, self.refused = None, 0, []
+        front.RequestHandlerClass, front.script, cdn.script = HubHandler, self.answer, self.check_ticket
         self.publish()
+
+    def use_up(self, quota, seconds):
+        self.used_up, self.reset_at = quota, time.monotonic() + seconds
+
+    @property
+    def resolves(self):
+        return [request for request in self.front.log if "/resolve/" in request.path]
+
+    @property
+    def api_calls(self):
+        """Without the further pages of a listing, which the hub starts only after 1,000 names."""
+        paths = [request.path for request in self.front.log]
+        return [path for path in paths if path.startswith("/api/") and "cursor=" not in path]
 
     def publish(self):
         self.tree = [self.describe(path) for path in sorted(self.folder.rglob("*"))]
@@ -130,20 +159,48 @@ class Hub:
         data = path.read_bytes() if path.is_file() else b""
         kind, name = "file" if path.is_file() else "directory", path.relative_to(self.folder).as_posix()
         item = {"type": kind, "path": name, "size": len(data)}
-        if path.suffix in (".safetensors", ".mega", ".gguf", ".bin", ".pt", ".pth"):
+        if path.suffix in self.WEIGHTS:
             item["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data)}
         return {**item, "oid": hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()}
 
     def answer(self, handler):
         url = urlsplit(handler.path)
-        if url.path == "/api/models/org/name/revision/main":
-            return handler.answer({"sha": self.commit})
-        if found := re.fullmatch(f"/api/models/org/name/tree/{self.commit}/?(.*)", url.path):
+        quota, seconds_left = "resolvers" if "/resolve" in url.path else "api", self.reset_at - time.monotonic()
+        if quota == self.used_up and seconds_left > 0:
+            return self.refuse(handler, 429, "", {"RateLimit": f'"{quota}";r=0;t={int(seconds_left)}'})
+        if handler.asked.headers.get("authorization", "").removeprefix("Bearer ") in self.expired:
+            return self.refuse(handler, 401, "", {"X-Error-Message": "Invalid credentials in Authorization header"})
+        api, site = f"/api/{self.repository}", "/" + self.repository.removeprefix("models/")
+        if found := re.fullmatch(f"{api}/revision/([^/]+)", url.path):
+            if self.is_current(found[1]):
+                return handler.answer({"sha": self.commit})
+            return self.refuse(handler, 404, "RevisionNotFound")
+        if found := re.fullmatch(f"{api}/tree/{self.commit}/?(.*)", url.path):
             return self.listing(handler, url, unquote(found[1]).strip("/"))
-        if found := re.fullmatch(f"/org/name/resolve/{self.commit}/(.*)", url.path):
-            path = (self.folder / unquote(found[1])).relative_to(self.cdn.root)
-            return handler.redirect(f"{self.cdn.url}/{quote(str(path))}?Signature=ticket{self.ticket}")
-        return handler.refuse(404, "RepoNotFound")
+        if (found := re.fullmatch(f"{site}/resolve/([^/]+)/(.*)", url.path)) and self.is_current(found[1]):
+            return self.resolve(handler, unquote(found[2]))
+        if found := re.fullmatch(f"/api/resolve-cache/{self.repository}/{self.commit}/(.*)", url.path):
+            with open(self.folder / unquote(found[1]), "rb") as file:
+                handler.object(file)
+            return True
+        return self.refuse(handler, 404, "RepoNotFound")
+
+    def is_current(self, revision):
+        return revision == "main" or (len(revision) >= 7 and self.commit.startswith(revision))
+
+    def refuse(self, handler, status, code, headers=None):
+        self.refused.append(handler.path)
+        return handler.refuse(status, code, ({"X-Error-Code": code} if code else {}) | (headers or {}))
+
+    def resolve(self, handler, name):
+        path = self.folder / name
+        if not path.is_file():
+            return self.refuse(handler, 404, "EntryNotFound")
+        if self.serves_git_files and path.suffix not in self.WEIGHTS:
+            return handler.redirect(f"/api/resolve-cache/{self.repository}/{self.commit}/{quote(name)}", 307)
+        policy = {"ByteRange": handler.asked.headers["range"]} if "range" in handler.asked.headers else {}
+        query = urlencode(policy | {"Signature": f"ticket{self.ticket}"})
+        return handler.redirect(f"{self.cdn.url}/{quote(str(path.relative_to(self.cdn.root)))}?{query}")
 
     def listing(self, handler, url, folder):
         query = dict(parse_qsl(url.query))
@@ -159,7 +216,12 @@ class Hub:
     def check_ticket(self, handler):
         if "authorization" in handler.asked.headers:
             return handler.refuse(400, "OnlyOneAuthMechanismAllowed")
-        return not handler.path.endswith(f"=ticket{self.ticket}") and handler.refuse(403, "AccessDenied")
+        url, asked_range = urlsplit(handler.path), handler.asked.headers.get("range")
+        query = dict(parse_qsl(url.query))
+        if query.get("Signature") != f"ticket{self.ticket}" or query.get("ByteRange", asked_range) != asked_range:
+            self.refused.append(handler.path)
+            return handler.refuse(403, "AccessDenied")
+        return not asked_range and url.path.endswith(self.WEIGHTS) and handler.refuse(400, "RangeRequired")
 
 
 @contextlib.contextmanager

@@ -38,13 +38,22 @@ def test_a_download_link_of_the_hub_stays_plain_http(hub, model):
     assert "`hf://org/name@v1/m.safetensors`" in fails("access_denied", "load", f"{link}/v1/m.safetensors")
 
 
-def test_datasets_and_spaces_are_read_only_by_their_download_links(store, monkeypatch):
+@pytest.mark.parametrize("kind", ["models", "datasets", "spaces", "kernels"])
+def test_each_kind_of_repository_loads_by_its_url_and_its_page(hub, model, kind):
+    hub.repository, shard = f"{kind}/org/name", model.shard(1)
+    assert load(f"hf://{kind}/org/name")["tensors"] == model.digests
+    assert load(f"https://huggingface.co/{kind}/org/name/blob/main/{shard.name}")["tensors"] == read_digests(shard)
+    assert f"hf://{hub.repository.removeprefix('models/')}" in [cached["source"] for cached in listed()]
+
+
+def test_what_is_no_repository_of_the_hub_is_refused_before_any_request(store, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", store.url)
-    for page in ("https://huggingface.co/datasets/o/n", "https://hf.co/spaces/o/n/tree/main", "hf://datasets/o/n"):
+    for page in ("https://huggingface.co/buckets/o/n", "https://hf.co/buckets/o/n/tree/a", "hf://buckets/o/n"):
         assert "/resolve/" in fails("unsupported", "load", page)
+    assert "hf://datasets/" in fails("invalid_argument", "load", "hf://dataset/o/n")
     assert not store.log
-    digests = write_model(store.root / "datasets/o/n/resolve/main", 1, 1, 1000)
-    assert load(f"{store.url}/datasets/o/n/resolve/main/")["tensors"] == digests
+    digests = write_model(store.root / "buckets/o/n/resolve", 1, 1, 1000)
+    assert load(f"{store.url}/buckets/o/n/resolve/")["tensors"] == digests
 
 
 @pytest.mark.parametrize("scheme", ["s3a", "s3n", "S3A"])

@@ -1,23 +1,32 @@
 //! The one retry policy: exponential backoff with jitter, until too much time has passed without progress.
+//!
+//! The time in a [pause](super::pause) that the service has asked for does not count, and has a limit of its own.
 
 use std::time::{Duration, Instant};
 
+use humantime::format_duration;
+
 use super::link::Link;
 use super::outage::{FAILING_FOR, OutageAlarm};
+use super::pause::LONGEST_WAIT;
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::printable::printable;
 use crate::settings::Settings;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+/// How often an operation looks whether a service's pause has ended early. That sends no request.
+const PAUSE_POLL: Duration = Duration::from_millis(250);
 
 /// The retry state of one operation.
 pub(crate) struct Backoff<'a> {
     settings: &'a Settings,
     link: &'a Link,
     alarm: Option<&'a OutageAlarm>,
-    /// When the operation began, or last made progress.
+    /// When the operation began, or last made progress. It is moved on by the time in `held_back`.
     last_progress: Instant,
+    /// How long the service's pauses have held it back since then.
+    held_back: Duration,
     /// How many attempts have failed since then.
     failures: u32,
     /// When the first of those failed, not counting those that only met silence.
@@ -26,7 +35,15 @@ pub(crate) struct Backoff<'a> {
 
 impl<'a> Backoff<'a> {
     pub fn new(settings: &'a Settings, link: &'a Link, alarm: Option<&'a OutageAlarm>) -> Self {
-        Self { settings, link, alarm, last_progress: Instant::now(), failures: 0, failing_since: None }
+        Self {
+            settings,
+            link,
+            alarm,
+            last_progress: Instant::now(),
+            held_back: Duration::ZERO,
+            failures: 0,
+            failing_since: None,
+        }
     }
 
     /// Starts the count of failures and the time limit afresh.
@@ -41,6 +58,9 @@ impl<'a> Backoff<'a> {
 
     /// Pauses before the next attempt, after one has failed with `error`. Returns the error if it is time to give up.
     pub async fn wait(&mut self, mut error: Error) -> Result<()> {
+        if let Retry::Paused { next_try, seconds_left } = error.retry {
+            return self.wait_as_asked(error, next_try, seconds_left).await;
+        }
         let has_had_answer = self.link.traffic().answers > 0;
         let Some(time_limit) = time_limit(error.retry, has_had_answer, self.settings) else { return Err(error) };
         self.link.meter.add_error();
@@ -65,12 +85,40 @@ impl<'a> Backoff<'a> {
         Ok(())
     }
 
+    /// Waits for a part of a pause that has `seconds_left`, and lets no request through before `next_try`.
+    async fn wait_as_asked(&mut self, mut error: Error, next_try: Instant, seconds_left: u32) -> Result<()> {
+        let began = Instant::now();
+        let was_sent = error.refusal.is_some();
+        if was_sent {
+            self.link.meter.add_error();
+        }
+        let in_all = Duration::from_secs(self.held_back.as_secs() + u64::from(seconds_left));
+        if in_all > LONGEST_WAIT {
+            let (asked, longest) = (format_duration(in_all), format_duration(LONGEST_WAIT));
+            error.message += &format!("; it asks for a wait of {asked}, and mega waits for at most {longest}");
+            return Err(error);
+        }
+        if self.counts_as_down_at(&error).is_some_and(|time| time <= next_try)
+            && let Some(alarm) = self.alarm
+        {
+            alarm.raise(&error);
+        }
+        sleep_until(next_try.min(began + PAUSE_POLL)).await;
+        let waited = began.elapsed();
+        self.held_back += waited;
+        self.last_progress += waited;
+        if was_sent {
+            self.link.note_retry();
+        }
+        Ok(())
+    }
+
     /// When the store counts as down, unless an attempt succeeds before then.
     fn counts_as_down_at(&mut self, error: &Error) -> Option<Instant> {
         match error.retry {
             Retry::Never | Retry::Now => None,
             Retry::Silent => Some(self.last_progress + self.settings.stall_timeout),
-            Retry::Later | Retry::Unconnected => {
+            Retry::Later | Retry::Unconnected | Retry::Paused { .. } => {
                 Some(*self.failing_since.get_or_insert_with(Instant::now) + FAILING_FOR)
             }
         }

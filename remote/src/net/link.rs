@@ -39,6 +39,9 @@ pub struct Link {
     max_concurrency: usize,
     /// The most bytes a second to ask for.
     max_bandwidth: Option<u64>,
+    /// Under that limit, the time by which all that was asked for so far is allowed to have arrived. Links that share
+    /// the limit share this.
+    paid_until: Arc<Mutex<Option<Instant>>>,
     /// The bytes of objects that were received.
     bytes: AtomicU64,
     pub(crate) meter: Arc<Meter>,
@@ -61,8 +64,6 @@ struct State {
     rates: RecentSamples,
     /// The highest that the median of `rates` has been.
     best_rate: f64,
-    /// Under a limit on bandwidth, the time by which all that was asked for so far is allowed to have arrived.
-    paid_until: Option<Instant>,
 }
 
 impl State {
@@ -132,15 +133,26 @@ impl Link {
     pub const SMALL_AT_ONCE: usize = 4 * BASE_LIMIT;
 
     pub(crate) fn new(max_concurrency: usize, max_bandwidth: Option<u64>, meter: Arc<Meter>) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new(Self::unused(max_concurrency, max_bandwidth, meter))
+    }
+
+    fn unused(max_concurrency: usize, max_bandwidth: Option<u64>, meter: Arc<Meter>) -> Self {
+        Self {
             max_concurrency: max_concurrency.max(1),
             max_bandwidth: max_bandwidth.map(|limit| limit.max(1)),
+            paid_until: Arc::default(),
             bytes: AtomicU64::new(0),
             meter,
             pieces_sent: AtomicU64::new(0),
             state: Mutex::default(),
             slot_released: Notify::new(),
-        })
+        }
+    }
+
+    /// A link with its own slots and totals, which shares only the limit on bandwidth with this one.
+    pub(crate) fn sibling(&self, meter: Arc<Meter>) -> Arc<Self> {
+        let unused = Self::unused(self.max_concurrency, self.max_bandwidth, meter);
+        Arc::new(Self { paid_until: self.paid_until.clone(), ..unused })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -186,7 +198,8 @@ impl Link {
         if steers_window && active >= window.limit().max(least) {
             window.observe(now, Traffic { busy: busy_time(), ..traffic }, latency, least);
         }
-        let is_free = active < window.limit().max(least) && state.paid_until.is_none_or(|until| until <= now);
+        let is_within_bandwidth = locked(&self.paid_until).is_none_or(|until| until <= now);
+        let is_free = active < window.limit().max(least) && is_within_bandwidth;
         if is_free {
             state.active += 1;
         }
@@ -204,11 +217,11 @@ impl Link {
     fn charge(&self, bytes: u64) -> Option<Instant> {
         let time = Duration::from_secs_f64(bytes as f64 / self.max_bandwidth? as f64);
         let now = Instant::now();
-        let mut state = self.state();
+        let mut paid_until = locked(&self.paid_until);
         // Unused bandwidth is not saved up, except to make up for the delay of polling for a slot.
         let earliest = now.checked_sub(POLL_INTERVAL * 2).unwrap_or(now);
-        let from = state.paid_until.map_or(now, |until| until.max(earliest));
-        Some(*state.paid_until.insert(from + time))
+        let from = paid_until.map_or(now, |until| until.max(earliest));
+        Some(*paid_until.insert(from + time))
     }
 
     /// Waits until `bytes` more may be read under the limit on bandwidth. It is for a file that has to come in one

@@ -7,6 +7,24 @@ use super::address::origin;
 use super::reply::header;
 use crate::error::{Error, ErrorKind, Retry};
 
+/// The codes that AWS's own clients take for throttling, whatever the status. Several come with 400.
+const THROTTLING_CODES: [&str; 14] = [
+    "BandwidthLimitExceeded",
+    "EC2ThrottledException",
+    "LimitExceededException",
+    "PriorRequestNotComplete",
+    "ProvisionedThroughputExceededException",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+    "TransactionInProgressException",
+];
+
 /// What a store has said in refusing a request. The rest of its reply may echo secrets, and is not kept.
 pub(crate) struct Refusal<'a> {
     /// What errors call the file or folder that was asked for.
@@ -45,10 +63,11 @@ impl<'a> Refusal<'a> {
         }
     }
 
-    /// The error that the status alone implies. `who` says which credentials were sent.
+    /// The error that the status implies, or a code for throttling. `who` says which credentials were sent.
     pub fn error(&self, who: &str) -> Error {
         let subject = self.subject;
-        let (kind, what, hint, retry) = match self.status {
+        let status = if self.has_throttling_code() { 429 } else { self.status };
+        let (kind, what, hint, retry) = match status {
             404 | 410 => (ErrorKind::NotFound, format!("`{subject}` was not found"), "check the URL", Retry::Never),
             401 | 403 => {
                 let hint = "check the credentials and their permissions";
@@ -68,6 +87,11 @@ impl<'a> Refusal<'a> {
             }
         };
         Error::new(kind, self.describe(&what, who), hint).with_retry(retry)
+    }
+
+    fn has_throttling_code(&self) -> bool {
+        // S3 passes on the codes of its key service with a prefix.
+        self.code.as_ref().is_some_and(|code| THROTTLING_CODES.contains(&code.trim_start_matches("KMS.")))
     }
 
     /// The error for a bucket that does not exist.

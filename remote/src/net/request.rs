@@ -20,6 +20,12 @@ impl StoreRequest {
     pub fn anonymous(url: Url) -> Self {
         Self { url, credentials: HeaderMap::new(), write: None }
     }
+
+    /// This request for `url`, to which it has been redirected. It keeps its credentials only within its origin.
+    pub fn redirected(&self, url: Url) -> Self {
+        let credentials = if url.origin() == self.url.origin() { self.credentials.clone() } else { HeaderMap::new() };
+        Self { url, credentials, write: self.write.clone() }
+    }
 }
 
 /// The headers among `pairs` that have a value that a header can hold.

@@ -1,4 +1,4 @@
-//! What all requests of a client share: its settings, its connections, its link and its retry policy.
+//! What all requests of a client share: its settings, its connections, its link, its pauses and its retry policy.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -9,6 +9,7 @@ use super::address::origin;
 use super::backoff::Backoff;
 use super::link::Link;
 use super::outage::OutageAlarm;
+use super::pause::Pauses;
 use super::transport::{RequestSender, Transport, explain_failure};
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::meter::Meter;
@@ -17,28 +18,54 @@ use crate::settings::Settings;
 /// How often an optional request is retried after an answer of 500 or 502.
 const OPTIONAL_RETRIES: u32 = 4;
 
-/// A handle on what all requests of a client share. Clones differ only in their alarm.
+/// Tells the user something while requests go on.
+pub(crate) type Announcer = Arc<dyn Fn(&str) + Send + Sync>;
+
+/// A handle on what all requests of a client share.
 #[derive(Clone)]
 pub(crate) struct Session {
     shared: Arc<Shared>,
+    link: Arc<Link>,
     /// Goes off if a request through this handle finds its store down.
     alarm: Option<Arc<OutageAlarm>>,
+    announcer: Option<Announcer>,
 }
 
 struct Shared {
     settings: Settings,
     transport: Transport,
-    link: Arc<Link>,
+    pauses: Pauses,
 }
 
 impl Session {
     pub fn new(settings: Settings, meter: Arc<Meter>) -> Self {
         let link = Link::new(settings.max_concurrency, settings.max_bandwidth, meter);
-        Self { shared: Arc::new(Shared { settings, transport: Transport::default(), link }), alarm: None }
+        let shared = Shared { settings, transport: Transport::default(), pauses: Pauses::default() };
+        Self { shared: Arc::new(shared), link, alarm: None, announcer: None }
     }
 
     pub fn with_alarm(&self, alarm: &Arc<OutageAlarm>) -> Self {
-        Self { shared: self.shared.clone(), alarm: Some(alarm.clone()) }
+        Self { alarm: Some(alarm.clone()), ..self.clone() }
+    }
+
+    pub fn with_announcer(&self, announcer: Announcer) -> Self {
+        Self { announcer: Some(announcer), ..self.clone() }
+    }
+
+    /// This handle with a [sibling](Link::sibling) of its link.
+    pub fn with_own_link(&self, meter: Arc<Meter>) -> Self {
+        Self { link: self.link.sibling(meter), ..self.clone() }
+    }
+
+    /// Tells the user `message`, if anyone listens.
+    pub fn announce(&self, message: &str) {
+        if let Some(announcer) = &self.announcer {
+            announcer(message);
+        }
+    }
+
+    pub fn pauses(&self) -> &Pauses {
+        &self.shared.pauses
     }
 
     pub fn settings(&self) -> &Settings {
@@ -46,7 +73,7 @@ impl Session {
     }
 
     pub fn link(&self) -> &Arc<Link> {
-        &self.shared.link
+        &self.link
     }
 
     /// A sender for requests whose errors name `subject`.

@@ -6,11 +6,11 @@ use std::sync::{Arc, OnceLock};
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, LOCATION};
 use http::{HeaderMap, HeaderValue};
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Certificate, Response};
 use url::Url;
 
 use super::address::origin;
+use super::dns::SharedLookups;
 use super::link::Link;
 use super::proxy;
 use super::reply::header;
@@ -19,7 +19,7 @@ use crate::error::{Error, ErrorKind, Result, Retry, is_certificate_error, root_c
 use crate::meter::Operation;
 use crate::settings::variable;
 
-const MAX_REDIRECTS: usize = 10;
+pub(crate) const MAX_REDIRECTS: usize = 10;
 
 /// The pools of connections. There is one for each scheme, made at its first use, because reading the system's
 /// certificates takes longer than a whole warm start from an endpoint without TLS.
@@ -56,7 +56,7 @@ fn build_client(has_tls: bool) -> Result<reqwest::Client> {
         .http1_only()
         .redirect(reqwest::redirect::Policy::none())
         .user_agent(concat!("mega/", env!("CARGO_PKG_VERSION")))
-        .dns_resolver(Arc::new(ShuffledDns));
+        .dns_resolver(Arc::new(SharedLookups::default()));
     // reqwest applies a `*` in NO_PROXY only to host names, and not to IP addresses.
     if proxy::are_all_exempt() {
         builder = builder.no_proxy();
@@ -101,21 +101,18 @@ impl RequestSender<'_> {
         let mut url = request.url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send_to(&url, request, headers).await?;
-            let Some(next) = redirect_target(&url, request, &response) else { return Ok(response) };
-            let stays_without_tls = url.scheme() == "http" && next.scheme() == "http";
-            if next.scheme() != "https" && !stays_without_tls {
-                let message = format!("{} redirects `{}` to an insecure address", origin(&url), self.subject);
-                return Err(Error::new(ErrorKind::Unsupported, message, "give the final URL, if you trust it"));
+            if request.write.is_some() {
+                return Ok(response);
             }
+            let Some(next) = next_address(self.subject, request, &url, &response)? else { return Ok(response) };
             url = next;
-            if url.origin() == request.url.origin() && url.username().is_empty() {
-                // These fail only for a URL without a host.
-                let _ = url.set_username(request.url.username());
-                let _ = url.set_password(request.url.password());
-            }
         }
-        let cause = format_args!("more than {MAX_REDIRECTS} redirects");
-        Err(Error::broken(self.subject, &origin(&request.url), cause).with_retry(Retry::Never))
+        Err(too_many_redirects(self.subject, request))
+    }
+
+    /// Sends `request`, and returns its reply even if that is a redirect.
+    pub async fn send_once(self, request: &StoreRequest, headers: &HeaderMap) -> Result<Response> {
+        self.send_to(&request.url, request, headers).await
     }
 
     /// Sends `request` to `url`, which is its own address or one that it was redirected to.
@@ -147,14 +144,41 @@ impl RequestSender<'_> {
     }
 }
 
-/// Where the `response` from `url` redirects `request` to, if that is a redirect to follow.
-fn redirect_target(url: &Url, request: &StoreRequest, response: &Response) -> Option<Url> {
+/// Where the `response` from `url` redirects `request` for `subject` to, if that is a redirect to follow.
+pub(crate) fn next_address(
+    subject: &str,
+    request: &StoreRequest,
+    url: &Url,
+    response: &Response,
+) -> Result<Option<Url>> {
+    let Some(mut next) = redirect_target(url, response) else { return Ok(None) };
+    let stays_without_tls = url.scheme() == "http" && next.scheme() == "http";
+    if next.scheme() != "https" && !stays_without_tls {
+        let message = format!("{} redirects `{subject}` to an insecure address", origin(url));
+        return Err(Error::new(ErrorKind::Unsupported, message, "give the final URL, if you trust it"));
+    }
+    if next.origin() == request.url.origin() && next.username().is_empty() {
+        // These fail only for a URL without a host.
+        let _ = next.set_username(request.url.username());
+        let _ = next.set_password(request.url.password());
+    }
+    Ok(Some(next))
+}
+
+/// The address in the `response` from `url`, if that is a redirect.
+pub(crate) fn redirect_target(url: &Url, response: &Response) -> Option<Url> {
     // A bucket that names its region wants a new signature, not just a new address.
     let names_region = response.headers().contains_key("x-amz-bucket-region");
-    if !response.status().is_redirection() || names_region || request.write.is_some() {
+    if !response.status().is_redirection() || names_region {
         return None;
     }
     url.join(header(response.headers(), LOCATION)?).ok()
+}
+
+/// The error for a `request` whose redirects do not end.
+pub(crate) fn too_many_redirects(subject: &str, request: &StoreRequest) -> Error {
+    let cause = format_args!("more than {MAX_REDIRECTS} redirects");
+    Error::broken(subject, &origin(&request.url), cause).with_retry(Retry::Never)
 }
 
 /// Words a failure of the connection to `url` for the user, and decides whether to retry.
@@ -175,18 +199,4 @@ pub(crate) fn explain_failure(subject: &str, url: &Url, error: reqwest::Error) -
         broken
     };
     explained.with_source(error)
-}
-
-/// Resolves a name to its addresses in random order. A store's name stands for many servers, and this spreads the
-/// connections over them.
-struct ShuffledDns;
-
-impl Resolve for ShuffledDns {
-    fn resolve(&self, name: Name) -> Resolving {
-        Box::pin(async move {
-            let mut addresses: Vec<_> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
-            fastrand::shuffle(&mut addresses);
-            Ok(Box::new(addresses.into_iter()) as Addrs)
-        })
-    }
 }

@@ -13,22 +13,22 @@ use crate::secrets::find_signed_query;
 
 const HUB_HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
 /// Paths on the hub that look like `org/name`, and are not.
-const HUB_SECTIONS: [&str; 8] = ["api", "blog", "collections", "docs", "models", "organizations", "papers", "settings"];
+const HUB_SECTIONS: [&str; 7] = ["api", "blog", "collections", "docs", "organizations", "papers", "settings"];
 /// On a mirror's host, a path like `a/b` with one of these endings is a plain file and not a model's page.
 const FILE_ENDINGS: [&str; 9] = [".safetensors", ".json", ".mega", ".megakv", ".gguf", ".bin", ".pt", ".pth", ".ckpt"];
 
 /// The kinds of address on the hub.
 #[derive(Debug, PartialEq)]
 enum HubUrl {
-    /// The page of a model, or of a folder or a file in it, with its `hf://` spelling.
+    /// The page of a repository, or of a folder or a file in it, with its `hf://` spelling.
     Page(String),
-    /// Anything else in a model's repository, such as a download link, with the nearest `hf://` spelling.
+    /// Anything else in a repository, such as a download link, with the nearest `hf://` spelling.
     Other(String),
-    /// The page of a dataset or a space.
-    NotModel,
+    /// The page of one of the hub's storage buckets.
+    Bucket,
 }
 
-/// The `hf://` URL for `text`, if that is the page of a model on the hub. `None` if `text` is to be taken as it is.
+/// The `hf://` URL for `text`, if that is the page of a repository on the hub. `None` if `text` is to be taken as it is.
 /// Fails for a page that cannot be read at all.
 pub(super) fn resolve_page(text: &str) -> Result<Option<String>> {
     let Some(url) = unsigned_web_address(text) else { return Ok(None) };
@@ -38,7 +38,7 @@ pub(super) fn resolve_page(text: &str) -> Result<Option<String>> {
     }
     match classify_hub_url(&url, hub::endpoint().ok().as_ref()) {
         Some(HubUrl::Page(spelling)) => Ok(Some(spelling)),
-        Some(HubUrl::NotModel) => Err(hub::not_a_model()),
+        Some(HubUrl::Bucket) => Err(hub::bucket_error()),
         Some(HubUrl::Other(_)) | None => Ok(None),
     }
 }
@@ -53,6 +53,12 @@ pub fn advice_on_url(text: &str) -> Option<String> {
         None => bucket_spelling(&url)?,
     };
     Some(format!("plain HTTP has no listings and sends no credentials, so write it as `{spelling}`"))
+}
+
+/// Whether `url` is on the hub's own hosts, or on that of the mirror in `HF_ENDPOINT`.
+pub(super) fn is_on_hub(url: &Url) -> bool {
+    url.host_str().is_some_and(|host| HUB_HOSTS.contains(&host))
+        || hub::endpoint().is_ok_and(|endpoint| endpoint.origin() == url.origin())
 }
 
 /// Parses `text` if it is a web address without credentials. One that has credentials is meant exactly as it is.
@@ -76,16 +82,27 @@ fn classify_hub_url(url: &Url, endpoint: Option<&Url>) -> Option<HubUrl> {
         url.path().strip_prefix(base.trim_end_matches('/'))?
     };
     let parts: Vec<_> = path.strip_prefix('/')?.split('/').filter(|part| !part.is_empty()).collect();
-    let [org, name, rest @ ..] = &parts[..] else { return None };
-    if hub::NOT_MODELS.contains(org) {
-        let is_page = matches!(rest, [_, "tree" | "blob", ..]) || is_public_hub && rest.len() <= 1;
-        return is_page.then_some(HubUrl::NotModel);
-    }
+    let (kind, parts) = match &parts[..] {
+        ["buckets", _, _] if is_public_hub => return Some(HubUrl::Bucket),
+        ["buckets", _, _, "tree", ..] => return Some(HubUrl::Bucket),
+        ["buckets", ..] => return None,
+        // A mirror's host may well have a plain folder with such a name.
+        ["models", rest @ ..] if is_public_hub => (String::new(), rest),
+        ["models", ..] => return None,
+        [kind, rest @ ..] if hub::OTHER_KINDS.contains(kind) => {
+            if !is_public_hub && !matches!(rest, [_, _, "tree" | "blob" | "resolve", ..]) {
+                return None;
+            }
+            (format!("{kind}/"), rest)
+        }
+        all => (String::new(), all),
+    };
+    let [org, name, rest @ ..] = parts else { return None };
     // The oldest models have no organisation in their addresses.
     if HUB_SECTIONS.contains(org) || ["tree", "blob", "resolve", "raw"].contains(name) {
         return None;
     }
-    let repository = format!("hf://{org}/{}", name.trim_end_matches(".git"));
+    let repository = format!("hf://{kind}{org}/{}", name.trim_end_matches(".git"));
     let spell = |revision: &str, path: &[&str]| {
         let revision = if revision == "main" { String::new() } else { format!("@{revision}") };
         let path: String = path.iter().map(|part| format!("/{}", decoded(part))).collect();
@@ -94,7 +111,7 @@ fn classify_hub_url(url: &Url, endpoint: Option<&Url>) -> Option<HubUrl> {
     Some(match rest {
         [] if !is_public_hub && FILE_ENDINGS.iter().any(|ending| name.ends_with(ending)) => return None,
         [] => HubUrl::Page(spell("main", &[])),
-        ["tree" | "blob" | "commit", revision, path @ ..] => HubUrl::Page(spell(revision, path)),
+        ["tree" | "blob" | "blame" | "commit", revision, path @ ..] => HubUrl::Page(spell(revision, path)),
         ["resolve" | "raw", revision, path @ ..] => HubUrl::Other(spell(revision, path)),
         _ => HubUrl::Other(spell("main", &[])),
     })
@@ -157,8 +174,12 @@ mod tests {
             ("https://huggingface.co/o/n/tree/refs%2Fpr%2F3/a%20b", page("hf://o/n@refs%2Fpr%2F3/a b")),
             ("https://mirror/hub/o/n/blob/v1/m.gguf", page("hf://o/n@v1/m.gguf")),
             ("https://huggingface.co/o/n/resolve/main/m.gguf", Some(HubUrl::Other("hf://o/n/m.gguf".into()))),
-            ("https://huggingface.co/spaces/o/n", Some(HubUrl::NotModel)),
-            ("https://huggingface.co/datasets/o/n/resolve/main/m.gguf", None),
+            ("https://huggingface.co/spaces/o/n", page("hf://spaces/o/n")),
+            ("https://huggingface.co/models/o/n/tree/refs/pr/3", page("hf://o/n@refs/pr/3")),
+            ("https://hf.co/datasets/o/n/resolve/main/m", Some(HubUrl::Other("hf://datasets/o/n/m".into()))),
+            ("https://huggingface.co/buckets/o/n/tree/a", Some(HubUrl::Bucket)),
+            ("https://huggingface.co/buckets/o/n/resolve/m.gguf", None),
+            ("https://mirror/hub/models/o/n", None),
             ("https://huggingface.co/gpt2/resolve/main/m.gguf", None),
             ("https://mirror/hub/files/m.gguf", None),
             ("https://mirror/hubris/o/n", None),

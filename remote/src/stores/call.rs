@@ -10,10 +10,12 @@ use url::Url;
 use super::store::Store;
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::net::address::origin;
+use crate::net::pause::AskedWait;
 use crate::net::refusal::Refusal;
 use crate::net::reply::is_html;
 use crate::net::request::StoreRequest;
 use crate::net::session::Session;
+use crate::net::transport::redirect_target;
 
 /// How much of a refusal's body is read.
 const LONGEST_REFUSAL: usize = 16 << 10;
@@ -33,20 +35,39 @@ pub(crate) struct Call<'a> {
     pub headers: HeaderMap,
     /// How long to wait for the head of the reply.
     pub wait: Duration,
+    /// If false, a redirect is returned as the reply.
+    pub follows_redirects: bool,
 }
 
 impl<'a> Call<'a> {
     /// A call with no further headers, which waits for the stall timeout.
     pub fn new(session: &'a Session, store: &'a dyn Store, subject: &'a str, request: StoreRequest) -> Self {
-        Self { session, store, subject, request, headers: HeaderMap::new(), wait: session.settings().stall_timeout }
+        let wait = session.settings().stall_timeout;
+        Self { session, store, subject, request, headers: HeaderMap::new(), wait, follows_redirects: true }
     }
 
     /// Sends the request once. Any reply but a success is an error, except for 412 and 416. Those are about the
     /// object's version or size, and are left to the caller.
+    ///
+    /// While the service has asked for a [pause](crate::net::pause), this fails without sending anything.
     pub async fn send(self) -> Result<Response> {
-        let Self { session, store, subject, request, headers, wait } = self;
+        let Self { session, store, subject, request, headers, wait, follows_redirects } = self;
+        if let Some(variable) = store.offline_variable() {
+            let message = format!("{variable} is set, so `{subject}` cannot be fetched");
+            return Err(Error::new(ErrorKind::Offline, message, format!("unset {variable} and run again")));
+        }
         let link = session.link();
+        let service = origin(&request.url);
         let began = Instant::now();
+        session.pauses().admit(&service, began, |message| session.announce(message))?;
+        let exchange = async {
+            let sender = session.sender(subject);
+            if follows_redirects {
+                store.exchange(sender, &request, &headers).await
+            } else {
+                sender.send_once(&request, &headers).await
+            }
+        };
         let deadline = async {
             match &request.write {
                 Some((_, payload)) if payload.len() > 0 => {
@@ -57,21 +78,31 @@ impl<'a> Call<'a> {
         };
         let mut response = tokio::select! {
             biased;
-            sent = store.exchange(session.sender(subject), &request, &headers) => sent?,
-            () = deadline => return Err(Error::silent(subject, &origin(&request.url), wait)),
+            sent = exchange => sent?,
+            () = deadline => return Err(Error::silent(subject, &service, wait)),
         };
         let status = response.status();
         if !status.is_server_error() && status != StatusCode::TOO_MANY_REQUESTS {
             link.note_answer(began.elapsed());
         }
-        if status.is_success() || matches!(status.as_u16(), 412 | 416) {
+        let is_wanted_redirect = !follows_redirects && redirect_target(&request.url, &response).is_some();
+        if status.is_success() || matches!(status.as_u16(), 412 | 416) || is_wanted_redirect {
+            session.pauses().note_answer(&service, began);
             return Ok(response);
         }
 
         let body = session.read_body(&mut response, LONGEST_REFUSAL, subject).await.unwrap_or_default();
         let refusal = Refusal::parse(&response, &body, subject);
+        let asked_wait = AskedWait::parse(response.headers());
         drop(response);
-        let error = store.explain(&request, &refusal).await;
+        let mut error = store.explain(&request, &refusal).await;
+        match (error.retry, asked_wait) {
+            (Retry::Later, Some(wait)) => {
+                error.retry = session.pauses().note_refusal(&service, wait, &error, Instant::now());
+            }
+            (Retry::Later, None) => {}
+            _ => session.pauses().note_answer(&service, began),
+        }
         // Asking for a file that may not be there is no failure, and an error that is retried is counted by the
         // backoff.
         if error.retry == Retry::Never && error.kind != ErrorKind::NotFound {

@@ -2,6 +2,8 @@
 //!
 //! Paths are percent-decoded and have no leading slash. The path of a folder is empty or ends in a slash.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use bytes::Bytes;
 use http::{HeaderMap, Method};
@@ -68,6 +70,21 @@ pub(crate) trait Store: Send + Sync {
     /// The branch, tag or commit that was asked for, in a store that has them.
     fn revision(&self) -> &str {
         ""
+    }
+
+    /// This store at another branch, tag or commit, if it has them and one can have this name.
+    fn at_revision(&self, _revision: &str) -> Option<Arc<dyn Store>> {
+        None
+    }
+
+    /// Whether [`request`](Self::request) gives the hub's kind of link, which should be followed only once for a file.
+    fn has_download_links(&self) -> bool {
+        false
+    }
+
+    /// The variable that forbids requests to this store alone, if one does.
+    fn offline_variable(&self) -> Option<&'static str> {
+        None
     }
 
     /// Whether its files belong to commits. Only a listing then tells a file's hash.

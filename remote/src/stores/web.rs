@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::store::Store;
+use super::{browser_urls, hub};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::address::{encode_path, origin};
 use crate::net::refusal::Refusal;
@@ -30,6 +31,9 @@ pub(super) struct Site {
     url: Url,
     /// The decoded path of that URL.
     path: String,
+    /// Whether it is a download link of the hub, or of the mirror in `HF_ENDPOINT`.
+    is_on_hub: bool,
+    offline_variable: Option<&'static str>,
 }
 
 impl Site {
@@ -47,7 +51,9 @@ impl Site {
             let hint = "copy it again: a plain `?` must come before its parameters";
             return Err(Error::argument("the URL is not valid: its signature has become part of its path", hint));
         }
-        Ok((Self { url, path: path.clone() }, path))
+        let is_on_hub = hub::is_download_link(url.path()) && browser_urls::is_on_hub(&url);
+        let offline_variable = if is_on_hub { hub::offline_variable() } else { None };
+        Ok((Self { url, path: path.clone(), is_on_hub, offline_variable }, path))
     }
 
     /// Whether the query parameter `name` is part of the URL's signature.
@@ -74,6 +80,15 @@ impl Store for Site {
         format!("{}/{}?{query}", origin(&self.url), encode_path(path))
     }
 
+    fn has_download_links(&self) -> bool {
+        // Any host may be a mirror of the hub.
+        hub::is_download_link(self.url.path())
+    }
+
+    fn offline_variable(&self) -> Option<&'static str> {
+        self.offline_variable
+    }
+
     async fn request(&self, path: &str, _: Option<&Version>) -> Result<StoreRequest> {
         let mut url = self.url.clone();
         // The URL's own path is left as it was spelled, since a signature covers that spelling.
@@ -84,6 +99,10 @@ impl Store for Site {
     }
 
     async fn explain(&self, request: &StoreRequest, refusal: &Refusal<'_>) -> Error {
+        if self.is_on_hub && refusal.status == 429 {
+            let error = hub::rate_limit_error(refusal, "no token, which is sent only for an hf:// URL", false);
+            return Error { hint: format!("write the link as an hf:// URL and {}", error.hint), ..error };
+        }
         let is_signed = self.url.query_pairs().any(|(name, _)| self.is_signature(&name));
         let who =
             if is_signed || self.url.password().is_some() { "credentials from the URL" } else { "no credentials" };
