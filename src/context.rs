@@ -96,15 +96,30 @@ impl Context {
     /// A context for reading a cached version that may turn out not to be wanted. It is offline, repairs nothing, and
     /// has a [buffered](Reporter::buffered) reporter.
     pub fn speculative(&self) -> Self {
+        let options = Options { offline: true, ..self.options.clone() };
+        Self { is_speculative: true, ..self.derive(options, self.client.clone(), Arc::new(self.reporter.buffered())) }
+    }
+
+    /// A context for work beside this one's. It shares the connections and the limit on bandwidth, but has its own
+    /// requests in flight, progress and warnings.
+    #[cfg(feature = "cli")]
+    pub fn sibling(&self) -> Self {
+        let reporter = Arc::new(Reporter::new(false));
+        let client = announcing_to(&reporter, &self.client.with_own_link(reporter.meters.network.clone()));
+        self.derive(self.options.clone(), client, reporter)
+    }
+
+    /// A context with this one's cache and budget.
+    fn derive(&self, options: Options, client: Client, reporter: Arc<Reporter>) -> Self {
         Self {
-            options: Options { offline: true, ..self.options.clone() },
+            options,
             budget: self.budget,
             cache: self.cache.clone(),
-            client: self.client.clone(),
+            client,
             process: self.process,
             headers: self.headers,
-            reporter: Arc::new(self.reporter.buffered()),
-            is_speculative: true,
+            reporter,
+            is_speculative: false,
             outage: Mutex::default(),
             counted: Mutex::default(),
             destinations: Default::default(),

@@ -32,6 +32,12 @@ impl Loader {
         Ok(Self { context: Arc::new(Context::new(options)?), log: Arc::default() })
     }
 
+    /// A loader for work beside this one's, which neither can hold up. See [`Context::sibling`].
+    #[cfg(feature = "cli")]
+    pub(crate) fn sibling(&self) -> Self {
+        Self { context: Arc::new(self.context.sibling()), log: Arc::default() }
+    }
+
     /// Starts the drivers for `device` and for a backend that is asked for by name, which the first read does
     /// otherwise.
     pub async fn prepare(&self, device: Device) -> Result<()> {
@@ -228,6 +234,12 @@ impl Loader {
     #[doc(hidden)]
     pub fn read_summary(&self, known: Option<u64>) -> Option<(u64, serde_json::Value)> {
         self.log.summary(self.context.reporter.has_used_stale_version(), known)
+    }
+
+    /// The id of the version at which this loader last opened its first source.
+    #[doc(hidden)]
+    pub fn version(&self) -> Option<String> {
+        self.context.reporter.version()
     }
 
     /// Runs the job called `name` on this crate's threads, [with restarts](with_restarts).

@@ -22,7 +22,7 @@ use crate::inventory::summary::Inventory;
 use crate::key::{Key, ModelId};
 use crate::metadata::catalog::{self, CatalogEntry};
 use crate::metadata::hold::Hold;
-use crate::metadata::pins::{self, PinScope};
+use crate::metadata::pins::{self, PinScope, PreviousVersion};
 use crate::metadata::{links, records};
 use crate::shared_state::{self, Counts};
 use crate::space::{self, Shortfall, SpaceRequest};
@@ -201,12 +201,12 @@ impl Cache {
 
     /// Pins the source of `id` at that version, with [`PinScope::Source`], and waits until the pin is on disk.
     pub fn pin(&self, id: &ModelId) -> Result<()> {
-        self.pin_with_scope(id, PinScope::Source)
+        self.pin_with(id, PinScope::Source, PreviousVersion::Release)
     }
 
     /// Replaces the pin of the source of `id` with one at that version, and waits until it is on disk.
-    pub fn pin_with_scope(&self, id: &ModelId, scope: PinScope) -> Result<()> {
-        pins::pin(&self.context, id, scope)
+    pub fn pin_with(&self, id: &ModelId, scope: PinScope, previous: PreviousVersion) -> Result<()> {
+        pins::pin(&self.context, id, scope, previous)
     }
 
     /// Removes the pin of `source`, if it has one.

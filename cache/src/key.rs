@@ -27,6 +27,11 @@ impl Key {
         is_key.then(|| Self(text.into()))
     }
 
+    /// Its first eight digits. The first release showed these of a record's name as the model's version.
+    pub fn short(&self) -> &str {
+        &self.0[..8]
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         &self.0
     }

@@ -54,7 +54,7 @@ pub use inventory::summary::Inventory;
 pub use key::{Key, ModelId};
 pub use metadata::catalog::{CatalogEntry, CatalogFile, OwnedPath};
 pub use metadata::hold::Hold;
-pub use metadata::pins::PinScope;
+pub use metadata::pins::{PinScope, PreviousVersion};
 pub use shared_state::Counts;
 pub use space::{Shortfall, SpaceRequest};
 pub use table::{BLOCK_SIZE, Crc, Fill, block_count, block_range, blocks_of};

@@ -15,16 +15,17 @@ use crate::waiting::wait;
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Cache {
     cache: ProcessOwned<mega_loader::Cache>,
-    variant: String,
+    variant: Option<String>,
+    revision: Option<String>,
 }
 
 impl Cache {
-    pub fn new(cache: mega_loader::Cache, variant: String) -> Self {
-        Self { cache: ProcessOwned::new(cache), variant }
+    pub fn new(cache: mega_loader::Cache, variant: Option<String>, revision: Option<String>) -> Self {
+        Self { cache: ProcessOwned::new(cache), variant, revision }
     }
 
     fn source(&self, model: PathBuf) -> Source {
-        Source::from(model).variant(&self.variant)
+        Source::from(model).narrowed(self.variant.as_deref(), self.revision.as_deref())
     }
 
     fn sources(&self, models: Vec<PathBuf>) -> Vec<Source> {

@@ -11,6 +11,9 @@ use pyo3::prelude::*;
 pub(crate) struct Folder {
     #[pyo3(get)]
     path: PathBuf,
+    /// The id of the version that it holds.
+    #[pyo3(get)]
+    version: String,
     /// The weight files that were chosen, by their paths below the folder.
     #[pyo3(get)]
     shards: Vec<String>,
@@ -29,6 +32,7 @@ impl Folder {
         let (shards, indexes) = folder.weights();
         Self {
             path: folder.path().into(),
+            version: folder.version().into(),
             shards: shards.into(),
             indexes: indexes.into(),
             left_out: folder.left_out().into(),

@@ -24,7 +24,8 @@ use crate::waiting::{wait, wait_and_log};
 pub(crate) struct Loader {
     loader: ProcessOwned<mega_loader::Loader>,
     read_options: ReadOptions,
-    variant: String,
+    variant: Option<String>,
+    revision: Option<String>,
     /// The configuration file's `framework`.
     #[pyo3(get)]
     default_framework: Option<String>,
@@ -65,7 +66,7 @@ pub(crate) struct ListEntry {
 
 impl Loader {
     fn source(&self, paths: Vec<PathBuf>) -> Source {
-        Source::from_iter(paths).variant(&self.variant)
+        Source::from_iter(paths).narrowed(self.variant.as_deref(), self.revision.as_deref())
     }
 }
 
@@ -76,7 +77,7 @@ impl Loader {
     #[pyo3(signature = (
         *, device, borrow=false, cache_dir=None, offline=None, backend=None, direct_io=None, endpoint_url=None,
         anonymous=false, variant=None, trusted_roots=None, verify=false, cache_limit=None, cache_local=None,
-        max_bandwidth=None, requester_pays=None, trace=false, no_stale=None,
+        max_bandwidth=None, requester_pays=None, trace=false, no_stale=None, revision=None,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -97,6 +98,7 @@ impl Loader {
         requester_pays: Option<bool>,
         trace: bool,
         no_stale: Option<bool>,
+        revision: Option<String>,
     ) -> Result<Self> {
         let mut options = Options::from_env()?;
 
@@ -131,7 +133,8 @@ impl Loader {
         Ok(Self {
             loader: ProcessOwned::new(mega_loader::Loader::new(options)?),
             read_options,
-            variant: variant.unwrap_or_default(),
+            variant,
+            revision,
             default_framework,
             debug_log,
             shows_progress,
@@ -156,9 +159,31 @@ impl Loader {
         wait_and_log(py, &self.loader, self.loader.exchange(source)).map(PeerModel::new)
     }
 
+    /// Raises if a prefetch of `source`, which is open as `model`, would refuse it for its headers.
+    #[pyo3(signature = (model, source, *, choice))]
+    fn check_headers(&self, py: Python<'_>, model: &PeerModel, source: PathBuf, choice: FileChoice) -> Result<()> {
+        wait(py, model.model.read_headers(self.source(vec![source]).for_files(choice.parse()?)))
+    }
+
+    /// Prefetches what is left of `source`, which must still be at the version of `model`.
+    #[pyo3(signature = (model, source, *, choice, pin))]
+    fn prefetch_rest(
+        &self,
+        py: Python<'_>,
+        model: &PeerModel,
+        source: PathBuf,
+        choice: FileChoice,
+        pin: bool,
+    ) -> Result<Folder> {
+        let mut options = PrefetchOptions::default();
+        options.choice = choice.parse()?;
+        options.pin = pin;
+        wait(py, model.model.finish(self.source(vec![source]), options)).map(Folder::released)
+    }
+
     /// Finds the current version of any one file.
     fn open_file(&self, py: Python<'_>, source: PathBuf) -> Result<File> {
-        let file = wait(py, self.loader.open_file(source))?;
+        let file = wait(py, self.loader.open_file(self.source(vec![source])))?;
         Ok(File::new(file, self.read_options))
     }
 
@@ -208,11 +233,13 @@ impl Loader {
     /// Brings a model's folder into the cache, and keeps it from eviction until the result is released.
     ///
     /// With `with_companions`, a source that is one file comes with the config and tokenizer files beside it.
-    #[pyo3(signature = (source, *, with_companions))]
-    fn hold(&self, py: Python<'_>, source: PathBuf, with_companions: bool) -> Result<Folder> {
+    /// `is_base` says that it is the base of the caller's adapter, to which the caller's revision does not apply.
+    #[pyo3(signature = (source, *, with_companions, is_base=false))]
+    fn hold(&self, py: Python<'_>, source: PathBuf, with_companions: bool, is_base: bool) -> Result<Folder> {
         let mut options = PrefetchOptions::default();
         options.verify = self.read_options.verify;
-        let source = self.source(vec![source]);
+        let revision = self.revision.as_deref().filter(|_| !is_base);
+        let source = Source::from(source).narrowed(self.variant.as_deref(), revision);
         let source = if with_companions { source.with_neighbours() } else { source };
         wait_and_log(py, &self.loader, self.loader.hold(source, options)).map(Folder::held)
     }
@@ -297,12 +324,12 @@ impl Loader {
 
     /// What lies directly in the folder `source`.
     fn list(&self, py: Python<'_>, source: PathBuf) -> Result<Vec<ListEntry>> {
-        let entries = wait(py, self.loader.list(source))?;
+        let entries = wait(py, self.loader.list(self.source(vec![source])))?;
         Ok(entries.into_iter().map(|(name, size)| ListEntry { name, size }).collect())
     }
 
     fn cache(&self) -> Cache {
-        Cache::new(self.loader.cache(), self.variant.clone())
+        Cache::new(self.loader.cache(), self.variant.clone(), self.revision.clone())
     }
 
     fn progress(&self) -> Progress {
@@ -319,6 +346,11 @@ impl Loader {
     /// The `stats` of `mega load --json`.
     fn stats<'py>(&self, py: Python<'py>) -> Result<Report<'py>> {
         report(py, self.loader.stats())
+    }
+
+    /// The id of the version at which the first source was last opened.
+    fn version(&self) -> Option<String> {
+        self.loader.version()
     }
 
     /// `None` if the summary is still at `known_revision`.

@@ -1,22 +1,18 @@
 //! A model's pieces, for ranks and nodes that fill each other's caches. The package's `_distributed` carries them.
 
-use std::path::PathBuf;
-
-use mega_loader::{Exchange, PrefetchOptions, Source};
+use mega_loader::Exchange;
 use pyo3::prelude::*;
 
 use crate::error::Result;
-use crate::folder::Folder;
 use crate::fork::ProcessOwned;
 use crate::memory::{Memory, lend};
 use crate::tensor::Tensor;
-use crate::values::FileChoice;
 use crate::waiting::wait;
 
 /// One version of a model as numbered pieces. Peers with the same version number them alike.
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct PeerModel {
-    model: ProcessOwned<Exchange>,
+    pub model: ProcessOwned<Exchange>,
 }
 
 /// A piece's bytes, and the CRC that its receiver checks.
@@ -85,21 +81,5 @@ impl PeerModel {
     /// Makes room in the cache for all pieces.
     fn reserve(&self, py: Python<'_>) -> Result<()> {
         wait(py, self.model.reserve())
-    }
-
-    /// Raises if a prefetch of `source` would refuse it for its headers.
-    #[pyo3(signature = (source, *, variant, choice))]
-    fn read_headers(&self, py: Python<'_>, source: PathBuf, variant: &str, choice: FileChoice) -> Result<()> {
-        let source = Source::from(source).variant(variant).for_files(choice.parse()?);
-        wait(py, self.model.read_headers(source))
-    }
-
-    /// Prefetches what is left of `source`, which must still be at this version.
-    #[pyo3(signature = (source, *, variant, choice, pin))]
-    fn finish(&self, py: Python<'_>, source: PathBuf, variant: &str, choice: FileChoice, pin: bool) -> Result<Folder> {
-        let mut options = PrefetchOptions::default();
-        options.choice = choice.parse()?;
-        options.pin = pin;
-        wait(py, self.model.finish(Source::from(source).variant(variant), options)).map(Folder::released)
     }
 }

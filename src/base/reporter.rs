@@ -65,6 +65,8 @@ pub(crate) struct Reporter {
     /// Damaged blocks that were fetched again, since the last [`Reporter::take_repairs`].
     repairs: AtomicU64,
     has_used_stale_version: AtomicBool,
+    /// The first source that was opened, and the id of the version that it was last opened at.
+    version: Mutex<Option<(String, String)>>,
     messages: Mutex<Messages>,
 }
 
@@ -108,6 +110,7 @@ impl Reporter {
             bytes_from_cache: AtomicU64::new(0),
             repairs: AtomicU64::new(0),
             has_used_stale_version: AtomicBool::new(false),
+            version: Mutex::default(),
             messages: Mutex::default(),
         }
     }
@@ -231,6 +234,19 @@ impl Reporter {
     /// Notes that a cached version was opened without the store confirming it as the latest.
     pub fn note_stale_version(&self) {
         self.has_used_stale_version.store(true, Relaxed);
+    }
+
+    /// Notes that `source` was opened at the version `id`. Any source but the first, such as an adapter's base, is
+    /// passed over.
+    pub fn note_version(&self, source: String, id: String) {
+        let mut version = locked(&self.version);
+        if version.as_ref().is_none_or(|(first, _)| *first == source) {
+            *version = Some((source, id));
+        }
+    }
+
+    pub fn version(&self) -> Option<String> {
+        locked(&self.version).as_ref().map(|(_, id)| id.clone())
     }
 
     pub fn has_used_stale_version(&self) -> bool {

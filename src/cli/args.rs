@@ -36,6 +36,9 @@ pub(super) struct Common {
     /// Which set of weights to use, if a folder has several: a precision such as fp16, or a quantisation such as Q4_K_M
     #[arg(long, global = true, value_name = "NAME")]
     pub variant: Option<String>,
+    /// Use this version, from the cache or the store. On the hub, it may also be a branch, a tag or a commit
+    #[arg(long, global = true, value_name = "VERSION")]
+    pub revision: Option<String>,
     /// Refuse weight files unless they have a MEGA signature that chains to a certificate in this PEM file
     #[arg(long, global = true, value_name = "FILE")]
     trusted_roots: Option<PathBuf>,
@@ -252,9 +255,9 @@ impl FileFlags {
 }
 
 impl Common {
-    /// The source at `path`, with the variant of `--variant`.
+    /// The source at `path`, with `--variant` and `--revision`.
     pub fn source(&self, path: &Path) -> Source {
-        Source::from(path).variant(self.variant.as_deref().unwrap_or_default())
+        Source::from(path).narrowed(self.variant.as_deref(), self.revision.as_deref())
     }
 }
 
@@ -289,6 +292,9 @@ pub(super) struct Prefetch {
     /// Where --watch serves /ready, /live and /metrics, such as 0.0.0.0:9464
     #[arg(long, value_name = "ADDRESS", requires = "watch")]
     pub listen: Option<String>,
+    /// A shell command that --watch runs for each new version, with MEGA_MODEL_DIR, MEGA_SOURCE and MEGA_VERSION set
+    #[arg(long, value_name = "COMMAND", requires = "watch")]
+    pub on_change: Option<OsString>,
 }
 
 impl Prefetch {

@@ -115,7 +115,9 @@ fn table(models: &[CachedModel]) -> String {
 /// The cells for `model`. `now` is in seconds since 1970.
 fn row(model: &CachedModel, now: f64) -> Row {
     let variant = model.variant.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
-    let states = [("in use", model.in_use), ("old", model.old)].into_iter().filter(|(_, holds)| *holds);
+    let states = [("in use", model.in_use), ("old", model.old), ("previous", model.previous)]
+        .into_iter()
+        .filter(|(_, holds)| *holds);
     [
         printable(&format!("{}{variant}", model.source)),
         model.version.clone(),

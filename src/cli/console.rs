@@ -3,7 +3,6 @@
 //! A terminal gets a progress bar. Anything else, such as a log, gets a line every few seconds.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,7 @@ use tracing::Level;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
-use crate::base::error::size;
+use crate::base::error::{printable, size};
 use crate::{Error, Loader, Phase, Progress, block_on_with};
 
 /// A run that is shorter than this shows no progress bar.
@@ -33,6 +32,8 @@ pub(super) struct Console {
     has_bar: bool,
     bar: Option<ProgressBar>,
     speedometer: Speedometer,
+    /// What each line of progress starts with.
+    line_start: String,
 }
 
 /// Measures the speed of the current phase.
@@ -91,24 +92,38 @@ impl Console {
             let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
             let _ = tracing_subscriber::registry().with(lines.with_filter(ours)).try_init();
         }
-        let has_bar = std::io::stderr().is_terminal() && !tuning.debug_log;
-        let next_update =
-            tuning.show_progress.then(|| Instant::now() + if has_bar { BAR_DELAY } else { LINE_INTERVAL });
-        Self { loader: loader.clone(), next_update, has_bar, bar: None, speedometer: Speedometer::default() }
+        Self::with(loader, std::io::stderr().is_terminal() && !tuning.debug_log, "mega:".into())
+    }
+
+    /// The console of work on `subject` that runs beside other work. Its progress is lines that name the subject.
+    pub fn for_one_of_many(loader: &Loader, subject: &str) -> Self {
+        Self::with(loader, false, format!("mega: {}:", printable(subject)))
+    }
+
+    fn with(loader: &Loader, has_bar: bool, line_start: String) -> Self {
+        let delay = if has_bar { BAR_DELAY } else { LINE_INTERVAL };
+        let next_update = loader.context.options.tuning.show_progress.then(|| Instant::now() + delay);
+        let speedometer = Speedometer::default();
+        Self { loader: loader.clone(), next_update, has_bar, bar: None, speedometer, line_start }
     }
 
     /// Blocks until `work` is done, and shows its progress and warnings meanwhile.
     pub fn wait_for<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let Ok(output) = block_on_with(work, || {
+        self.wait_while(|| true, work).expect("the work is never cancelled")
+    }
+
+    /// Waits as [`wait_for`](Self::wait_for) does, but cancels the work and returns `None` once it is not wanted.
+    pub fn wait_while<T>(&mut self, is_wanted: impl Fn() -> bool, work: impl Future<Output = T>) -> Option<T> {
+        let output = block_on_with(work, || {
             self.show_warnings();
             self.show_progress();
-            Ok::<_, Infallible>(())
+            if is_wanted() { Ok(()) } else { Err(()) }
         });
         if let Some(bar) = self.bar.take() {
             bar.finish_and_clear();
         }
         self.show_warnings();
-        output
+        output.ok()
     }
 
     /// Prints the loader's announcements and warnings that have not been shown yet.
@@ -153,9 +168,9 @@ impl Console {
 
     fn print_progress_line(&mut self, Progress { done, total, phase }: Progress) {
         let mut line = match phase {
-            Some(phase) => format!("mega: {phase} {} of {}", size(done), size(total)),
-            None if total > 0 => format!("mega: {} of {}", size(done), size(total)),
-            None => "mega: reading headers".into(),
+            Some(phase) => format!("{phase} {} of {}", size(done), size(total)),
+            None if total > 0 => format!("{} of {}", size(done), size(total)),
+            None => "reading headers".into(),
         };
         if phase.is_some()
             && let Some((_, left)) = self.speedometer.estimate(total)
@@ -166,7 +181,7 @@ impl Console {
         if retries > 0 {
             line += &format!(", {retries} {}", if retries == 1 { "retry" } else { "retries" });
         }
-        print_line(&line);
+        print_line(&format!("{} {line}", self.line_start));
         self.next_update = Some(Instant::now() + LINE_INTERVAL);
     }
 }

@@ -33,10 +33,10 @@ pub(super) fn inspect(invocation: &mut Invocation<'_>, source: &Path) -> Result<
         }
         metadata.insert(file.into(), entries.clone().into());
     }
-    text += &format!("\n{}\n", tensors_summary(&infos, &files));
+    text += &format!("\nversion {}\n{}\n", model.version(), tensors_summary(&infos, &files));
     let json = json!({
-        "backend": null, "verified": false, "stale": model.is_stale(), "tensors": tensors_json(&infos),
-        "metadata": metadata, "stats": invocation.loader.stats(),
+        "backend": null, "verified": false, "stale": model.is_stale(), "version": model.version(),
+        "tensors": tensors_json(&infos), "metadata": metadata, "stats": invocation.loader.stats(),
     });
     Ok(Output::new(json, text))
 }

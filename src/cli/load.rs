@@ -48,13 +48,14 @@ pub(super) fn load(invocation: &mut Invocation<'_>, arguments: &Load) -> Result<
         _ => backend.clone(),
     };
     text += &format!("loaded {what} to {device} in {:.2} s ({how}, {checks}{stale})\n", stats.seconds);
+    text += &format!("version {}\n", loaded.version);
     text += advice_on_checks(&loaded.routes, arguments);
     text += &traffic_line(&stats);
     text += &bottleneck_line(&stats, device);
     let routes: Vec<_> = loaded.routes.iter().map(Route::to_json).collect();
     let json = json!({
-    "backend": backend, "verified": loaded.verified, "stale": loaded.stale, "routes": routes, "tensors": tensors,
-    "stats": stats,
+        "backend": backend, "verified": loaded.verified, "stale": loaded.stale, "version": loaded.version,
+        "routes": routes, "tensors": tensors, "stats": stats,
     });
     Ok(Output::new(json, text))
 }

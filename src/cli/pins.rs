@@ -4,10 +4,15 @@
 //! listed ones need, they are evicted, but only after each listed source has been found in its store. So a typo or a
 //! lost permission costs nothing.
 
+use std::sync::Mutex;
+
+use mega_cache::ModelId;
+
 use super::console::print_line;
 use super::invocation::Invocation;
 use super::model_list::ListedModel;
 use crate::base::error::printable;
+use crate::base::runtime::locked;
 use crate::{Error, ErrorKind, HeldFolder, PrefetchOptions, Result, Source};
 
 fn sources(list: &[ListedModel]) -> Vec<Source> {
@@ -40,21 +45,22 @@ pub(super) fn replace_pinned(
 
     let mut fetched = Vec::new();
     for (model, folder) in list.iter().zip(&folders) {
-        match &folder.hold {
-            Some(hold) => fetched.push(hold.id().clone()),
+        match folder.cache_id() {
+            Some(id) => fetched.push(id),
             None => {
                 let source = printable(&model.shown());
                 print_line(&format!("warning: `{source}` is read in place, so it is not pinned; see --cache-local"));
             }
         }
     }
-    invocation.console.wait_for(invocation.loader.cache().replace_pins(sources(list), fetched))?;
+    invocation.console.wait_for(invocation.loader.cache().pin_versions(fetched.clone()))?;
+    unpin_others(invocation, list, fetched)?;
     Ok(folders)
 }
 
-/// Unpins every source that is not in `list`.
-pub(super) fn unpin_others(invocation: &mut Invocation<'_>, list: &[ListedModel]) -> Result<()> {
-    invocation.console.wait_for(invocation.loader.cache().replace_pins(sources(list), Vec::new()))
+/// Unpins every source that is neither in `list` nor that of one of the `held` versions.
+pub(super) fn unpin_others(invocation: &mut Invocation<'_>, list: &[ListedModel], held: Vec<ModelId>) -> Result<()> {
+    invocation.console.wait_for(invocation.loader.cache().unpin_others(sources(list), held))
 }
 
 /// Repeats a prefetch that failed with `no_room`, and lets it evict pinned models that are not in `list`. Returns
@@ -66,6 +72,9 @@ pub(super) fn retry_evicting_others(
     list: &[ListedModel],
     no_room: Error,
 ) -> Result<HeldFolder> {
+    // All checks of a watch share the cache's list of what may be evicted.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = locked(&ONE_AT_A_TIME);
     let others = invocation.console.wait_for(invocation.loader.cache().evictable_pins(sources(list)))?;
     if others.is_empty() {
         return Err(no_room);

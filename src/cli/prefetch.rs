@@ -48,6 +48,6 @@ pub(super) fn prefetch(invocation: &mut Invocation<'_>, arguments: &Prefetch) ->
 pub(super) fn folder_json(model: &ListedModel, folder: &HeldFolder) -> Value {
     json!({
         "source": model.shown(), "path": folder.path().to_string_lossy(), "stale": folder.is_stale(),
-        "left_out": folder.left_out(),
+        "version": folder.version(), "left_out": folder.left_out(),
     })
 }

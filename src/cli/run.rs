@@ -34,7 +34,7 @@ pub(super) fn prepare(invocation: &mut Invocation<'_>, arguments: &Run) -> Resul
 pub(super) fn exec(folder: &HeldFolder, command: &[OsString], private_variables: &[&str]) -> (Error, u8) {
     let words: Vec<_> = command.iter().map(|word| expand_placeholders(word, folder)).collect();
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).env("MEGA_MODEL_DIR", folder.path());
+    command.args(&words[1..]).env("MEGA_MODEL_DIR", folder.path()).env("MEGA_VERSION", folder.version());
     for name in private_variables {
         command.env_remove(name);
     }

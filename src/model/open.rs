@@ -12,7 +12,9 @@ use crate::base::os;
 use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::SourceFile;
-use crate::resolve::{FileSet, Need, Purpose, Snapshot, Source, SourceSetRecord, blame_push, open_settled};
+use crate::resolve::{
+    FileSet, Need, Purpose, Snapshot, Source, SourceSetRecord, blame_push, joint_version, open_settled,
+};
 use crate::{Error, ErrorKind, Result, TensorInfo};
 
 pub(crate) struct OpenModel {
@@ -88,6 +90,7 @@ impl OpenModel {
             snapshot.record().await;
         }
         self.source_set = SourceSetRecord::of(&self.context, &mut self.snapshots)?;
+        self.context.reporter.note_version(self.files().folder.to_string(), self.version());
         if self.is_stale() {
             self.context.reporter.note_stale_version();
         }
@@ -107,7 +110,12 @@ impl OpenModel {
 
     /// Whether this is a cached version that the store has not confirmed as the latest.
     pub fn is_stale(&self) -> bool {
-        self.snapshots.iter().any(|snapshot| snapshot.is_stale)
+        self.snapshots.iter().any(Snapshot::is_stale)
+    }
+
+    /// The id that users see.
+    pub fn version(&self) -> String {
+        joint_version(&self.snapshots)
     }
 
     /// The tensors, shard by shard.

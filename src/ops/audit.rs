@@ -22,6 +22,7 @@ use crate::format::{Header, layout};
 use crate::read::{ChecksumScan, FailedChecksum, has_checksums};
 use crate::resolve::{
     Folder, ManifestLookup, ManifestState, Need, Purpose, Source, blame_push, check_no_push_is_committing, find_files,
+    manifest_version,
 };
 use crate::transfer::{files_at_once, may_be_foreign, published_checksum, scan, with_true_parts};
 use crate::{Error, ErrorKind, Result};
@@ -89,14 +90,23 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
         manifest = manifests.find(&Folder::unlisted(&context, address.clone())).await?;
     }
     let mut names: Vec<_> = manifest.parsed.iter().flat_map(|manifest| manifest.files.keys().cloned()).collect();
+    let mut version = manifest.parsed.as_ref().map(|manifest| manifest_version(&manifest.files)).unwrap_or_default();
     match find_files(&context, &address, &source.select(Purpose::Folder), &manifests).await {
         Ok(found) => {
             names.extend(found.files.needed(Need::Everything).iter().map(|file| file.name.clone()));
+            version = found.files.version;
             root = found.files.folder;
             manifest = found.files.manifest;
         }
         Err(error) if names.is_empty() => return Err(error),
         Err(_) => {}
+    }
+    if let Some(revision) = source.wanted_revision()
+        && !address.has_commits()
+        && !revision.matches(&version)
+    {
+        let message = format!("`{address}` is at version {version}, not {revision}");
+        return Err(Error::new(ErrorKind::NotFound, message, "`mega cache verify` checks a cached version"));
     }
     names.sort();
     names.dedup();

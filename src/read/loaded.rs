@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::model::OpenModel;
 use crate::{Backend, CheckedBy, GdsMode, Tensor};
 
 /// The result of a read.
@@ -19,11 +20,20 @@ pub struct Loaded {
     pub verified: bool,
     /// Whether they are of a cached version that the store has not confirmed as the latest.
     pub stale: bool,
+    /// The id of their version.
+    pub version: String,
 }
 
 impl Loaded {
-    pub(super) fn new(tensors: Vec<Tensor>, routes: Vec<Route>, stale: bool) -> Self {
-        Self { tensors, backend: commonest_backend(&routes), verified: are_verified(&routes), routes, stale }
+    pub(super) fn new(tensors: Vec<Tensor>, routes: Vec<Route>, model: &OpenModel) -> Self {
+        Self {
+            tensors,
+            backend: commonest_backend(&routes),
+            verified: are_verified(&routes),
+            routes,
+            stale: model.is_stale(),
+            version: model.version(),
+        }
     }
 }
 

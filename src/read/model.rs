@@ -30,6 +30,11 @@ impl Model {
         self.reader.model.is_stale()
     }
 
+    /// The id of this version, which [`Source::revision`](crate::Source::revision) takes.
+    pub fn version(&self) -> String {
+        self.reader.model.version()
+    }
+
     /// The tensors, file by file. Reading them in this order is fastest.
     pub fn tensors(&self) -> impl Iterator<Item = &TensorInfo> {
         self.reader.model.tensors()

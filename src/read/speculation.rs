@@ -63,7 +63,7 @@ impl SpeculativeRead {
             for route in &loaded.routes {
                 real.log.add(route, Verdict::Final(route.checked_by));
             }
-            return Ok(Some(Loaded { stale: real.model.is_stale(), ..loaded }));
+            return Ok(Some(Loaded { stale: real.model.is_stale(), version: real.model.version(), ..loaded }));
         }
         // The real read may need this one's memory, and the room that its files take in the cache.
         let files: Vec<_> = self.cached.model.needed(Need::Weights).iter().map(Arc::downgrade).collect();

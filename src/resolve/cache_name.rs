@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mega_cache::Key;
 
 use super::records::VersionRecords;
-use super::source::{Need, Purpose, RawAddress, Source};
+use super::source::{Need, Purpose, RawAddress, Revision, Source};
 use crate::context::Context;
 use crate::file::SourceFile;
 use crate::{Error, ErrorKind, Result};
@@ -16,6 +16,8 @@ pub(crate) struct CacheName {
     /// The text as typed, without secrets.
     pub typed: String,
     pub variant: Option<String>,
+    /// The start of the id, if only one version of the source is meant.
+    pub revision: Option<Revision>,
     /// The key that the catalog has for this address.
     pub key: Key,
     address: mega_remote::StorePath,
@@ -23,13 +25,20 @@ pub(crate) struct CacheName {
 
 impl CacheName {
     pub async fn of(context: &Context, source: Source) -> Result<Self> {
-        let address = source.locate(context).await?.into_store(context)?;
+        let mut address = source.only_address()?.locate(context).await?;
+        let mut revision = source.wanted_revision().cloned();
+        let at_revision = address.clone().at_revision(revision.as_ref())?;
+        // The cache lists a branch or a tag of the hub as a source of its own.
+        if revision.take_if(|revision| address.has_commits() && !revision.is_commit()).is_some() {
+            address = at_revision;
+        }
+        let address = address.into_store(context)?;
         let typed = match source.only_address()? {
             RawAddress::Path(path) if !path.to_string_lossy().contains('?') => path.display().to_string(),
             _ => address.to_string().split('?').next().unwrap_or_default().into(),
         };
         let variant = source.select(Purpose::Tensors).variant;
-        Ok(Self { typed, variant, key: Key::of(address.identity()), address })
+        Ok(Self { typed, variant, revision, key: Key::of(address.identity()), address })
     }
 
     /// The address as the catalog shows it.

@@ -1,5 +1,5 @@
 //! When a version is taken from the cache's records instead of the store: offline, while the store is down, while an
-//! upload is under way, and for a speculative read.
+//! upload is under way, when a revision names it, and for a speculative read.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::find::{Found, find_files};
 use super::folder::Folder;
 use super::published::ManifestLookup;
 use super::records::{CachedVersion, VersionRecords};
-use super::source::{Address, Need, Purpose, Selection};
+use super::source::{Address, Need, Purpose, Revision, Selection};
 use super::uploads::are_missing_files_coming;
 use crate::base::os;
 use crate::base::runtime::{blocking, locked};
@@ -28,7 +28,10 @@ const OUTAGE_LASTS: Duration = Duration::from_secs(10);
 /// A version, and where it was learnt of.
 pub(super) enum Resolved {
     FromStore(Found),
+    /// In place of the store's latest version, which it may or may not be.
     FromCache(CachedVersion),
+    /// From the cache too, but it is the very version that was asked for.
+    ByRevision(CachedVersion),
 }
 
 /// The store's current version. If the store is down, and not merely slow, the last version that is whole in the cache.
@@ -118,6 +121,27 @@ async fn cached_during_upload(
     Err(error)
 }
 
+/// The cached version that `revision` names, if it can be opened without asking the store what it has now.
+pub(super) fn named_version(
+    context: &Context,
+    records: &VersionRecords,
+    revision: &Revision,
+    need: Need,
+) -> Result<Option<CachedVersion>> {
+    let mut named: Vec<_> = records.with_wanted_files(need).filter_map(|version| version.named(revision)).collect();
+    if let Some(other) = named.iter().find(|other| other.files.version != named[0].files.version) {
+        let (first, second) = (&named[0].files.version, &other.files.version);
+        let message = format!("the revision `{revision}` fits the versions {first} and {second}");
+        return Err(Error::argument(message, "give more digits"));
+    }
+    named.retain(|version| version.is_confirmed && !version.is_withdrawn && version.files.covers(need));
+    if let Some(whole) = named.iter().position(|version| version.files.are_on_disk(need)) {
+        return Ok(Some(named.swap_remove(whole)));
+    }
+    // The rest of a commit can still be fetched. Offline, the cached part may be all that is wanted.
+    Ok(named.into_iter().find(|version| version.files.commit().is_some() || context.options.offline))
+}
+
 /// The version for a speculative read: the latest, if its weights are all cached and the store can confirm it later.
 pub(super) async fn likely_current(records: &VersionRecords) -> Option<CachedVersion> {
     let latest = records.all().next().filter(|version| version.is_confirmed && !version.is_withdrawn)?;
@@ -137,8 +161,16 @@ pub(super) async fn likely_current(records: &VersionRecords) -> Option<CachedVer
 }
 
 /// The version to use offline: one that is wholly cached, or else the latest, of which the wanted part may be.
-pub(super) fn offline_version(context: &Context, records: &VersionRecords, need: Need) -> Result<CachedVersion> {
+pub(super) fn offline_version(
+    context: &Context,
+    records: &VersionRecords,
+    selection: &Selection,
+) -> Result<CachedVersion> {
     let source = records.source().to_string();
+    let need = selection.need();
+    if let Some(revision) = &selection.revision {
+        return Err(offline_error([format!("version {revision} of {source}")]));
+    }
     if context.options.no_stale {
         let message = format!("mega is offline, so it cannot confirm that the cached `{source}` is the latest");
         let hint = "unset MEGA_OFFLINE, or leave out --no-stale and MEGA_NO_STALE";

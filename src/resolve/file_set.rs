@@ -19,6 +19,8 @@ pub(super) type MultipartQuery = Task<Result<Option<Duration>>>;
 
 pub(crate) struct FileSet {
     pub folder: Address,
+    /// The id that users see. It is empty until all files have been found.
+    pub version: String,
     /// Whether the source names a file in `folder`, rather than `folder` itself.
     pub is_named_file: bool,
     /// Whether the shards lie in the folders of components, as a diffusers pipeline's do.
@@ -72,6 +74,7 @@ impl FileSet {
     pub(super) fn empty(folder: Address, manifest: ManifestState) -> Self {
         Self {
             folder,
+            version: String::new(),
             is_named_file: false,
             is_pipeline: false,
             is_plain: false,

@@ -178,6 +178,11 @@ impl Folder {
         self.entries().into_iter().flat_map(Entries::keys).map(String::as_str).collect()
     }
 
+    /// What a store's listing says of the file `name`.
+    pub(super) fn listed_info(&self, name: &str) -> Option<&ObjectInfo> {
+        self.entries()?.get(name)?.as_ref()
+    }
+
     /// The size of the file `name`, if finding it out takes no request.
     pub(super) fn size_of(&self, name: &str) -> Option<u64> {
         if let Address::Local(path) = self.address() {

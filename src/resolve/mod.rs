@@ -3,7 +3,8 @@
 //! [`open_settled`] is the way in. For each address of the source:
 //!
 //! 1. [`find`] lists the folder, reads its manifest, and chooses one set of weights and the files that go with them. If
-//!    the store is down, [`fallback`] takes the last version from the cache's [`records`] instead.
+//!    the store is down, [`fallback`] takes the last version from the cache's [`records`] instead. It also takes a
+//!    version that a revision names from there, without asking the store.
 //! 2. [`settle`] waits if the folder looks half uploaded.
 //!
 //! After a read, [`Snapshot::revalidate`] lists the folder again, to show that the files still belong together.
@@ -33,14 +34,14 @@ pub(crate) mod written_files;
 
 pub(crate) use self::cache_name::{CacheName, cached_files};
 pub(crate) use self::file_set::{FileSet, version_key};
-pub(crate) use self::find::find_files;
+pub(crate) use self::find::{find_files, manifest_version};
 pub(crate) use self::folder::{Folder, local_names};
 pub(crate) use self::list::list;
 pub(crate) use self::manifest_state::ManifestState;
 pub(crate) use self::published::{ManifestLookup, blame_push, check_no_push_is_committing, manifest_above};
 pub(crate) use self::revalidate::check_unchanged;
 pub(crate) use self::settle::open_settled;
-pub(crate) use self::snapshot::Snapshot;
+pub(crate) use self::snapshot::{Snapshot, joint_version};
 pub(crate) use self::source::{Address, Need, Purpose};
 pub use self::source::{FileChoice, Pattern, Source};
 pub(crate) use self::source_set::SourceSetRecord;

@@ -9,13 +9,17 @@ use mega_remote::ObjectInfo;
 use serde::{Deserialize, Serialize};
 
 use super::file_set::{FileSet, version_key};
+use super::find::{published_version, short_id};
 use super::manifest_state::ManifestState;
-use super::source::{Address, Need, Purpose, Selection};
+use super::source::{Address, Need, Purpose, Revision, Selection};
 use crate::Result;
 use crate::base::os;
 use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::layout;
+
+/// How many ids one record remembers.
+const MOST_VERSIONS: usize = 64;
 
 /// The stored form, which is fixed. `docs/cache.md` describes it.
 #[derive(Serialize, Deserialize)]
@@ -46,6 +50,10 @@ struct Record {
     choice: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     left_out: Vec<String>,
+    /// The ids that the source has had while it had these files, the latest first. There are several if other files of
+    /// the folder have changed, or if commits have left these alone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    versions: Vec<String>,
 }
 
 impl Record {
@@ -61,6 +69,26 @@ pub(super) struct CachedVersion {
     pub is_confirmed: bool,
     /// Whether the model has been deleted from its store since, so that this version must not be used.
     pub is_withdrawn: bool,
+    /// The ids that these files have had before the one in `files`.
+    earlier_ids: Vec<String>,
+}
+
+impl CachedVersion {
+    /// This version under the id that `revision` means, if it has had such an id.
+    pub fn named(mut self, revision: &Revision) -> Option<Self> {
+        if is_called(&self.files, revision) {
+            return Some(self);
+        }
+        self.files.version = self.earlier_ids.iter().find(|id| revision.matches(id))?.clone();
+        Some(self)
+    }
+}
+
+/// Whether `revision` means `files`: by their id, their commit, or the name of their record.
+pub(super) fn is_called(files: &FileSet, revision: &Revision) -> bool {
+    revision.matches(&files.version)
+        || files.commit().is_some_and(|commit| revision.matches(commit))
+        || revision.as_str() == record_name(files).short()
 }
 
 /// The records of one source.
@@ -135,6 +163,7 @@ impl VersionRecords {
             source: self.source.to_string(),
             place: Key::of(self.source.identity()),
             variant: self.variant.clone(),
+            version: Some(files.version.clone()),
             confirmed,
             has_companions: files.companions.is_some(),
             choice: files.choice.clone(),
@@ -170,13 +199,21 @@ impl VersionRecords {
     }
 
     pub fn is_confirmed(&self, files: &FileSet) -> bool {
-        let stored = self.context.cache.record(&self.key, &record_name(files));
-        stored.and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok()).is_some_and(|record| record.confirmed)
+        self.stored(&record_name(files)).is_some_and(|record| record.confirmed)
+    }
+
+    fn stored(&self, name: &Key) -> Option<Record> {
+        serde_json::from_slice(&self.context.cache.record(&self.key, name)?).ok()
     }
 
     /// Records `files` as the source's most recent version. With `durable`, waits for the disk.
     pub fn put(&self, files: &FileSet, confirmed: bool, durable: bool) -> Result<()> {
         let infos = |files: &Vec<Arc<SourceFile>>| files.iter().filter_map(|file| file.info().cloned()).collect();
+        let name = record_name(files);
+        let mut versions = self.stored(&name).map(|record| record.versions).unwrap_or_default();
+        versions.retain(|id| *id != files.version);
+        versions.insert(0, files.version.clone());
+        versions.truncate(MOST_VERSIONS);
         let record = Record {
             source: self.source.to_string(),
             beside: files.is_named_file,
@@ -191,8 +228,9 @@ impl VersionRecords {
             plain: files.is_plain,
             choice: files.choice.clone(),
             left_out: files.left_out.clone(),
+            versions,
         };
-        Ok(self.context.cache.put_record(&self.key, &record_name(files), &record.to_bytes(), durable)?)
+        Ok(self.context.cache.put_record(&self.key, &name, &record.to_bytes(), durable)?)
     }
 
     pub fn remove(&self, files: &FileSet) {
@@ -259,7 +297,7 @@ impl VersionRecords {
         }
         let open = |info| SourceFile::remote(&self.context, &folder, info, manifest.parsed.as_deref()).ok();
         let open_all = |infos: Vec<ObjectInfo>| infos.into_iter().map(open).collect::<Option<Vec<_>>>();
-        let files = FileSet {
+        let mut files = FileSet {
             is_named_file: record.beside,
             is_pipeline: record.pipeline.is_some(),
             is_plain: record.plain,
@@ -273,6 +311,11 @@ impl VersionRecords {
             left_out: record.left_out,
             ..FileSet::empty(Address::Remote(folder.clone()), manifest.clone())
         };
-        Some(CachedVersion { files, is_confirmed: record.confirmed, is_withdrawn: record.withdrawn })
+        // A record of the first release has no ids, and no listing to make one from.
+        let mut ids = record.versions.into_iter();
+        files.version =
+            ids.next().or_else(|| published_version(&files)).unwrap_or_else(|| short_id(record_name(&files)));
+        let earlier_ids = ids.collect();
+        Some(CachedVersion { files, is_confirmed: record.confirmed, is_withdrawn: record.withdrawn, earlier_ids })
     }
 }

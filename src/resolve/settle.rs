@@ -13,7 +13,7 @@ use mega_cache::Key;
 
 use super::file_set::{ChosenNames, version_key};
 use super::published::ManifestLookup;
-use super::snapshot::Snapshot;
+use super::snapshot::{Snapshot, joint_version};
 use super::source::{Address, Need, Purpose, Selection, Source, with_url_advice};
 use super::source_set::belong_together;
 use super::uploads::{ShardState, at_least, is_cached_version, time_since_last_write, why_half_replaced};
@@ -101,7 +101,14 @@ pub(crate) async fn open_settled(context: &Arc<Context>, source: &Source, purpos
 async fn open_all(context: &Arc<Context>, source: &Source, selection: &Selection) -> Result<Vec<Snapshot>> {
     let manifests = ManifestLookup::default();
     let opening = source.addresses().iter().map(|address| Snapshot::open(context, address, selection, &manifests));
-    all(opening.collect(), SOURCES_AT_ONCE).await
+    let snapshots = all(opening.collect(), SOURCES_AT_ONCE).await?;
+    if let Some(revision) = &selection.revision {
+        let version = joint_version(&snapshots);
+        if !revision.matches(&version) && !snapshots.iter().all(|snapshot| snapshot.is_at(revision)) {
+            return Err(revision.not_found(&snapshots[0].files.folder, &version));
+        }
+    }
+    Ok(snapshots)
 }
 
 fn may_be_caused_by_upload(error: &Error) -> bool {
@@ -182,7 +189,7 @@ fn is_known_to_be_whole(snapshot: &Snapshot, purpose: Purpose) -> bool {
     match &snapshot.files.folder {
         // A push publishes a local folder as its owner has it. One that mega fills gets all its new files in one step.
         Address::Local(path) => purpose.ignores_manifest() || !WrittenFiles::read(path).files.is_empty(),
-        Address::Remote(_) => snapshot.is_stale || snapshot.was_confirmed,
+        Address::Remote(_) => snapshot.is_from_records() || snapshot.was_confirmed,
     }
 }
 

@@ -4,20 +4,21 @@
 //! [second listing](super::revalidate) has found them unchanged. Only a confirmed version is ever loaded without the
 //! store.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mega_cache::{CatalogEntry, Hold, Key, ModelId, OwnedPath};
+use mega_cache::{CatalogEntry, Hold, Key, ModelId, OwnedPath, PinScope, PreviousVersion};
 use tokio::sync::Mutex;
 
-use super::fallback::{Resolved, current_or_cached, likely_current, offline_version};
+use super::fallback::{Resolved, current_or_cached, likely_current, named_version, offline_version};
 use super::file_set::{FileSet, version_key};
-use super::find::find_files;
+use super::find::{find_files, short_id};
 use super::published::ManifestLookup;
-use super::records::{CachedVersion, VersionRecords};
+use super::records::{CachedVersion, VersionRecords, is_called};
 use super::revalidate::check_unchanged;
-use super::source::{Address, Need, Purpose, RawAddress, Selection};
+use super::source::{Address, Need, Purpose, RawAddress, Revision, Selection};
 use super::uploads::at_least;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
@@ -38,8 +39,7 @@ pub(crate) struct Snapshot {
     indexes: Vec<Index>,
     /// `None` if the cache keeps no record of the source, as for a local folder.
     recorded: Option<Recorded>,
-    /// Whether the version came from the cache's records, without the store saying that it is the latest.
-    pub is_stale: bool,
+    provenance: Provenance,
     /// Whether the version was confirmed already when it was opened.
     pub(super) was_confirmed: bool,
     /// Whether the files are of one version whatever a second listing would show.
@@ -49,6 +49,17 @@ pub(crate) struct Snapshot {
     /// The keys of the files that were not wholly cached when it was opened.
     unfinished: Vec<Key>,
     validity: Mutex<Validity>,
+}
+
+/// How a version was learnt of.
+#[derive(Clone, Copy, PartialEq)]
+enum Provenance {
+    /// The store, or the filesystem, has it now.
+    Store,
+    /// It came from the cache's records, without the store saying that it is the latest.
+    Stale,
+    /// It came from the cache's records, because a revision names it.
+    Revision,
 }
 
 /// The version's place in the cache.
@@ -74,7 +85,8 @@ enum Durability {
 }
 
 impl Snapshot {
-    /// Opens the current version at `address`, or the cached one if that is allowed and the store cannot be asked.
+    /// Opens the current version at `address`, or the cached one if that is allowed and the store cannot be asked. With
+    /// a revision, a cached version of that name comes first; the caller checks that any other [has](Self::is_at) it.
     pub(super) async fn open(
         context: &Arc<Context>,
         address: &RawAddress,
@@ -82,16 +94,40 @@ impl Snapshot {
         manifests: &ManifestLookup,
     ) -> Result<Self> {
         let address = locate(context, address, selection).await?;
-        let records = match &address {
-            Address::Remote(remote) if !selection.purpose.ignores_manifest() => {
-                Some(VersionRecords::new(context, remote, selection))
-            }
-            _ => None,
+        let Some(revision) = &selection.revision else {
+            return Self::open_current(context, address, selection, manifests).await;
         };
+        let at_revision = address.clone().at_revision(Some(revision))?;
+        let has_commits = address.has_commits();
+        // A commit may have been cached under the name of its branch. Only the hub knows where a branch or a tag is.
+        let places = match has_commits {
+            false => vec![&address],
+            true if revision.is_commit() => vec![&address, &at_revision],
+            true => Vec::new(),
+        };
+        for place in places {
+            if let Some(records) = records_of(context, place, selection)
+                && let Some(version) = named_version(context, &records, revision, selection.need())?
+            {
+                return Self::from_resolved(context, selection, Some(records), Resolved::ByRevision(version)).await;
+            }
+        }
+        // On the hub, the address has the revision now, so whatever is found there is what was asked for.
+        let selection = Selection { revision: (!has_commits).then(|| revision.clone()), ..selection.clone() };
+        Self::open_current(context, at_revision, &selection, manifests).await
+    }
+
+    async fn open_current(
+        context: &Arc<Context>,
+        address: Address,
+        selection: &Selection,
+        manifests: &ManifestLookup,
+    ) -> Result<Self> {
+        let records = records_of(context, &address, selection);
         let resolved = match &records {
             None => Resolved::FromStore(find_files(context, &address, selection, manifests).await?),
             Some(records) if context.options.offline => {
-                Resolved::FromCache(offline_version(context, records, selection.need())?)
+                Resolved::FromCache(offline_version(context, records, selection)?)
             }
             Some(records) => current_or_cached(context, records, selection, manifests).await?,
         };
@@ -102,9 +138,15 @@ impl Snapshot {
     /// the cache is not changed. Its indexes are not read either, since the real snapshot checks the shards against
     /// them.
     pub async fn speculative(context: &Arc<Context>, address: &RawAddress, selection: &Selection) -> Option<Self> {
+        if selection.revision.is_some() {
+            return None;
+        }
         let Ok(Address::Remote(remote)) = locate(context, address, selection).await else { return None };
         let version = likely_current(&VersionRecords::new(context, &remote, selection)).await?;
-        Some(Self { is_stale: true, ..Self::new(context, selection, version.files, version.is_confirmed) })
+        Some(Self {
+            provenance: Provenance::Stale,
+            ..Self::new(context, selection, version.files, version.is_confirmed)
+        })
     }
 
     /// Opens the last version of the same source that is wholly cached, if there is one.
@@ -121,13 +163,18 @@ impl Snapshot {
         records: Option<VersionRecords>,
         resolved: Resolved,
     ) -> Result<Self> {
-        let is_stale = matches!(resolved, Resolved::FromCache(_));
+        let provenance = match resolved {
+            Resolved::FromStore(_) => Provenance::Store,
+            Resolved::FromCache(_) => Provenance::Stale,
+            Resolved::ByRevision(_) => Provenance::Revision,
+        };
         let (files, indexes, is_confirmed) = match resolved {
             Resolved::FromStore(found) => {
                 let is_confirmed = records.as_ref().is_some_and(|records| records.is_confirmed(&found.files));
                 (found.files, found.indexes, is_confirmed)
             }
-            Resolved::FromCache(CachedVersion { files, is_confirmed, .. }) => {
+            Resolved::FromCache(version) | Resolved::ByRevision(version) => {
+                let CachedVersion { files, is_confirmed, .. } = version;
                 let reads = files.indexes.iter().map(|file| read_document(file, parse_index));
                 let indexes = all(reads.collect(), 16).await?;
                 (files, indexes, is_confirmed)
@@ -139,7 +186,7 @@ impl Snapshot {
             let hold = Arc::new(context.hold(&id).await);
             recorded = Some(Recorded { records, id, hold });
         }
-        Ok(Self { indexes, recorded, is_stale, ..Self::new(context, selection, files, is_confirmed) })
+        Ok(Self { indexes, recorded, provenance, ..Self::new(context, selection, files, is_confirmed) })
     }
 
     fn new(context: &Arc<Context>, selection: &Selection, files: FileSet, is_recorded_as_confirmed: bool) -> Self {
@@ -157,13 +204,28 @@ impl Snapshot {
             files,
             indexes: Vec::new(),
             recorded: None,
-            is_stale: false,
+            provenance: Provenance::Store,
             was_confirmed: is_confirmed,
             is_self_consistent,
             owes_multipart_query: false,
             unfinished,
             validity: Mutex::new(Validity { is_confirmed, is_final, revalidated_at: None }),
         }
+    }
+
+    /// Whether it is a cached version that stands in for the store's latest.
+    pub fn is_stale(&self) -> bool {
+        self.provenance == Provenance::Stale
+    }
+
+    /// Whether it was opened from the cache's records, without the store.
+    pub(super) fn is_from_records(&self) -> bool {
+        self.provenance != Provenance::Store
+    }
+
+    /// Whether it is the version that `revision` asks for. The hub has resolved the revision itself.
+    pub(super) fn is_at(&self, revision: &Revision) -> bool {
+        self.provenance == Provenance::Revision || self.files.folder.has_commits() || is_called(&self.files, revision)
     }
 
     /// Each index, as a file and parsed.
@@ -233,10 +295,10 @@ impl Snapshot {
     /// is used. It lists the source again only if that can tell something new; `fetched` says whether the read fetched.
     pub async fn revalidate(&self, fetched: bool) -> Result<()> {
         let mut validity = self.validity.lock().await;
-        if validity.is_final || (self.is_stale && validity.is_confirmed) {
+        if validity.is_final || (self.is_from_records() && validity.is_confirmed) {
             return Ok(());
         }
-        if self.is_stale {
+        if self.is_from_records() {
             let message = format!("the run that cached `{}` was cut off before it had checked it", self.files.folder);
             return Err(Error::new(ErrorKind::Offline, message, "unset MEGA_OFFLINE and run once more"));
         }
@@ -291,11 +353,16 @@ impl Snapshot {
         let confirmed = validity.is_confirmed;
         let durable = durability == Durability::Synced;
         let Some(Recorded { records, id, .. }) = &self.recorded else { return Ok(()) };
-        // A stale version keeps its catalog entry, which names files that its record does not, such as the manifest's.
-        let kept = if self.is_stale { self.context.cache.catalog_entry(id) } else { None };
-        let entry = kept.unwrap_or_else(|| records.catalog_entry(&self.files, confirmed));
-        self.write_catalog_entry(id, entry, durable).await?;
-        if self.is_stale { Ok(()) } else { records.put(&self.files, confirmed, durable) }
+        if !self.is_from_records() {
+            self.write_catalog_entry(id, records.catalog_entry(&self.files, confirmed), durable).await?;
+            return records.put(&self.files, confirmed, durable);
+        }
+        // Its record stays as it is, since writing that would make it the latest version. So does its catalog entry,
+        // which names files that the record does not, such as the manifest's.
+        let kept = self.context.cache.catalog_entry(id);
+        let mut entry = kept.unwrap_or_else(|| records.catalog_entry(&self.files, confirmed));
+        entry.version.get_or_insert_with(|| self.files.version.clone());
+        self.write_catalog_entry(id, entry, durable).await
     }
 
     async fn write_catalog_entry(&self, id: &ModelId, entry: CatalogEntry, durable: bool) -> Result<()> {
@@ -319,7 +386,7 @@ impl Snapshot {
     }
 
     /// Keeps this version from eviction until its source is unpinned.
-    pub async fn pin(&self) -> Result<()> {
+    pub async fn pin(&self, previous: PreviousVersion) -> Result<()> {
         let Some(recorded) = &self.recorded else {
             let folder = self.files.folder.to_string();
             let message = format!("`{folder}` is read in place, so it is not pinned; see --cache-local");
@@ -327,7 +394,23 @@ impl Snapshot {
             return Ok(());
         };
         let (cache, id) = (self.context.cache.clone(), recorded.id.clone());
-        Ok(blocking(move || cache.pin(&id)).await?)
+        Ok(blocking(move || cache.pin_with(&id, PinScope::Source, previous)).await?)
+    }
+}
+
+/// The id of the model that `snapshots` make up together.
+pub(crate) fn joint_version(snapshots: &[Snapshot]) -> String {
+    let ids: BTreeSet<_> = snapshots.iter().map(|snapshot| &snapshot.files.version).collect();
+    if ids.len() == 1 { snapshots[0].files.version.clone() } else { short_id(Key::of(ids)) }
+}
+
+/// The cache's records of `address`. `None` if it keeps none, as for a local folder.
+fn records_of(context: &Arc<Context>, address: &Address, selection: &Selection) -> Option<VersionRecords> {
+    match address {
+        Address::Remote(remote) if !selection.purpose.ignores_manifest() => {
+            Some(VersionRecords::new(context, remote, selection))
+        }
+        _ => None,
     }
 }
 

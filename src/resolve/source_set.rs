@@ -32,9 +32,14 @@ fn record_name(snapshots: &[Snapshot]) -> Key {
     version_key(&weights)
 }
 
-/// Whether these versions have been confirmed together. Local files need no record.
+/// Whether these versions have been confirmed together. Local files need no record, and nor do files of one manifest
+/// or one commit.
 pub(super) fn belong_together(context: &Context, snapshots: &[Snapshot]) -> bool {
+    let has_first_version = |Snapshot { files, .. }: &Snapshot| {
+        files.are_tied_by_hashes(Need::Weights) && files.version == snapshots[0].files.version
+    };
     snapshots.iter().all(|snapshot| !snapshot.files.folder.is_remote())
+        || snapshots.iter().all(has_first_version)
         || context.cache.record(&records_key(), &record_name(snapshots)).is_some()
 }
 
@@ -47,7 +52,7 @@ impl SourceSetRecord {
         check_same_commit(snapshots)?;
         let is_written = belong_together(context, snapshots);
         if !is_written {
-            if let Some(stale) = snapshots.iter().find(|snapshot| snapshot.is_stale) {
+            if let Some(stale) = snapshots.iter().find(|snapshot| snapshot.is_from_records()) {
                 let kind = if context.options.offline { ErrorKind::Offline } else { ErrorKind::Unreachable };
                 let message = format!(
                     "`{}` cannot be checked, and its cached version has never been loaded with the rest of this list",
@@ -76,7 +81,7 @@ impl SourceSetRecord {
 /// Each `hf://` source resolves its branch for itself, and a commit may have come between two of them.
 fn check_same_commit(snapshots: &[Snapshot]) -> Result<()> {
     let mut commits = HashMap::new();
-    for files in snapshots.iter().filter(|snapshot| !snapshot.is_stale).map(|snapshot| &snapshot.files) {
+    for files in snapshots.iter().filter(|snapshot| !snapshot.is_from_records()).map(|snapshot| &snapshot.files) {
         if let (Address::Remote(folder), Some(commit)) = (&files.folder, files.commit())
             && commits.insert(folder.identity(), commit).is_some_and(|earlier| earlier != commit)
         {

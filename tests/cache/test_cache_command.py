@@ -62,7 +62,7 @@ def test_ls_describes_each_model(cache, publish, room_for):
     for entry, model, pinned in zip(found["models"], (b, a), (True, False), strict=True):
         assert before <= entry.pop("last_used") <= time.time() and re.fullmatch("[0-9a-f]{8,}", entry.pop("version"))
         size = bytes_in(model, companions=pinned)
-        flags = {"pinned": pinned, "in_use": False, "old": False}
+        flags = {"pinned": pinned, "in_use": False, "old": False, "previous": False}
         assert entry == {"source": model.url, "variant": None, "size": size, "cached": size, **flags}
 
 
@@ -75,9 +75,7 @@ def test_ls_prints_a_table(cache, mixed):
     pin, state = head.index("PIN"), head.index("STATE")
     for row, model in zip(rows, models, strict=True):
         share = "(49|50)" if "part" in model["source"] else "100"
-        assert re.fullmatch(
-            rf"{model['source']} +{model['version'][:8]} +2\.0 MB +{share}%  (.* ago|.*now) *", row[:pin]
-        )
+        assert re.fullmatch(rf"{model['source']} +{model['version']} +2\.0 MB +{share}%  (.* ago|.*now) *", row[:pin])
         assert row[pin:state].strip() == ("yes" if model["pinned"] else "")
         assert row[state:] == ("in use" if model["in_use"] else "old" if model["old"] else "")
     assert [sum(model[flag] for model in models) for flag in ("pinned", "in_use", "old")] == [1, 1, 1]

@@ -157,7 +157,7 @@ def test_a_folder_is_printed_when_it_changes_and_an_unchanged_model_costs_a_list
     assert contents(watcher.folders(1)[0]) == first
     store.reset()
     wait_for_rounds(watcher, store)
-    assert not store.asked_for and len(watcher.out) == 1 and not watcher.err
+    assert not store.asked_for and len(watcher.out) == len(watcher.err) == watcher.said("is at version") == 1
     second = contents(publish("next").folder)
     with between_rounds(store):
         (store.root / "models/a").rename(store.root / "models/old")
@@ -171,10 +171,11 @@ def test_json_is_one_object_a_line(publish, watch):
     models = [publish("a"), publish("b")]
     watcher = watch(*(model.url for model in models), "s3://models/absent/", "--json", *OFTEN)
     watcher.wait(lambda: len(watcher.out) >= 2 and watcher.said("absent") >= 2)
-    for model, line in zip(models, map(json.loads, watcher.out), strict=True):
+    lines = sorted(map(json.loads, watcher.out), key=lambda line: line["models"][0]["source"])
+    for model, line in zip(models, lines, strict=True):
         [entry] = line["models"]
         assert entry["source"] == model.url and contents(entry["path"]) == contents(model.folder)
-        assert line.keys() == {"models", "stats"} and line["stats"]["bytes_fetched"] >= model.size
+        assert line.keys() == {"time", "models", "stats"} and line["stats"]["bytes_fetched"] >= model.size
 
 
 def test_the_list_is_followed_between_checks_and_what_is_listed_is_held(store, publish, watch):
@@ -339,7 +340,7 @@ def test_metrics_are_the_cache_s_and_the_watch_s_in_prometheus_s_format(store, p
     types = dict(re.findall(r"^# TYPE (\w+) (\w+)$", text, re.MULTILINE))
     label = r'"(?:[^"\\\n]|\\["\\n])*"'
     for line in text.splitlines():
-        sample = re.fullmatch(rf"(\w+)(?:\{{source={label},variant={label}\}})? \d+", line)
+        sample = re.fullmatch(rf"(\w+)(?:\{{source={label},variant={label}(?:,version={label})?\}})? \d+", line)
         assert line.startswith("# ") or types[sample[1]] == ("counter" if sample[1].endswith("_total") else "gauge")
 
 
@@ -376,8 +377,8 @@ def test_no_secret_of_a_url_is_shown(store, publish, watch, source):
     source = source.replace("HOST", store.url.removeprefix("http://"))
     write_list(source.replace("NAME", "a"), source.replace("NAME", "absent"))
     watcher = watch("--list", LIST, "--json", "--verbose", "--pin", "--unpin-others", *OFTEN)
-    watcher.wait(lambda: watcher.said("error:") >= 2)
-    assert len(watcher.out) == (source.startswith("http://") and ":port" not in source)
+    is_right = source.startswith("http://") and ":port" not in source
+    watcher.wait(lambda: watcher.said("error:") >= 2 and len(watcher.out) == is_right)
     shown = [*watcher.out, *watcher.err, watcher.get("/ready")[1], watcher.get("/metrics")[1]]
     assert not [text for text in shown if SECRET in text]
 

@@ -23,8 +23,9 @@ pub(crate) enum Candidate<'a> {
 /// Everything that may be evicted, in the order in which it goes:
 ///
 /// 1. old versions, and whatever is only partly cached;
-/// 2. everything else that is not pinned;
-/// 3. the pinned models of the sources that pass `is_expendable`, again with the old and partial ones first.
+/// 2. everything else that is neither pinned nor kept for a rollback;
+/// 3. the versions that are kept for a rollback;
+/// 4. the pinned models of the sources that pass `is_expendable`, again with the old and partial ones first.
 ///
 /// Within each group, the least recently used goes first. Other pinned models are left out. Whether something is in
 /// use is checked later, since that can change at any moment.
@@ -44,7 +45,9 @@ pub(crate) fn eviction_order<'a>(
             candidates.push(Candidate::Orphan { name, item });
         }
     }
-    candidates.sort_by_key(|candidate| (candidate.is_pinned(), candidate.is_useful(), candidate.last_used()));
+    candidates.sort_by_key(|candidate| {
+        (candidate.is_pinned(), candidate.is_useful(), candidate.is_previous(), candidate.last_used())
+    });
     candidates
 }
 
@@ -76,10 +79,14 @@ impl<'a> Candidate<'a> {
         self.model().is_some_and(|model| model.is_pinned)
     }
 
-    /// Whether it is completely cached, and no later version has taken its place.
+    fn is_previous(self) -> bool {
+        self.model().is_some_and(|model| model.is_previous)
+    }
+
+    /// Whether it is completely cached, and is either the latest version or kept for a rollback.
     pub fn is_useful(self) -> bool {
         match self {
-            Self::Model(model) => model.is_whole && !model.is_old,
+            Self::Model(model) => model.is_whole && (!model.is_old || model.is_previous),
             Self::Orphan { item, .. } => item.unfinished.is_none(),
         }
     }
@@ -115,10 +122,11 @@ mod tests {
         let models = [
             ModelVersion::example("recent", 20),
             model("old", 40, |model| model.is_old = true),
+            model("previous", 5, |model| (model.is_old, model.is_previous) = (true, true)),
             ModelVersion::example("unused", 10),
             model("partial", 30, |model| model.is_whole = false),
         ];
-        assert_eq!(order(&models, &Items::new(), ""), ["partial", "old", "unused", "recent"]);
+        assert_eq!(order(&models, &Items::new(), ""), ["partial", "old", "unused", "recent", "previous"]);
     }
 
     #[test]

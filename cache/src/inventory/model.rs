@@ -27,6 +27,8 @@ pub struct ModelVersion {
     pub is_pinned: bool,
     /// Whether a later version has taken its place.
     pub is_old: bool,
+    /// Whether it was pinned before the pinned version, and is kept for a rollback while there is room.
+    pub is_previous: bool,
     /// Whether it can be loaded without the store.
     pub is_whole: bool,
     /// Whether all its companion files are cached too.
@@ -66,6 +68,7 @@ impl ModelVersion {
             last_used,
             is_pinned: false,
             is_old: false,
+            is_previous: false,
             is_whole: entry.confirmed && last_seen.is_some() && cached == size,
             has_all_files: entry.has_companions && size_of_all_files == Some(size),
             last_seen: last_seen.unwrap_or(SystemTime::UNIX_EPOCH),
@@ -108,6 +111,12 @@ impl ModelVersion {
         self.ids.iter().any(|id| pin.names(id)) || (pin.scope == PinScope::Source && !self.is_old)
     }
 
+    /// Whether it has the same weights as `other`, and is not known to have another id.
+    fn is_same_model(&self, other: &Self) -> bool {
+        let ids = self.catalog_entry.version.as_ref().zip(other.catalog_entry.version.as_ref());
+        ids.is_none_or(|(ours, theirs)| ours == theirs) && self.weights() == other.weights()
+    }
+
     /// Takes in `other`, which has the same weights and was cached without companions.
     fn absorb(&mut self, other: Self) {
         self.last_seen = self.last_seen.max(other.last_seen);
@@ -132,6 +141,7 @@ impl ModelVersion {
             source: name.into(),
             place: key.clone(),
             variant: None,
+            version: None,
             confirmed: true,
             has_companions: true,
             choice: None,
@@ -151,19 +161,19 @@ pub(crate) fn rank_versions(versions: Vec<ModelVersion>, pin: Option<&Pin>) -> V
         let version = &mut versions[rank];
         version.is_old = is_old;
         version.is_pinned = pin.is_some_and(|pin| version.is_kept_by(pin));
+        version.is_previous = !version.is_pinned && pin.is_some_and(|pin| version.ids.iter().any(|id| pin.follows(id)));
     }
     versions
 }
 
-/// Merges each version that was cached without companions into the latest one that has the same weights and
+/// Merges each version that was cached without companions into the latest one that is the same model and has its
 /// companions too, if there is one.
 fn merge_weights_only(versions: Vec<ModelVersion>) -> Vec<ModelVersion> {
     let (mut merged, weights_only): (Vec<_>, Vec<_>) =
         versions.into_iter().partition(|version| version.catalog_entry.has_companions);
     for version in weights_only {
-        let same = merged
-            .iter_mut()
-            .filter(|other| other.catalog_entry.has_companions && other.weights() == version.weights());
+        let same =
+            merged.iter_mut().filter(|other| other.catalog_entry.has_companions && other.is_same_model(&version));
         match same.max_by_key(|other| other.last_seen) {
             Some(other) => other.absorb(version),
             None => merged.push(version),

@@ -23,6 +23,9 @@ pub struct CatalogEntry {
     pub place: Key,
     /// Which of the source's sets of weights this is.
     pub variant: Option<String>,
+    /// The id by which users know this version. The first release wrote none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
     /// Whether all its files are known to be of one version.
     pub confirmed: bool,
     /// Whether its companion files, such as the config, were looked for. If they were not, and another catalog entry

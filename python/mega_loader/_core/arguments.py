@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     stats: dict[str, Any] | None
     trace: str | os.PathLike[str] | None
     variant: str | None
+    revision: str | None
     trusted_roots: str | bytes | os.PathLike[str] | None
 
 

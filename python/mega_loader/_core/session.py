@@ -83,7 +83,8 @@ class Session:
         if changed := self.loader.read_summary(known_revision=self._revision):
             self._revision = changed.revision
             self._read_summary = changed.fields
-        return self.loader.stats() | self._read_summary | self._left_out | self._more_counts()
+        version = {"version": self.loader.version()}
+        return self.loader.stats() | version | self._read_summary | self._left_out | self._more_counts()
 
     def count_too(self, counts: Callable[[], dict[str, int]]) -> None:
         """Adds these to the statistics."""

@@ -6,7 +6,6 @@ import os
 import re
 from urllib.parse import quote, unquote, urlsplit
 
-from .errors import InvalidArgumentError
 from .local import local_path
 
 # Their URLs name a host, and may hold a password or a signature.
@@ -34,11 +33,10 @@ def without_secrets(source: str) -> str:
 
 
 def at_revision(source: str, revision: str | None) -> str:
-    """An `hf://` source with `revision` added, unless that is `None`."""
-    if revision is None:
+    """`source` with `revision` written into it, if it is an `hf://` source that names none itself."""
+    found = re.fullmatch(r"(hf://(?:(?:models|datasets|spaces|kernels)/)?[^/@]+/[^/@]+)(/.*)?", source)
+    if revision is None or not found:
         return source
-    if not (found := re.fullmatch(r"(hf://[^/@]+/[^/@]+)(/.*)?", source)):
-        raise InvalidArgumentError("`revision` is for an `hf://` source that names none itself", "leave it out")
     return f"{found[1]}@{quote(revision, safe='')}{found[2] or ''}"
 
 

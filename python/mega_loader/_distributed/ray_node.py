@@ -65,7 +65,7 @@ class Filled:
 
     path: str
     left_out: list[str]
-    version: str | None
+    version: str
     seconds: float
 
 
@@ -204,7 +204,6 @@ class Node:
         self._source = source
         self._choice = choice
         self._settings = settings
-        self._variant = settings.get("variant") or ""
         self._counters = PeerCounters()
         self._session: Session | None = None
         self._peer: Peer | None = None
@@ -254,7 +253,7 @@ class Node:
         """Fails if a prefetch would refuse the model for its headers."""
         assert self._peer
         model = self._peer.model
-        return attempt(lambda: model.read_headers(self._source, variant=self._variant, choice=self._choice))
+        return attempt(lambda: self._loader.check_headers(model, self._source, choice=self._choice))
 
     @ray.method(concurrency_group="work")
     def reserve(self) -> Outcome:
@@ -278,10 +277,8 @@ class Node:
             download = self._download
             assert download
             download.get_all()
-            folder = download.peer.model.finish(self._source, variant=self._variant, choice=self._choice, pin=pin)
-            rows = self._loader.cache().versions(self._source)
-            version = rows[0]["version"] if rows else None
-            return Filled(str(folder.path), folder.left_out, version, time.monotonic() - began)
+            folder = self._loader.prefetch_rest(download.peer.model, self._source, choice=self._choice, pin=pin)
+            return Filled(str(folder.path), folder.left_out, folder.version, time.monotonic() - began)
 
         return attempt(work)
 

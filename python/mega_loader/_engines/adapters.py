@@ -47,7 +47,7 @@ def load_with_base(cls: Any, session: Session, adapter: HeldModel, source: str, 
     config = _read_config(folder / ADAPTER_CONFIG, source)
     base_source = _base_source(config, source)
     try:
-        base = HeldModel.fetch(session, base_source, None, adapter.cleanup)
+        base = HeldModel.fetch(session, base_source, None, adapter.cleanup, is_base=True)
     except NotFoundError as error:
         raise NotFoundError(f"the adapter's base is missing: {error.message}", _GIVE_THE_BASE) from error
     if base.is_adapter():

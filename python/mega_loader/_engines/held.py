@@ -37,12 +37,14 @@ class HeldModel:
     cleanup: contextlib.ExitStack
 
     @classmethod
-    def fetch(cls, session: Session, source: str, variant: str | None, cleanup: contextlib.ExitStack) -> HeldModel:
-        """Prefetches `source`, and holds its folder in the cache."""
+    def fetch(
+        cls, session: Session, source: str, variant: str | None, cleanup: contextlib.ExitStack, is_base: bool = False
+    ) -> HeldModel:
+        """Prefetches `source`, and holds its folder. The session's revision does not apply to an adapter's base."""
         name = name_of(source)
         with session as loader:
             # A GGUF file has its config inside. Any other must come with the config of its own version.
-            held = loader.hold(source, with_companions=not name.lower().endswith(".gguf"))
+            held = loader.hold(source, with_companions=not name.lower().endswith(".gguf"), is_base=is_base)
             cleanup.callback(held.release)
         session.note_left_out(source, held.left_out)
         folder = held.path

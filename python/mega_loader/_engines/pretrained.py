@@ -38,7 +38,7 @@ def from_pretrained(
 ) -> Any:
     """Calls `cls.from_pretrained` on a source, through the cache. Configs, tokenizers and processors fetch no weights.
 
-    The keywords for settings are mega's, `cache_dir` and `variant` among them. `revision`, `subfolder` and `gguf_file`
+    The keywords for settings are mega's, `cache_dir`, `variant` and `revision` among them. `subfolder` and `gguf_file`
     narrow the source, and the rest go to `cls`. With `device`, mega reads the weights into that device's memory.
     Without `verify`, only the size and time of cached files are checked. An adapter is loaded onto the base that its
     config names, or for `PeftModel` onto `model`.
@@ -52,7 +52,7 @@ def from_pretrained(
         message = f"`{cls.__name__}` needs the model that the adapter is for"
         raise InvalidArgumentError(message, "pass it as `model`, or use an AutoPeftModel class")
     settings = _take_settings(kwargs)
-    root = at_revision(one_source(source), kwargs.pop("revision", None))
+    root = one_source(source)
     subfolder = kwargs.pop("subfolder", None) or ""
     gguf_file = kwargs.pop("gguf_file", None) or ""
     kwargs["local_files_only"] = True
@@ -122,7 +122,7 @@ def _load(
         elif _is_transformers(cls):
             loaded, state = _for_transformers(cls, held, has_device, kwargs)
             # PEFT saves this as an adapter's base. The config keeps the folder, for code that reads files there.
-            _model_in(loaded).name_or_path = without_secrets(source)
+            _model_in(loaded).name_or_path = without_secrets(at_revision(source, settings.get("revision")))
         else:
             loaded = _for_another_library(cls, held, kwargs)
         model = _model_in(loaded)

@@ -21,7 +21,7 @@ use crate::base::options::invalid_setting;
 use crate::base::runtime::locked;
 use crate::cli::console::print_line;
 use crate::ops::upkeep::write_family;
-use crate::{Error, ErrorKind, Loader, Progress, Result};
+use crate::{Error, ErrorKind, Loader, Result};
 
 /// Further connections wait, so that idle clients cannot use up the file descriptors that the prefetches need.
 const MAX_CONNECTIONS: usize = 128;
@@ -76,7 +76,7 @@ async fn answer<B>(request: Request<B>, loader: Loader, models: SharedModels) ->
         "/live" => (StatusCode::OK, "live\n".into()),
         "/ready" => readiness(&locked(&models)),
         "/metrics" => match loader.cache().metrics().await {
-            Ok(cache) => (StatusCode::OK, format!("{cache}{}", metrics(&locked(&models), loader.progress()))),
+            Ok(cache) => (StatusCode::OK, format!("{cache}{}", metrics(&locked(&models)))),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
         },
         _ => (StatusCode::NOT_FOUND, "there are /ready, /live and /metrics\n".into()),
@@ -94,16 +94,21 @@ fn readiness(models: &[WatchedModel]) -> (StatusCode, String) {
 }
 
 /// The watch's own metrics, in Prometheus's text format.
-fn metrics(models: &[WatchedModel], progress: Progress) -> String {
+fn metrics(models: &[WatchedModel]) -> String {
     let escaped = |text: &str| printable(text).replace('\\', r"\\").replace('"', "\\\"");
     // The series are keyed by their labels, so two URLs that differ only in their secrets are one series.
-    let per_model = |value: fn(&WatchedModel) -> u64| {
-        BTreeMap::from_iter(models.iter().map(|model @ WatchedModel { listed, .. }| {
-            let source = escaped(&listed.shown());
-            let variant = escaped(listed.variant.as_deref().unwrap_or_default());
-            (format!("{{source=\"{source}\",variant=\"{variant}\"}}"), value(model))
-        }))
+    let labels = |WatchedModel { listed, .. }: &WatchedModel| {
+        let source = escaped(&listed.shown());
+        let variant = escaped(listed.variant.as_deref().unwrap_or_default());
+        format!("source=\"{source}\",variant=\"{variant}\"")
     };
+    let per_model = |value: fn(&WatchedModel) -> u64| {
+        BTreeMap::from_iter(models.iter().map(|model| (format!("{{{}}}", labels(model)), value(model))))
+    };
+    let version_series = |model: &WatchedModel| {
+        Some((format!("{{{},version=\"{}\"}}", labels(model), model.held.as_ref()?.version()), 1))
+    };
+    let pending = models.iter().map(|model| model.loader.progress()).map(|progress| progress.total - progress.done);
     let single = |value: u64| BTreeMap::from([(String::new(), value)]);
     let last_success = |model: &WatchedModel| {
         model.confirmed_at.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default().as_secs()
@@ -111,8 +116,14 @@ fn metrics(models: &[WatchedModel], progress: Progress) -> String {
     let is_ready = models.iter().all(|model| model.held.is_some());
     let families = [
         ("ready", "Whether every listed model is cached.", single(is_ready.into())),
-        ("pending_bytes", "What the prefetch in progress has yet to do.", single(progress.total - progress.done)),
+        ("pending_bytes", "What the prefetches in progress have yet to do.", single(pending.sum())),
         ("model_ready", "Whether the model is cached.", per_model(|model| model.held.is_some().into())),
+        ("model_info", "The version that is cached, as a label.", models.iter().filter_map(version_series).collect()),
+        (
+            "model_on_change_failures_total",
+            "Runs of --on-change that failed.",
+            per_model(|model| model.command_failures),
+        ),
         ("model_failures_total", "Prefetches that failed.", per_model(|model| model.failures)),
         (
             "model_last_success_timestamp_seconds",

@@ -9,8 +9,8 @@ use crate::file::SourceFile;
 use crate::format::layout;
 use crate::resolve::Snapshot;
 
-/// A model's local folder, which is not evicted while this lives.
-#[derive(Debug)]
+/// A model's local folder, which is not evicted while this or a clone of it lives.
+#[derive(Clone, Debug)]
 pub struct HeldFolder {
     path: PathBuf,
     /// This and the next three are paths below the folder.
@@ -18,16 +18,20 @@ pub struct HeldFolder {
     indexes: Vec<String>,
     first_weights: Option<String>,
     left_out: Vec<String>,
-    pub(crate) hold: Option<Arc<Hold>>,
+    hold: Option<Arc<Hold>>,
     is_stale: bool,
-    /// Identifies the versions of its files together.
+    version: String,
+    /// Whether the prefetch has pinned it, or would have if it were in the cache.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub(crate) is_pinned: bool,
+    /// Identifies the versions of its files together. Unlike `version`, it covers exactly the files that it has.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
-    pub(crate) version: Key,
+    pub(crate) files_key: Key,
 }
 
 impl HeldFolder {
     /// The folder at `path`, which holds `snapshot` apart from the paths `left_out`.
-    pub(super) fn new(path: PathBuf, snapshot: &Snapshot, version: Key, mut left_out: Vec<String>) -> Self {
+    pub(super) fn new(path: PathBuf, snapshot: &Snapshot, files_key: Key, mut left_out: Vec<String>) -> Self {
         let names = |files: &[Arc<SourceFile>]| Vec::from_iter(files.iter().map(|file| file.name.clone()));
         let first_weights = names(&snapshot.weight_files()).into_iter().min_by_key(|name| !layout::holds_weights(name));
         left_out.sort();
@@ -38,14 +42,21 @@ impl HeldFolder {
             first_weights,
             left_out,
             hold: snapshot.hold(),
-            is_stale: snapshot.is_stale,
-            version,
+            is_stale: snapshot.is_stale(),
+            version: snapshot.files.version.clone(),
+            is_pinned: false,
+            files_key,
         }
     }
 
     /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The id of the version that it holds, which [`Source::revision`](crate::Source::revision) takes.
+    pub fn version(&self) -> &str {
+        &self.version
     }
 
     /// Whether it holds a cached version that the store has not confirmed as the latest.
@@ -67,6 +78,12 @@ impl HeldFolder {
     /// The paths below the source that it lacks. One that ends in a slash stands for a whole folder.
     pub fn left_out(&self) -> &[String] {
         &self.left_out
+    }
+
+    /// What the cache calls its version. `None` for a local folder, which is read in place.
+    #[cfg(feature = "cli")]
+    pub(crate) fn cache_id(&self) -> Option<mega_cache::ModelId> {
+        self.hold.as_ref().map(|hold| hold.id().clone())
     }
 
     /// Makes the hold outlast an `exec`, for as long as the new program keeps the descriptors that it is given.

@@ -52,11 +52,11 @@ async fn hand_over(reader: Arc<ModelReader>, options: PrefetchOptions) -> Result
     let export = Export::prepare(context, &snapshot.files, snapshot.variant.as_deref(), &options).await?;
 
     let files = snapshot.files.needed(Need::Everything);
-    let version = version_key(&files);
+    let files_key = version_key(&files);
     let mut prefetch = Prefetch {
         reader: &reader,
         options: &options,
-        verify: options.verify && options.verified.as_ref() != Some(&version),
+        verify: options.verify && options.verified.as_ref() != Some(&files_key),
         shard_names: reader.model.shards.iter().map(|shard| &*shard.file.name).collect(),
         files,
         left_out: snapshot.files.left_out.clone(),
@@ -76,11 +76,14 @@ async fn hand_over(reader: Arc<ModelReader>, options: PrefetchOptions) -> Result
         (None, Address::Remote(_)) => link_folder(context, snapshot, files).await?,
     };
     snapshot.record_durably().await?;
-    if options.pin && (!snapshot.is_stale || context.options.offline) {
-        snapshot.pin().await?;
+    let is_pinned = options.pin && (!snapshot.is_stale() || context.options.offline);
+    if is_pinned {
+        snapshot.pin(options.previous_version).await?;
     }
     context.charge_small_files().await;
-    Ok(HeldFolder::new(path, snapshot, version, if is_in_place { Vec::new() } else { left_out }))
+    let mut folder = HeldFolder::new(path, snapshot, files_key, if is_in_place { Vec::new() } else { left_out });
+    folder.is_pinned = is_pinned;
+    Ok(folder)
 }
 
 /// A prefetch under way.
@@ -223,6 +226,7 @@ async fn check_local_companions(context: &Arc<Context>, folder: &Path, files: &F
 pub(crate) async fn prefetch_companions(context: Arc<Context>, source: Source) -> Result<PathBuf> {
     source.only_address()?;
     let snapshot = open_settled(&context, &source, Purpose::Companions).await?.remove(0);
+    context.reporter.note_version(snapshot.files.folder.to_string(), snapshot.files.version.clone());
     if let Address::Local(folder) = &snapshot.files.folder {
         return Ok(folder.clone());
     }

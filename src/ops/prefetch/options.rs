@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use mega_cache::Key;
+use mega_cache::{Key, PreviousVersion};
 
 use crate::resolve::{FileChoice, Pattern, Purpose};
 
@@ -28,8 +28,10 @@ pub struct PrefetchOptions {
     /// Overrides whether the store must confirm the version as the latest, which by default `pin` and `to` demand. A
     /// stale version is never pinned.
     pub(crate) needs_latest: Option<bool>,
-    /// For a watch: the [version](super::HeldFolder::version) that has been verified lately, and need not be again.
+    /// For a watch: the [files](super::HeldFolder::files_key) that have been verified lately, and need not be again.
     pub(crate) verified: Option<Key>,
+    /// With `pin`: what becomes of the version that was pinned before.
+    pub(crate) previous_version: PreviousVersion,
 }
 
 impl Default for PrefetchOptions {
@@ -44,6 +46,7 @@ impl Default for PrefetchOptions {
             is_for_later: false,
             needs_latest: None,
             verified: None,
+            previous_version: PreviousVersion::Release,
         }
     }
 }

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use mega_cache::{Inventory, Key, ModelVersion, PinScope, Pruning};
+use mega_cache::{Inventory, Key, ModelVersion, PinScope, PreviousVersion, Pruning};
 
 use super::listing::{CacheListing, CachedModel, Removal, describe};
-use super::select::{is_version_of, not_cached, select};
+use super::select::{has_revision, is_version_of, not_cached, select};
 use crate::base::options::{invalid_setting, parse_cache_size, parse_duration};
 use crate::base::runtime::blocking;
 use crate::context::Context;
@@ -89,7 +89,8 @@ impl Cache {
     pub async fn versions(&self, source: impl Into<Source>) -> Result<Vec<CachedModel>> {
         let find = |cache: &mega_cache::Cache, names: Vec<CacheName>| {
             let inventory = cache.inventory()?;
-            let found = inventory.models.iter().filter(|model| is_version_of(model, &names[0]));
+            let name = &names[0];
+            let found = inventory.models.iter().filter(|model| is_version_of(model, name) && has_revision(model, name));
             Ok(found.map(|model| describe(model, inventory.is_in_use(model))).collect())
         };
         self.run_blocking(vec![source.into()], find).await
@@ -144,8 +145,11 @@ impl Cache {
                     continue;
                 }
                 let scope = if model.is_old { PinScope::Version } else { PinScope::Source };
-                let changed =
-                    if pinned { cache.pin_with_scope(&model.id, scope) } else { cache.unpin(&model.id.source) };
+                let changed = if pinned {
+                    cache.pin_with(&model.id, scope, PreviousVersion::Release)
+                } else {
+                    cache.unpin(&model.id.source)
+                };
                 match changed {
                     Err(error) if error.is_gone() => return Err(not_cached(&model.catalog_entry.source)),
                     other => other?,

@@ -6,9 +6,6 @@ use std::time::SystemTime;
 use mega_cache::ModelVersion;
 use serde::Serialize;
 
-/// How many digits of a version's key are shown.
-const VERSION_DIGITS: usize = 8;
-
 /// One version of a model in the cache.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -17,7 +14,7 @@ pub struct CachedModel {
     pub source: String,
     /// The variant that was asked for.
     pub variant: Option<String>,
-    /// Identifies it among the versions of its source.
+    /// Its id, which [`Source::revision`](crate::Source::revision) takes.
     pub version: String,
     /// The size in bytes of its weights, and of the companion files that are cached.
     pub size: u64,
@@ -31,6 +28,8 @@ pub struct CachedModel {
     pub in_use: bool,
     /// Whether a later version has replaced it.
     pub old: bool,
+    /// Whether a watch keeps it for a rollback, while there is room.
+    pub previous: bool,
 }
 
 /// What a cache holds.
@@ -56,21 +55,22 @@ pub struct Removal {
 }
 
 /// The version of `model` as users see and type it.
-pub(super) fn short_version(model: &ModelVersion) -> String {
-    model.id.version.to_string()[..VERSION_DIGITS].into()
+pub(super) fn version_id(model: &ModelVersion) -> String {
+    model.catalog_entry.version.clone().unwrap_or_else(|| model.id.version.short().into())
 }
 
 pub(super) fn describe(model: &ModelVersion, in_use: bool) -> CachedModel {
     CachedModel {
         source: model.catalog_entry.source.clone(),
         variant: model.catalog_entry.variant.clone(),
-        version: short_version(model),
+        version: version_id(model),
         size: model.size,
         cached: model.cached,
         last_used: model.last_used.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
         pinned: model.is_pinned,
         in_use,
         old: model.is_old,
+        previous: model.is_previous,
     }
 }
 

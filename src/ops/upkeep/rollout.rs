@@ -30,20 +30,22 @@ fn room_needed(inventory: &Inventory, listed: &[CacheName]) -> u64 {
 }
 
 impl Cache {
-    /// Pins the versions in `fetched`, and then unpins every source that is neither among them nor `listed`.
-    pub(crate) async fn replace_pins(&self, listed: Vec<Source>, fetched: Vec<ModelId>) -> Result<()> {
-        let replace = move |cache: &mega_cache::Cache, listed: Vec<CacheName>| {
-            for id in &fetched {
-                cache.pin(id)?;
-            }
+    /// Pins each of `versions`.
+    pub(crate) async fn pin_versions(&self, versions: Vec<ModelId>) -> Result<()> {
+        self.run_blocking(Vec::new(), move |cache, _| Ok(versions.iter().try_for_each(|id| cache.pin(id))?)).await
+    }
+
+    /// Unpins every source that is neither `listed` nor that of one of the `held` versions.
+    pub(crate) async fn unpin_others(&self, listed: Vec<Source>, held: Vec<ModelId>) -> Result<()> {
+        let unpin = move |cache: &mega_cache::Cache, listed: Vec<CacheName>| {
             for source in other_pins(&cache.inventory()?, &listed) {
-                if !fetched.iter().any(|id| id.source == source) {
+                if !held.iter().any(|id| id.source == source) {
                     cache.unpin(&source)?;
                 }
             }
             Ok(())
         };
-        self.run_blocking(listed, replace).await
+        self.run_blocking(listed, unpin).await
     }
 
     /// The pinned sources that may be evicted to make room for the `listed` ones. Empty if the listed ones would not

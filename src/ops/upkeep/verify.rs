@@ -11,7 +11,7 @@ use mega_cache::{CatalogFile, Counts, Entry, Key, ModelVersion, block_count, blo
 use serde::Serialize;
 
 use super::cache::Cache;
-use super::listing::short_version;
+use super::listing::version_id;
 use super::select::select;
 use crate::base::error::some_of;
 use crate::base::os;
@@ -122,7 +122,7 @@ async fn verify(
         for file in model.catalog_entry.files.iter().filter(|file| !bad_blocks[&file.entry].is_empty()) {
             damaged.push(CacheDamage {
                 source: model.catalog_entry.source.clone(),
-                version: short_version(model),
+                version: version_id(model),
                 file: file.name.clone(),
                 blocks: bad_blocks[&file.entry].len(),
                 repaired: repaired.contains(&file.entry),

@@ -93,7 +93,7 @@ pub(super) async fn read(
     assert_eq!(memories.len(), requests.len(), "each request is served in one way");
     let tensors = requests.into_iter().zip(memories.into_values());
     let tensors = tensors.map(|(request, data)| Tensor { info: request.info, data }).collect();
-    Ok(Loaded::new(tensors, routes, reader.model.is_stale()))
+    Ok(Loaded::new(tensors, routes, &reader.model))
 }
 
 /// The filled memory of each request, by position.

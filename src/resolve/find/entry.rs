@@ -9,6 +9,7 @@ use super::conflicts::open_unambiguous;
 use super::found::Found;
 use super::pipeline::open_pipeline;
 use super::plain::{cannot_load, is_tie_overridden, nothing_chosen, open_plain};
+use super::version::version_of;
 use super::weights::{open_choice, open_shards};
 use crate::context::Context;
 use crate::format::layout::{self, ChosenWeights, PIPELINE_INDEX};
@@ -51,6 +52,7 @@ pub(crate) async fn find_files(
     if found.files.is_plain {
         found.indexes.clear();
     }
+    found.files.version = version_of(&found.files, &found.folders[0]);
     Ok(found)
 }
 

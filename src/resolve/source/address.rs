@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use mega_remote::SCHEMES;
 
+use super::revision::Revision;
 use crate::base::os;
 use crate::context::Context;
 use crate::format::layout;
@@ -80,6 +81,24 @@ impl fmt::Display for Address {
 impl Address {
     pub fn is_remote(&self) -> bool {
         matches!(self, Self::Remote(_))
+    }
+
+    /// Whether its store can be asked for any commit, branch or tag. Other stores have only their current version.
+    pub fn has_commits(&self) -> bool {
+        matches!(self, Self::Remote(remote) if remote.has_commits())
+    }
+
+    /// Checks `revision`, and in a store that has commits returns this address at that revision.
+    pub fn at_revision(self, revision: Option<&Revision>) -> Result<Self> {
+        let Some(revision) = revision else { return Ok(self) };
+        revision.check(&self, self.has_commits())?;
+        let Self::Remote(remote) = &self else { return Ok(self) };
+        let [_, own_revision] = remote.identity();
+        if remote.has_commits() && !revision.is_commit() && !["main", revision.as_str()].contains(&&*own_revision) {
+            let message = format!("`{self}` has a revision of its own, which is not `{revision}`");
+            return Err(Error::argument(message, "give one of the two"));
+        }
+        Ok(remote.at_revision(revision.as_str()).map_or(self, Self::Remote))
     }
 
     /// Whether this is more likely a file than a folder. A remote address is judged by its name alone.

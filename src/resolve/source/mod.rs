@@ -1,8 +1,9 @@
-//! A model as the user names it: one or more addresses, and a variant.
+//! A model as the user names it: one or more addresses, a variant and a revision.
 
 mod address;
 mod file_choice;
 mod pattern;
+mod revision;
 mod selection;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use self::address::{Address, RawAddress, with_url_advice};
 pub use self::file_choice::FileChoice;
 pub use self::pattern::Pattern;
+pub(crate) use self::revision::Revision;
 pub(crate) use self::selection::{Need, Purpose, Selection};
 use crate::context::Context;
 use crate::{Error, Result};
@@ -24,13 +26,14 @@ pub struct Source {
     addresses: Vec<RawAddress>,
     /// In lower case.
     variant: Option<String>,
+    revision: Option<Revision>,
     has_neighbours: bool,
     choice: FileChoice,
 }
 
 impl Source {
     fn new(addresses: Vec<RawAddress>) -> Self {
-        Self { addresses, variant: None, has_neighbours: false, choice: FileChoice::default() }
+        Self { addresses, variant: None, revision: None, has_neighbours: false, choice: FileChoice::default() }
     }
 
     /// Chooses among the sets of weights in a folder: a precision such as `fp16`, or a quantisation such as `Q4_K_M`.
@@ -38,6 +41,22 @@ impl Source {
     pub fn variant(mut self, name: &str) -> Self {
         self.variant = Some(name.trim().to_lowercase()).filter(|name| !name.is_empty());
         self
+    }
+
+    /// Asks for one version, by its id or the first four or more digits of that. It comes from the cache if it is whole
+    /// there, and otherwise from the store, which must still have it. On the hub, `revision` may also be a branch, a tag
+    /// or a commit.
+    #[must_use]
+    pub fn revision(mut self, revision: &str) -> Self {
+        self.revision = Some(Revision::new(revision));
+        self
+    }
+
+    /// Applies the [variant](Self::variant) and the [revision](Self::revision) that are given.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn narrowed(self, variant: Option<&str>, revision: Option<&str>) -> Self {
+        Self { revision: revision.map(Revision::new), ..self.variant(variant.unwrap_or_default()) }
     }
 
     /// If the source names a weight file, takes the config and tokenizer files beside it too, of the same version.
@@ -68,9 +87,13 @@ impl Source {
         }
     }
 
-    /// Parses the [only address](Self::only_address).
+    /// Parses the [only address](Self::only_address). On the hub, the result is at the source's revision.
     pub(crate) async fn locate(&self, context: &Context) -> Result<Address> {
-        self.only_address()?.locate(context).await
+        self.only_address()?.locate(context).await?.at_revision(self.revision.as_ref())
+    }
+
+    pub(crate) fn wanted_revision(&self) -> Option<&Revision> {
+        self.revision.as_ref()
     }
 
     /// What decides which files this source has, when it is opened for `purpose`.
@@ -78,6 +101,7 @@ impl Source {
         Selection {
             purpose,
             variant: if purpose == Purpose::RawFile { None } else { self.variant.clone() },
+            revision: self.revision.clone(),
             choice: self.choice.clone(),
             is_in_list: self.addresses.len() > 1,
             has_neighbours: self.has_neighbours || purpose.takes_neighbours(),
@@ -116,6 +140,7 @@ impl<S: Into<Source>> FromIterator<S> for Source {
         for source in sources.into_iter().map(Into::into) {
             all.addresses.extend(source.addresses);
             all.variant = all.variant.or(source.variant);
+            all.revision = all.revision.or(source.revision);
         }
         all
     }

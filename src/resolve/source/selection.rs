@@ -1,6 +1,7 @@
 //! What a source is opened for, and how that changes which of its files are taken.
 
 use super::file_choice::FileChoice;
+use super::revision::Revision;
 use crate::context::Context;
 
 /// Why a source is being opened.
@@ -77,6 +78,8 @@ pub(crate) struct Selection {
     pub purpose: Purpose,
     /// In lower case.
     pub variant: Option<String>,
+    /// The version that is wanted, if not the latest.
+    pub revision: Option<Revision>,
     /// Which files are taken beside the weights, or in their place.
     pub choice: FileChoice,
     /// Whether the address is one of several. A part of a split file then does not bring the other parts.
@@ -96,6 +99,7 @@ impl Selection {
 
     /// Whether the cache's last version may be used while the store is down, or an upload is under way.
     pub fn may_be_stale(&self, context: &Context) -> bool {
-        !matches!(self.purpose, Purpose::LatestFolder | Purpose::Conversion) && !context.options.no_stale
+        let needs_latest = matches!(self.purpose, Purpose::LatestFolder | Purpose::Conversion);
+        !needs_latest && !context.options.no_stale && self.revision.is_none()
     }
 }
