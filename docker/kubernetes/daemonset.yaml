@@ -7,7 +7,7 @@ metadata:
 data:
   # An edit takes effect with no restart, once the kubelet has passed it on.
   models.txt: |
-    # EDIT: one source a line, which `--variant NAME` may follow.
+    # EDIT: one source a line, which `--variant NAME` may follow, and for a rollback `--revision VERSION`.
     s3://models/llama/
 ---
 apiVersion: apps/v1

@@ -101,7 +101,6 @@ def test_the_store_s_version_is_fetched_and_any_other_is_not_found(store, publis
     for command in ("load", "prefetch", "inspect", "verify"):
         message = fails("not_found", command, model.url, "--revision", gone)
         assert gone in message and current in message
-    assert "main" in fails("not_found", "load", model.url, "--revision", "main")
     assert current in fails("offline", "load", model.url, "--revision", current, MEGA_OFFLINE=1)
     fails("not_found", "load", model.folder, "--revision", gone)
     assert not any(request.is_bulk for request in store.log)
@@ -113,8 +112,8 @@ def test_an_outage_never_gives_another_version_than_the_one_asked_for(store, two
     fails("unreachable", "load", two_versions[0].url, "--revision", "0" * 12, MEGA_RETRY_TIMEOUT=0.2)
 
 
-@pytest.mark.parametrize("revision", ["", " ", "abc"])
-def test_an_empty_or_short_revision_is_refused(store, revision):
+@pytest.mark.parametrize("revision", ["", " ", "abc", "main"])
+def test_a_revision_that_can_be_no_id_is_refused(store, revision):
     assert "revision" in fails("invalid_argument", "load", "s3://models/m/", "--revision", revision) and not store.log
 
 

@@ -91,7 +91,7 @@ impl Address {
     /// Checks `revision`, and in a store that has commits returns this address at that revision.
     pub fn at_revision(self, revision: Option<&Revision>) -> Result<Self> {
         let Some(revision) = revision else { return Ok(self) };
-        revision.check(&self, self.has_commits())?;
+        revision.check(self.has_commits())?;
         let Self::Remote(remote) = &self else { return Ok(self) };
         let [_, own_revision] = remote.identity();
         if remote.has_commits() && !revision.is_commit() && !["main", revision.as_str()].contains(&&*own_revision) {

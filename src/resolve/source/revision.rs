@@ -34,9 +34,9 @@ impl Revision {
         id.starts_with(&self.0.to_ascii_lowercase())
     }
 
-    /// Fails if no version of `source` could have this revision. An empty one is refused, since it is most likely an
+    /// Fails if no version could have this revision. An empty one is refused, since it is most likely an
     /// unset variable in a rollback, which must not load the latest version.
-    pub(super) fn check(&self, source: impl std::fmt::Display, has_commits: bool) -> Result<()> {
+    pub(super) fn check(&self, has_commits: bool) -> Result<()> {
         if self.0.is_empty() {
             return Err(Error::argument("the revision is empty", "give a version, or leave the revision out"));
         }
@@ -44,8 +44,9 @@ impl Revision {
             return Ok(());
         }
         if !self.is_hex() {
-            let hint = "give a version as `mega cache ls` shows it; only the hub has branches and tags";
-            return Err(Error::new(ErrorKind::NotFound, format!("`{source}` has no version `{self}`"), hint));
+            let hint = "give a version as `mega cache ls` shows it; it has only hexadecimal digits";
+            let message = format!("the revision `{self}` is no version's id, and only `hf://` has branches and tags");
+            return Err(Error::argument(message, hint));
         }
         if self.0.len() < SHORTEST_PREFIX {
             let hint = format!("give at least {SHORTEST_PREFIX} digits of the version");
