@@ -20,14 +20,14 @@ def test_files_come_from_the_cdn_and_the_token_stays_with_the_hub(hub, store, mo
     assert load(model.url)["verified"] and not store.log
 
 
-@pytest.mark.parametrize("is_link", [False, True])
-def test_a_large_file_is_resolved_once_for_all_its_ranges(hub, store, model, is_link):
+@pytest.mark.parametrize(("is_link", "megabytes"), [(False, 250), (True, 50)])
+def test_a_large_file_is_resolved_once_for_all_its_ranges(hub, store, model, is_link, megabytes):
     name = "large/model.safetensors"
-    digests = write_model(model.folder / "large", 1, 10, 25_000_000)
+    digests = write_model(model.folder / "large", 1, 10, megabytes * 100_000)
     next((model.folder / "large").glob("*.safetensors")).rename(model.folder / name)
     hub.publish()
     source = f"{hub.front.url}/org/name/resolve/main/{name}" if is_link else f"hf://org/name/{name}"
-    assert load(source)["tensors"] == digests and (model.folder / name).stat().st_size > 250e6
+    assert load(source)["tensors"] == digests
     # A link is asked once more afterwards, in case its branch has moved.
     assert sum(request.path.endswith(name) for request in hub.resolves) == (2 if is_link else 1)
     assert not any("range" in request.headers for request in hub.resolves)

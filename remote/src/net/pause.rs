@@ -116,13 +116,9 @@ impl Pauses {
             is_announced: false,
         });
         pause.last_refused = now;
-        if wait.is_strict {
-            pause.until = now + wait.time;
-            pause.next_try = pause.until;
-        } else {
-            pause.until = pause.until.max(now + wait.time);
-            pause.next_try = pause.next_try.max(now + pause.gap).min(pause.until);
-        }
+        pause.until = pause.until.max(now + wait.time);
+        let silence = if wait.is_strict { wait.time } else { pause.gap };
+        pause.next_try = pause.next_try.max(now + silence).min(pause.until);
         pause.retry(now)
     }
 

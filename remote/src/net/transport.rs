@@ -5,7 +5,7 @@
 use std::sync::{Arc, OnceLock};
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, LOCATION};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Method};
 use reqwest::{Certificate, Response};
 use url::Url;
 
@@ -120,6 +120,7 @@ impl RequestSender<'_> {
         let client = self.transport.client(url)?;
         let mut builder = match &request.write {
             None => client.get(url.clone()),
+            Some((Method::HEAD, _)) => client.head(url.clone()),
             Some((method, payload)) => {
                 let builder = client.request(method.clone(), url.clone());
                 builder.header(CONTENT_LENGTH, payload.len()).body(payload.body(self.link))

@@ -56,6 +56,10 @@ impl Site {
         Ok((Self { url, path: path.clone(), is_on_hub, offline_variable }, path))
     }
 
+    fn is_signed(&self) -> bool {
+        self.url.query_pairs().any(|(name, _)| self.is_signature(&name))
+    }
+
     /// Whether the query parameter `name` is part of the URL's signature.
     fn is_signature(&self, name: &str) -> bool {
         let name = name.to_ascii_lowercase();
@@ -81,8 +85,8 @@ impl Store for Site {
     }
 
     fn has_download_links(&self) -> bool {
-        // Any host may be a mirror of the hub.
-        hub::is_download_link(self.url.path())
+        // Any host may be a mirror of the hub. A signed URL is the end of the way already, and opens no HEAD.
+        hub::is_download_link(self.url.path()) && !self.is_signed()
     }
 
     fn offline_variable(&self) -> Option<&'static str> {
@@ -103,7 +107,7 @@ impl Store for Site {
             let error = hub::rate_limit_error(refusal, "no token, which is sent only for an hf:// URL", false);
             return Error { hint: format!("write the link as an hf:// URL and {}", error.hint), ..error };
         }
-        let is_signed = self.url.query_pairs().any(|(name, _)| self.is_signature(&name));
+        let is_signed = self.is_signed();
         let who =
             if is_signed || self.url.password().is_some() { "credentials from the URL" } else { "no credentials" };
         let mut error = refusal.error(who);
