@@ -23,6 +23,7 @@ from mega_loader import (
     UnsupportedError,
     mega_open,
 )
+from mega_loader._distributed.group import Group
 from mega_loader._distributed.peer import Peer
 from support import ranks as harness
 from support.command import load, mega
@@ -387,6 +388,55 @@ def test_a_ranks_own_exception_makes_the_others_raise(ranks, heavy, others):
     assert type(outcomes[0].error) is ZeroDivisionError and outcomes[0].in_step
     assert_all_raise(outcomes[1:], UnreachableError, after=2)
     assert all("rank 0" in str(o.error) and "ZeroDivisionError" in str(o.error) for o in outcomes[1:])
+
+
+def as_if_only_nccl():
+    """Gloo stands in for NCCL, and the CPU for the GPU."""
+    dist.get_backend_config = lambda _: "cuda:nccl"
+    Group._gpu = lambda _: torch.device("cpu")
+
+
+def read_twice(source, first_calls, calls):
+    """A job that opens a second model on one group, however the first has ended."""
+    try:
+        yield from read(source, first_calls, prepare=as_if_only_nccl)
+    except (ZeroDivisionError, UnreachableError) as error:
+        yield type(error), str(error)
+    yield from read(source, calls)
+
+
+def test_without_gloo_a_rank_that_leaves_starts_no_collective_and_the_group_stays_usable(ranks, heavy):
+    calls = whole(heavy)
+    outcomes = ranks.run(read_twice, "s3://models/m", Each(calls, [calls[0], fail], calls), calls)
+    kinds, messages = zip(*(outcome.values[2] for outcome in outcomes), strict=True)
+    assert kinds == (UnreachableError, ZeroDivisionError, UnreachableError)
+    assert "rank 1" in messages[0] and "ZeroDivisionError" in messages[2]
+    for outcome in outcomes:
+        assert outcome.values[4:-1] == list(heavy.values())
+        # Each open gathers what the ranks have cached.
+        assert outcome.calls.count("all_gather") == 2
+
+
+def test_without_gloo_a_rank_can_leave_while_the_others_are_in_a_collective_of_their_own(ranks, heavy):
+    outcomes = ranks.attempt(leave_and_reduce)
+    assert [outcome.values for outcome in outcomes] == [[COUNT]] * COUNT
+    assert [type(outcome.error) for outcome in outcomes] == [UnreachableError, ZeroDivisionError, UnreachableError]
+
+
+def leave_and_reduce():
+    """A job in which the others come to their close only after rank 1 has left, and has joined their all-reduce."""
+    as_if_only_nccl()
+    total = torch.ones(1)
+    try:
+        with mega_open("s3://models/m", pg=dist.group.WORLD):
+            if dist.get_rank() == 1:
+                fail()
+            dist.all_reduce(total)
+            yield total.item()
+    except ZeroDivisionError:
+        dist.all_reduce(total)
+        yield total.item()
+        raise
 
 
 def test_ranks_that_see_different_versions_all_fail(ranks, publish):

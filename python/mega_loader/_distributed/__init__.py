@@ -4,6 +4,6 @@ A model's files are cut into numbered pieces. Each piece is fetched by one peer 
 and write it to their own caches. After that, each peer reads its tensors from its cache as any load does.
 
 - `peer`: one peer's pieces, whatever carries them.
-- `group`, `broadcast`, `group_model`: the peers are the ranks of a torch.distributed group.
+- `reports`, `group`, `broadcast`, `group_model`: the peers are the ranks of a torch.distributed group.
 - `ray_calls`, `ray_node`, `ray_driver`: the peers are the nodes of a Ray cluster. These three import Ray.
 """

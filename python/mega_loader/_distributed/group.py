@@ -1,8 +1,8 @@
 """A torch.distributed group whose ranks succeed or fail together.
 
-The ranks keep in step by exchanging reports: an all-gather of JSON, padded to one fixed size. So a rank that has
-failed, has left or has asked for something else still fits the collective that the others are in, and tells them so
-through it. Once the ranks are known to be out of step, the group is broken, and every later call raises.
+The ranks keep in step by exchanging reports, which are short JSON. A rank that has failed, has left or has asked for
+something else still takes part in the exchange that the others are in, and tells them so through it. Once the ranks
+are known to be out of step, the group is broken, and every later call raises.
 """
 
 from __future__ import annotations
@@ -11,16 +11,13 @@ import contextlib
 import hashlib
 import json
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._core import errors
 from .._core.errors import InvalidArgumentError, MegaError, UnreachableError, UnsupportedError
+from .reports import GlooReports, Reports, StoreReports
 
-_REPORT_SIZE = 1024
-# Seconds that a rank on its way out waits for the others to hear of it, before it lets its own exception show.
-_LEAVE_TIMEOUT = 5.0
 _LEFT_HINT = "see that rank's own error"
 
 
@@ -48,9 +45,9 @@ class Group:
             raise UnsupportedError(f"a process group over {backends} cannot carry weights", "use Gloo or NCCL")
         self._load_device = device
         self._has_nccl = backends.get("cuda") == "nccl"
-        # Where reports and pieces travel from. All ranks must choose alike, so at first this goes by the group alone.
-        self._report_device = self.torch.device("cpu") if "cpu" in backends else self._gpu()
-        self._piece_device = self._report_device
+        self._reports: Reports = GlooReports(pg) if "cpu" in backends else StoreReports(pg)
+        # Where tensors travel from. All ranks must choose alike, so at first this goes by the group alone.
+        self._tensor_device = self.torch.device("cpu") if "cpu" in backends else self._gpu()
         # A hash of all calls so far, which each report carries.
         self._calls = hashlib.blake2b(digest_size=8)
         self._last_call = ""
@@ -59,7 +56,7 @@ class Group:
     def prefer_nccl(self) -> None:
         """Sends pieces by NCCL, if the group has it. Call it only if every rank loads to a GPU."""
         if self._has_nccl:
-            self._piece_device = self._gpu()
+            self._tensor_device = self._gpu()
 
     def _gpu(self) -> Any:
         ordinal = self._load_device.removeprefix("cuda:")
@@ -101,18 +98,14 @@ class Group:
         # The others may be in a collective of the caller's and never come, so this waits only for a while.
         self._broken = InvalidArgumentError("the model is closed", "read inside the `with` block")
         error = ["UnreachableError", f"it left the model's `with` block by {type(failure).__name__}", _LEFT_HINT]
-        mine = self._to_tensor(self._encode({"error": error, "left": True}))
-        deadline = time.monotonic() + _LEAVE_TIMEOUT
         with contextlib.suppress(RuntimeError):
-            work = self._distributed.all_gather(self._buffers(mine), mine, group=self._pg, async_op=True)
-            while not work.is_completed() and time.monotonic() < deadline:
-                time.sleep(0.005)
+            self._reports.leave(self._encode({"error": error, "left": True}))
 
     def gather(self, mine: bytes) -> list[bytes]:
         """Every rank's bytes. Call it only when `run` has shown that all ranks will, with as many bytes."""
         with self._collective():
-            tensor = self._to_tensor(mine)
-            buffers = self._buffers(tensor)
+            tensor = self.torch.frombuffer(bytearray(mine), dtype=self.torch.uint8).to(self._tensor_device)
+            buffers = list(tensor.new_empty(self.size, len(mine)))
             self._distributed.all_gather(buffers, tensor, group=self._pg)
             whole = bytearray(len(mine) * self.size)
             self.torch.frombuffer(whole, dtype=self.torch.uint8).copy_(self.torch.cat(buffers))
@@ -122,12 +115,12 @@ class Group:
         """Fills every rank's `host` tensor with the root's. Call it only when `run` has shown that all ranks will."""
         with self._collective():
             source = self._distributed.get_global_rank(self._pg, root)
-            if self._piece_device.type == "cpu":
+            if self._tensor_device.type == "cpu":
                 self._distributed.broadcast(host, source, group=self._pg)
             elif root == self.rank:
-                self._distributed.broadcast(host.to(self._piece_device), source, group=self._pg)
+                self._distributed.broadcast(host.to(self._tensor_device), source, group=self._pg)
             else:
-                on_gpu = host.new_empty(len(host), device=self._piece_device)
+                on_gpu = host.new_empty(len(host), device=self._tensor_device)
                 self._distributed.broadcast(on_gpu, source, group=self._pg)
                 host.copy_(on_gpu)
 
@@ -150,22 +143,14 @@ class Group:
                 raise broken from error
             raise
 
-    def _to_tensor(self, data: bytes) -> Any:
-        return self.torch.frombuffer(bytearray(data), dtype=self.torch.uint8).to(self._report_device)
-
-    def _buffers(self, like: Any) -> list[Any]:
-        """An empty tensor such as `like` for each rank."""
-        return list(like.new_empty(self.size, len(like)))
-
     def _encode(self, report: dict[str, Any]) -> bytes:
         report |= {"calls": self._calls.hexdigest(), "call": _clip(self._last_call, 100)}
-        return json.dumps(report).encode().ljust(_REPORT_SIZE)
+        return json.dumps(report).encode()
 
     def _exchange_reports(self, mine: dict[str, Any]) -> list[str]:
         """Every rank's result. Raises, on all ranks alike, if one has failed or has made other calls."""
-        gathered = self.gather(self._encode(mine))
         with self._collective():
-            reports = [json.loads(report) for report in gathered]
+            reports = [json.loads(report) for report in self._reports.exchange(self._encode(mine))]
         out_of_step = [rank for rank, report in enumerate(reports) if report["calls"] != reports[0]["calls"]]
         failed = [rank for rank, report in enumerate(reports) if "error" in report]
         if failed:
