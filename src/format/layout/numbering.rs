@@ -23,7 +23,8 @@ impl<'a> Numbering<'a> {
         let (start, end) = name.rsplit_once("-of-")?;
         let (before, number) = start.rsplit_once('-')?;
         let (count, after) = end.split_at(end.find('.').unwrap_or(end.len()));
-        (is_number(number) && is_number(count)).then_some(Self { before, number, count, after })
+        let is_numbered = is_number(number) && is_number(count) && !is_share_of_a_rank(before);
+        is_numbered.then_some(Self { before, number, count, after })
     }
 
     pub fn number(self) -> u32 {
@@ -48,6 +49,12 @@ impl<'a> Numbering<'a> {
     pub fn name_of(self, number: u32) -> String {
         format!("{}-{number:0width$}-of-{}{}", self.before, self.count, self.after, width = self.number.len())
     }
+}
+
+/// Whether a name that starts so is from PyTorch's sharded safetensors, such as `shard-00002-model-00001-of-00003`. A
+/// rank writes only the parts that it has tensors of, so its files need not be a complete set.
+fn is_share_of_a_rank(before_numbers: &str) -> bool {
+    before_numbers.strip_prefix("shard-").and_then(|rest| rest.strip_suffix("-model")).is_some_and(is_number)
 }
 
 /// The names of all parts of the split GGUF file that `name` is a part of, or else `name` alone.
