@@ -42,6 +42,7 @@ mod table;
 pub use cache::Cache;
 pub use disk::descriptors::{DescriptorPool, Pooled};
 pub use disk::os::{Disk, disk, open_file_limit};
+pub use disk::presence::Presence;
 pub use entry::folders::is_safe_name;
 pub use entry::handle::{DataFile, Entry};
 pub use entry::seal::{SealOutcome, Unsealed};

@@ -2,7 +2,7 @@
 //!
 //! What is in the page cache is read straight into its tensor. What is not is read with direct I/O, which is faster and
 //! leaves the memory to the model. A direct read goes through an aligned scratch buffer, since tensors are not aligned
-//! in their files.
+//! in their files. While [several](Readers) loaders read a file, all go through the page cache, to read the disk once.
 //!
 //! Either way, the caller is shown every byte of the range, in order, so that it can check them. Targets here are
 //! always in host memory: for a GPU, the caller passes a page-locked buffer as the scratch buffer, and uploads that.
@@ -40,6 +40,13 @@ pub(crate) struct Reader {
     map: OnceLock<Option<MmapRaw>>,
     /// Whether a direct read has failed, after which no more are tried.
     direct_failed: AtomicBool,
+}
+
+/// How many loaders on this machine are reading a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Readers {
+    One,
+    Several,
 }
 
 /// A direct read that is yet to be made, of at most a block.
@@ -97,13 +104,14 @@ impl Reader {
         &self,
         file: &File,
         range: Range<u64>,
+        readers: Readers,
         targets: &mut [Target],
         scratch: &mut [u8],
         inspect: &mut impl FnMut(u64, &[u8]),
     ) -> Result<ReadFrom, ReadError> {
         let needs_disk = self.needs_disk(file, &range);
         let mut from = if needs_disk { ReadFrom::Disk } else { ReadFrom::PageCache };
-        if needs_disk && self.may_go_direct() {
+        if needs_disk && self.may_go_direct(readers) {
             match self.read_direct(file, &range, scratch) {
                 Ok(bytes) => {
                     self.deliver(range.start, bytes, targets, inspect);
@@ -123,8 +131,8 @@ impl Reader {
 
     /// The direct read that [`Reader::read`] would make for `range`, which must start on a sector. The caller can make
     /// it ahead of time through io_uring, and pass the bytes to [`Reader::deliver`].
-    pub fn as_direct(&self, file: &File, range: Range<u64>) -> Option<DirectRead> {
-        if !self.may_go_direct() || !self.needs_disk(file, &range) {
+    pub fn as_direct(&self, file: &File, range: Range<u64>, readers: Readers) -> Option<DirectRead> {
+        if !self.may_go_direct(readers) || !self.needs_disk(file, &range) {
             return None;
         }
         Some(DirectRead { file: self.open_direct(file).ok()?, range })
@@ -147,8 +155,12 @@ impl Reader {
         }
     }
 
-    fn may_go_direct(&self) -> bool {
-        self.mode != DirectIo::Off && !self.direct_failed.load(Relaxed)
+    fn may_go_direct(&self, readers: Readers) -> bool {
+        match self.mode {
+            DirectIo::On => true,
+            DirectIo::Auto => readers == Readers::One && !self.direct_failed.load(Relaxed),
+            DirectIo::Off => false,
+        }
     }
 
     /// Whether `range` will come from the disk: because it is not in the page cache, or because that is always

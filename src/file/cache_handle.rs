@@ -6,9 +6,9 @@
 //! Lock order: `replacing`, then `current`.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use mega_cache::{Entry, Fill, Key, block_range};
+use mega_cache::{Entry, Fill, Key, Presence, block_range};
 
 use crate::Result;
 use crate::backend::nogds::Reader;
@@ -35,6 +35,8 @@ pub(crate) struct CacheHandle {
     current: Mutex<Option<Arc<OpenEntry>>>,
     /// Held while an entry is copied, so that only one thread copies it and readers are not held up.
     replacing: Mutex<()>,
+    /// Set once the file is part of an open model.
+    pub(super) presence: OnceLock<Arc<Presence>>,
 }
 
 impl CacheHandle {

@@ -6,10 +6,10 @@
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::UNIX_EPOCH;
 
-use mega_cache::Pooled;
+use mega_cache::{Pooled, Presence};
 
 use crate::backend::nogds::Reader;
 use crate::base::os;
@@ -24,6 +24,8 @@ pub(crate) struct LocalFile {
     /// The descriptor pool may close it between reads.
     file: Pooled<File>,
     pub reader: Reader,
+    /// Set once it is part of an open model.
+    pub(super) presence: OnceLock<Arc<Presence>>,
 }
 
 impl LocalFile {
@@ -37,7 +39,14 @@ impl LocalFile {
         }
         let file = Pooled::new(context.cache.descriptors(), 1);
         let metadata = file.get(|| File::open(&path)).and_then(|file| file.metadata()).map_err(failed)?;
-        Ok(Self { path, size: metadata.len(), stamp: os::stamp(&metadata), file, reader: context.file_reader() })
+        Ok(Self {
+            path,
+            size: metadata.len(),
+            stamp: os::stamp(&metadata),
+            file,
+            reader: context.file_reader(),
+            presence: OnceLock::new(),
+        })
     }
 
     /// The open file. If the pool has closed it, it is opened again, which fails unless the path leads to the same

@@ -11,6 +11,7 @@
 //! | [`Verifier`](verify::Verifier) | which bytes have been compared with a published checksum |
 //! | [`HeaderNotes`] | the bytes that the header was parsed from, as the cache keeps them |
 //! | [`DeltaSources`] | other files in the cache that have some of the same chunks |
+//! | [`Presence`](mega_cache::Presence) | whether other loaders are reading the same model |
 //!
 //! This layer schedules nothing and fills no cache. `transfer` does that, and shows each block to these checks.
 
@@ -21,6 +22,7 @@ mod header_notes;
 mod local;
 mod manifest_entry;
 mod own_checksums_mark;
+mod peers;
 mod source_file;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -36,6 +38,7 @@ pub(crate) use self::header_notes::{HeaderNotes, forget_header};
 pub(crate) use self::local::LocalFile;
 pub(crate) use self::manifest_entry::{BlockCheck, MAX_TRIES, ManifestEntry};
 pub(crate) use self::own_checksums_mark::{OwnChecksumsMark, block_crcs};
+pub(crate) use self::peers::{announce_reading, share_presence};
 pub(crate) use self::source_file::{Origin, SourceFile, is_within_limit};
 pub(crate) use self::unchecked::HashedBlock;
 pub use self::verify::CheckedBy;

@@ -13,7 +13,9 @@ use super::request::{TensorRequest, by_shard, wants_whole_shard};
 use crate::base::os;
 use crate::base::runtime::{Task, all};
 use crate::context::Context;
+use crate::file::share_presence;
 use crate::model::OpenModel;
+use crate::resolve::Need;
 use crate::{ErrorKind, Result};
 
 pub(crate) struct ModelReader {
@@ -36,6 +38,7 @@ pub(crate) enum Delivery {
 
 impl ModelReader {
     pub fn new(model: OpenModel, log: Arc<ReadLog>) -> Arc<Self> {
+        share_presence(&model.needed(Need::Everything));
         let checkers = model.shards.iter().map(ShardChecker::new).collect();
         Arc::new(Self { model, checkers, log, has_read: AtomicBool::new(false), has_fetched: AtomicBool::new(false) })
     }

@@ -9,6 +9,7 @@ use super::options::ReadOptions;
 use super::reader::ModelReader;
 use super::request::{TensorRequest, by_shard, wants_whole_shard};
 use crate::base::runtime::Task;
+use crate::file::announce_reading;
 use crate::{Result, Tensor};
 
 /// Yields tensors in order, and reads a little ahead. It holds about the memory budget, or two tensors if they are
@@ -37,8 +38,14 @@ impl TensorStream {
         options: ReadOptions,
     ) -> Self {
         for (shard, positions) in by_shard(&requests, 0..requests.len()) {
+            let file = &reader.model.shards[shard].file;
+            // Announced before the first read, so that a loader that gets ahead leaves its pages for this one. In a
+            // forked child, the locks that this takes may never be released.
+            if reader.context().check_process().is_ok() {
+                announce_reading(file);
+            }
             if wants_whole_shard(&requests, &positions) {
-                reader.model.shards[shard].file.verifier.expect_whole();
+                file.verifier.expect_whole();
             }
         }
         let unread = requests.into();

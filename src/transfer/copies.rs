@@ -8,7 +8,7 @@ use std::sync::Arc;
 use mega_cache::{Crc, Fill, block_count, block_range};
 
 use crate::Result;
-use crate::backend::nogds::{Reader, SCRATCH};
+use crate::backend::nogds::{Reader, Readers, SCRATCH};
 use crate::base::ranges::length;
 use crate::base::runtime::{all, blocking};
 use crate::file::{Origin, SourceFile};
@@ -70,6 +70,6 @@ impl Comparison {
 /// The CRC of `range` of `file`, or `None` if it cannot be read.
 fn read_crc(file: &File, reader: &Reader, range: &Range<u64>, scratch: &mut [u8]) -> Option<u32> {
     let mut crc = Crc::default();
-    reader.read(file, range.clone(), &mut [], scratch, &mut |_, bytes| crc.update(bytes)).ok()?;
+    reader.read(file, range.clone(), Readers::One, &mut [], scratch, &mut |_, bytes| crc.update(bytes)).ok()?;
     Some(crc.value())
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use mega_cache::{Claim, Entry, Key, block_range};
 
 use crate::Result;
-use crate::backend::nogds::{SECTOR, read_exact};
+use crate::backend::nogds::{Readers, SECTOR, read_exact};
 use crate::base::ranges::{length, overlap};
 use crate::file::{ChunkRef, DeltaSources, ManifestEntry, OpenEntry, SourceFile, is_within_limit};
 use crate::format::manifest::{ChunkHash, FileChecksums, Hash, Sha, chunk_ranges};
@@ -117,7 +117,7 @@ fn read_source(source: &OpenEntry, offset: u64, into: &mut [u8], bounce: Option<
     (offset..).step_by(step).zip(into.chunks_mut(step)).all(|(start, piece)| {
         let range = start..start + piece.len() as u64;
         let mut copy = |at: u64, bytes: &[u8]| piece[(at - start) as usize..][..bytes.len()].copy_from_slice(bytes);
-        source.reader.read(&data, range, &mut [], bounce, &mut copy).is_ok()
+        source.reader.read(&data, range, Readers::One, &mut [], bounce, &mut copy).is_ok()
     })
 }
 

@@ -6,5 +6,6 @@ pub(crate) mod dir;
 pub(crate) mod fork;
 pub(crate) mod layout;
 pub(crate) mod os;
+pub(crate) mod presence;
 pub(crate) mod scratch;
 pub(crate) mod walk;

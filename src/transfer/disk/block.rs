@@ -11,9 +11,9 @@ use std::sync::Arc;
 use mega_cache::Crc;
 use sha2::{Digest, Sha256};
 
-use crate::backend::nogds::{DirectRead, ReadError, ReadFrom, Reader, SECTOR};
+use crate::backend::nogds::{DirectRead, ReadError, ReadFrom, Reader, Readers, SECTOR};
 use crate::base::ranges::length;
-use crate::file::{BlockCheck, LocalFile, MAX_TRIES, OpenEntry, Origin, OwnChecksumsMark};
+use crate::file::{BlockCheck, LocalFile, MAX_TRIES, OpenEntry, Origin, OwnChecksumsMark, announce_reading};
 use crate::format::manifest::Hash;
 use crate::memory::host::Buffer;
 use crate::transfer::delta::{self, BuildOutcome};
@@ -79,10 +79,15 @@ pub(super) fn direct_read(job: &Job, goal: Goal) -> Option<DirectRead> {
         return None;
     }
     if let Origin::Local(local) = &job.file.origin {
-        return local.reader.as_direct(&*local.file().ok()?, local_range(job, goal)?);
+        return local.reader.as_direct(&*local.file().ok()?, local_range(job, goal)?, readers(job));
     }
     let open = job.file.open_entry()?;
-    open.reader.as_direct(&*open.entry.file().ok()?, job.range())
+    open.reader.as_direct(&*open.entry.file().ok()?, job.range(), readers(job))
+}
+
+/// How many loaders want the pages of the job's file. A prefetch that spares the page cache shares none.
+fn readers(job: &Job) -> Readers {
+    if job.page_releaser.is_some() { Readers::One } else { announce_reading(&job.file) }
 }
 
 /// Reads and checks a block of the cache. `None` if it cannot be read, fails its CRC, or is not the block that the
@@ -193,7 +198,10 @@ fn read_into_targets(
         reader.deliver(range.start, &scratch[..read.len()], &mut job.targets, inspect);
         return Ok(Ok(ReadFrom::Disk));
     }
-    let Some(uploader) = &job.uploader else { return Ok(reader.read(file, range, &mut job.targets, scratch, inspect)) };
+    let readers = readers(job);
+    let Some(uploader) = &job.uploader else {
+        return Ok(reader.read(file, range, readers, &mut job.targets, scratch, inspect));
+    };
 
     // A bad block is sent to the GPU too. The good one follows it in the same stream, or else the transfer fails.
     let offset = range.start;
@@ -202,7 +210,7 @@ fn read_into_targets(
     let waiting = job.file.context.reporter.meters.copies.start(len as u64);
     uploader.send_block(&mut job.targets, offset, len, |buffer| {
         drop(waiting);
-        reader.read(file, range, &mut [], buffer, inspect)
+        reader.read(file, range, readers, &mut [], buffer, inspect)
     })
 }
 
