@@ -42,6 +42,7 @@ pub use crate::base::reporter::{Phase, Progress};
 pub use crate::base::runtime::{block_on, block_on_with};
 pub use crate::base::stats::{Activity, Stage, Stats};
 pub use crate::file::CheckedBy;
+pub use crate::format::manifest::Provenance;
 pub use crate::format::{Cut, TensorInfo};
 pub use crate::loader::Loader;
 pub use crate::memory::device::Device;

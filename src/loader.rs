@@ -156,17 +156,17 @@ impl Loader {
         self.run_job("convert", attempt).await
     }
 
-    /// Publishes the local `folder` to `destination`, a folder in a bucket or a local one, with a manifest. Only what
-    /// has changed moves, and readers get one whole version throughout. If it fails or is dropped, the next push
-    /// carries on.
+    /// Publishes `source`, which is local or in any store, to `destination`, a folder in a bucket or a local one, with a
+    /// manifest. Only what has changed moves, and readers get one whole version throughout. If it fails or is dropped,
+    /// the next push carries on.
     pub async fn push(
         &self,
-        folder: impl Into<Source>,
+        source: impl Into<Source>,
         destination: impl Into<Source>,
         options: PushOptions,
     ) -> Result<Pushed> {
         self.context
-            .call("push", ops::push::push(self.context.clone(), folder.into(), destination.into(), options))
+            .call("push", ops::push::push(self.context.clone(), source.into(), destination.into(), options))
             .await
     }
 

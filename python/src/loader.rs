@@ -249,7 +249,7 @@ impl Loader {
         wait_and_log(py, &self.loader, self.loader.companions(self.source(vec![source])))
     }
 
-    /// Publishes a local folder, and returns the JSON of `mega push`.
+    /// Publishes a model, and returns the JSON of `mega push`.
     #[pyo3(signature = (folder, to, *, base, dry_run, choice, delete, force, follow_links))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn push<'py>(
@@ -271,7 +271,7 @@ impl Loader {
         options.delete = delete;
         options.force = force;
         options.follow_links = follow_links;
-        let pushed = wait(py, self.loader.push(folder, to, options))?;
+        let pushed = wait(py, self.loader.push(self.source(vec![folder]), to, options))?;
         report(py, pushed.to_json(self.loader.stats()))
     }
 

@@ -172,7 +172,8 @@ impl Object {
 
     /// Reads a small range into memory.
     pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
+        // Growing it piece by piece would fragment the heap. A longer range is not trusted to exist.
+        let mut bytes = Vec::with_capacity(range.end.saturating_sub(range.start).min(16 << 20) as usize);
         let append = |_, piece: &[u8]| {
             bytes.extend_from_slice(piece);
             Ok::<_, Error>(())

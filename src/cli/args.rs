@@ -88,7 +88,8 @@ pub(super) enum Command {
         /// The model
         source: PathBuf,
     },
-    /// Publish a folder with its checksums, moving only what has changed
+    /// Publish a model with its checksums, from a folder, the hub or a bucket, moving only what has changed
+    #[command(after_help = SOURCES)]
     Push(Push),
     /// Write checksums beside a model that is already in a folder or a bucket
     Manifest {
@@ -210,25 +211,24 @@ pub(super) struct Convert {
 
 #[derive(Args)]
 pub(super) struct Push {
-    /// The model's local folder
-    #[arg(value_name = "DIR")]
-    pub folder: PathBuf,
+    /// The model
+    pub source: PathBuf,
     /// The destination: a folder at s3://, gs:// or az://, or a path
     #[arg(value_name = "DEST")]
     pub destination: PathBuf,
     /// An earlier version in the same store, to copy unchanged data from
-    #[arg(long, value_name = "SOURCE")]
+    #[arg(long, value_name = "FOLDER")]
     pub base: Option<PathBuf>,
     /// Write nothing, and show what would be new, replaced and deleted
     #[arg(long)]
     pub dry_run: bool,
-    /// Also delete the files that an earlier push wrote and that are not in DIR
+    /// Also delete the files that an earlier push wrote and that are not in SOURCE
     #[arg(long)]
     pub delete: bool,
     /// Replace files even if they are not in DEST's manifest, or differ from it
     #[arg(long)]
     pub force: bool,
-    /// Follow symbolic links that lead out of DIR, wherever they point
+    /// Follow symbolic links that lead out of a local SOURCE, wherever they point
     #[arg(long)]
     pub follow_links: bool,
     #[command(flatten)]

@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 use super::invocation::Invocation;
 use super::output::Output;
 use super::text::{tensors_json, tensors_summary};
-use crate::Result;
 use crate::base::error::{printable, size};
+use crate::{Model, Provenance, Result};
 
 pub(super) fn inspect(invocation: &mut Invocation<'_>, source: &Path) -> Result<Output> {
     let model = invocation.console.wait_for(invocation.loader.open(invocation.common.source(source)))?;
@@ -33,12 +33,24 @@ pub(super) fn inspect(invocation: &mut Invocation<'_>, source: &Path) -> Result<
         }
         metadata.insert(file.into(), entries.clone().into());
     }
-    text += &format!("\nversion {}\n{}\n", model.version(), tensors_summary(&infos, &files));
+    text += "\n";
+    if let Some(provenance) = provenance_of(&model) {
+        text += &format!("from {provenance}\n");
+    }
+    text += &format!("version {}\n{}\n", model.version(), tensors_summary(&infos, &files));
     let json = json!({
         "backend": null, "verified": false, "stale": model.is_stale(), "version": model.version(),
-        "tensors": tensors_json(&infos), "metadata": metadata, "stats": invocation.loader.stats(),
+        "provenance": provenance_of(&model), "tensors": tensors_json(&infos), "metadata": metadata,
+        "stats": invocation.loader.stats(),
     });
     Ok(Output::new(json, text))
+}
+
+/// Where the weights were first pushed from, if a manifest lists them and says so.
+fn provenance_of(model: &Model) -> Option<&Provenance> {
+    let files = model.reader.model.files();
+    let are_listed = files.shards.iter().all(|shard| files.manifest.lists(&shard.name));
+    files.manifest.parsed.as_ref()?.provenance.as_ref().filter(|_| are_listed)
 }
 
 /// The first 100 characters of a metadata value. In full, a tokenizer's vocabulary would fill the screen.

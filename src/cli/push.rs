@@ -1,4 +1,4 @@
-//! `mega push`: publishes a folder, and prints what happened to each file.
+//! `mega push`: publishes a model, and prints what happened to each file.
 
 use super::args::Push;
 use super::invocation::Invocation;
@@ -16,8 +16,8 @@ pub(super) fn push(invocation: &mut Invocation<'_>, arguments: &Push) -> Result<
         follow_links: arguments.follow_links,
         choice: arguments.files.choice(),
     };
-    let pushed =
-        invocation.console.wait_for(invocation.loader.push(&arguments.folder, &arguments.destination, options))?;
+    let source = invocation.common.source(&arguments.source);
+    let pushed = invocation.console.wait_for(invocation.loader.push(source, &arguments.destination, options))?;
     let stats = invocation.loader.stats();
 
     let mut text = String::new();
@@ -38,6 +38,12 @@ pub(super) fn push(invocation: &mut Invocation<'_>, arguments: &Push) -> Result<
     let advice = if arguments.files.choice().may_remove() { "" } else { "; --all takes them too" };
     print_left_out(&pushed.left_out, advice);
 
+    if let Some(provenance) = &pushed.provenance {
+        text += &format!("from {provenance}\n");
+    }
+    if let Some(version) = &pushed.version {
+        text += &format!("version {version}\n");
+    }
     let sent = size(pushed.bytes_uploaded());
     let reused = size(pushed.bytes_reused());
     let unchanged = counted(unchanged, "file");

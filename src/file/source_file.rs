@@ -107,6 +107,12 @@ impl SourceFile {
         Self::new(context, name, label, Origin::Direct(Arc::new(folder.object(info)))).map(Arc::new)
     }
 
+    /// The same version of this file, but read from its store alone. A local file is returned as it is.
+    pub fn bypassing_cache(self: &Arc<Self>) -> Result<Arc<Self>> {
+        let Origin::Cached(object, _) = &self.origin else { return Ok(self.clone()) };
+        Self::new(&self.context, self.name.clone(), self.label.clone(), Origin::Direct(object.clone())).map(Arc::new)
+    }
+
     fn new(context: &Arc<Context>, name: String, label: String, origin: Origin) -> Result<Self> {
         let (size, key) = match &origin {
             Origin::Local(local) => (local.size, Key::of([&label, &local.stamp])),

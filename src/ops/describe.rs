@@ -7,8 +7,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use futures_util::StreamExt;
 use mega_cache::{BLOCK_SIZE, Crc};
-use mega_remote::{Assumption, Checksum};
+use mega_remote::{Algorithm, Assumption, Checksum};
 use sha2::{Digest, Sha256};
 use twox_hash::XxHash3_128;
 
@@ -18,13 +19,16 @@ use crate::file::{FileHasher, HashedBlock, SourceFile};
 use crate::format::manifest::{ChunkHash, FileChecksums, Hash, Sha};
 use crate::format::{Header, HeaderBytes, parse_header};
 use crate::read::{ChecksumScan, has_checksums};
-use crate::transfer::{published_checksum, scan, scan_twice, with_true_parts};
+use crate::transfer::{
+    Blocks, blocks_at_source, blocks_in_cache, blocks_read_twice, is_in_cache, published_checksum, with_true_parts,
+};
 
 /// Everything that hashing a file yields.
 pub(crate) struct FileHashes {
     /// The file's entry for a manifest, without an ETag.
     pub checksums: FileChecksums,
-    /// The CRC of each block. They show cheaply whether a later read of the file gave the same bytes.
+    /// The CRC of each block. They show cheaply whether a later read of the file gave the same bytes. Empty if the
+    /// checksums were taken from a manifest.
     pub block_crcs: Vec<u32>,
 }
 
@@ -91,17 +95,21 @@ struct Hashers {
     chunk_hasher: ChunkHasher,
     blocks: Vec<Sha>,
     crcs: Vec<u32>,
-    /// Checks the checksum that the store publishes.
+    /// Checks the checksum that the store publishes, unless that is what `whole` computes.
     published: Option<FileHasher>,
     /// Checks the checksums that are embedded in the file.
     embedded: Option<ChecksumScan>,
+}
+
+fn is_plain_sha256(checksum: &Checksum) -> bool {
+    checksum.algorithm == Algorithm::Sha256 && checksum.part_ends.is_none()
 }
 
 impl Hashers {
     fn new(file: &SourceFile, header: Option<&Arc<Header>>, checksum: Option<&Checksum>) -> Self {
         let chunk_hasher = ChunkHasher::new(chunk_sizes(file.size, header.map(Arc::as_ref)));
         let embedded = header.filter(|header| has_checksums(header)).cloned().map(ChecksumScan::new);
-        let published = checksum.map(|checksum| FileHasher::new(checksum, file.size));
+        let published = checksum.filter(|it| !is_plain_sha256(it)).map(|it| FileHasher::new(it, file.size));
         Self { whole: Sha256::new(), chunk_hasher, blocks: Vec::new(), crcs: Vec::new(), published, embedded }
     }
 
@@ -118,36 +126,139 @@ impl Hashers {
         }
     }
 
-    fn matches_store(&mut self) -> bool {
-        self.published.take().is_some_and(FileHasher::matches)
+    /// Whether the file has `checksum`, which these hashers were made for.
+    fn matches(&mut self, checksum: &Checksum) -> bool {
+        match self.published.take() {
+            Some(hasher) => hasher.matches(),
+            None => is_plain_sha256(checksum) && self.whole.clone().finalize()[..] == checksum.value,
+        }
     }
 }
 
-/// Feeds the whole file to new hashers, making sure that a remote file's bytes were not damaged in transit.
-async fn run_hashers(file: &Arc<SourceFile>, header: Option<&Arc<Header>>, report_progress: bool) -> Result<Hashers> {
-    let start = |checksum| Hashers::new(file, header, checksum);
-    if file.is_local() {
-        return scan(file, report_progress, start(None), Hashers::update).await;
+/// One read of a file from front to back, which hashes it, and gives each block to the caller too.
+pub(crate) struct HashingPass {
+    file: Arc<SourceFile>,
+    header: Option<Arc<Header>>,
+    /// The checksum that the store publishes.
+    checksum: Option<Checksum>,
+    /// Whether the blocks cannot have been damaged on the way unnoticed, even if there is no checksum.
+    are_blocks_sure: bool,
+    blocks: Blocks,
+    /// `None` only while another thread has them.
+    hashers: Option<Hashers>,
+}
+
+impl HashingPass {
+    /// `header` is the parsed header of `file`, if it is a weight file.
+    pub async fn begin(file: &Arc<SourceFile>, header: Option<Arc<Header>>) -> Result<Self> {
+        let checksum = published_checksum(file).await?;
+        let (blocks, are_blocks_sure) = if is_in_cache(file) {
+            (blocks_in_cache(file), true)
+        } else if file.is_remote() && checksum.is_none() && !file.needs_one_stream() {
+            (blocks_read_twice(file), true)
+        } else {
+            (blocks_at_source(file), file.is_local())
+        };
+        Ok(Self::over(blocks, are_blocks_sure, file, header, checksum))
     }
-    let Some(checksum) = published_checksum(file).await? else {
-        return scan_twice(file, report_progress, start(None), Hashers::update).await;
-    };
-    let mut hashers = scan(file, report_progress, start(Some(&checksum)), Hashers::update).await?;
-    if hashers.matches_store() {
-        return Ok(hashers);
+
+    fn over(
+        blocks: Blocks,
+        are_blocks_sure: bool,
+        file: &Arc<SourceFile>,
+        header: Option<Arc<Header>>,
+        checksum: Option<Checksum>,
+    ) -> Self {
+        let hashers = Some(Hashers::new(file, header.as_ref(), checksum.as_ref()));
+        Self { file: file.clone(), header, checksum, are_blocks_sure, blocks, hashers }
     }
-    // The mismatch may come from damage in transit, from wrongly guessed part sizes, or from an ETag that only looks
-    // like an MD5 hash. So ask for the real part sizes, and read the file twice more.
-    let corrected = with_true_parts(file, &checksum).await?;
-    let mut hashers = scan_twice(file, false, start(corrected.as_ref().or(Some(&checksum))), Hashers::update).await?;
-    if hashers.matches_store() || checksum.assumption == Some(Assumption::EtagIsMd5) {
-        return Ok(hashers);
+
+    /// The next block, or `None` at the end of the file. It may have been damaged on the way.
+    pub async fn next(&mut self) -> Result<Option<HashedBlock>> {
+        let Some(block) = self.blocks.next().await.transpose()? else { return Ok(None) };
+        self.file.check_against_header(block.range.start, &block.bytes)?;
+        let mut hashers = self.hashers.take().expect("no earlier call was cancelled");
+        let hash = move || {
+            hashers.update(&block);
+            (hashers, block)
+        };
+        let (hashers, block) = blocking(hash).await;
+        self.hashers = Some(hashers);
+        Ok(Some(block))
     }
-    Err(file.reject("it does not match the checksum that its store has"))
+
+    /// The size and hash of each chunk that ends in the blocks so far.
+    pub fn chunks(&self) -> &[(u64, ChunkHash)] {
+        &self.hashers.as_ref().expect("no earlier call was cancelled").chunk_hasher.chunks
+    }
+
+    /// Reads the remaining blocks, and returns the hashers.
+    async fn read_to_end(&mut self) -> Result<Hashers> {
+        while self.next().await?.is_some() {}
+        Ok(self.hashers.take().expect("no earlier call was cancelled"))
+    }
+
+    /// Hashers that have been fed the file's true bytes. If this pass cannot be shown to have had those, the file is read
+    /// again.
+    async fn confirmed_hashers(&mut self) -> Result<Hashers> {
+        let mut first = self.read_to_end().await?;
+        if self.checksum.as_ref().map_or(self.are_blocks_sure, |checksum| first.matches(checksum)) {
+            return Ok(first);
+        }
+        // A mismatch may come from damage in transit, from wrongly guessed part sizes, or from an ETag that only looks
+        // like an MD5 hash. So ask for the real part sizes, and read until two reads agree.
+        let file = &self.file;
+        let mut checksum = self.checksum.clone();
+        if let Some(assumed) = &self.checksum {
+            checksum = with_true_parts(file, assumed).await?.or(checksum);
+        }
+        let is_one_stream = file.needs_one_stream();
+        let blocks = if is_one_stream { blocks_at_source(file) } else { blocks_read_twice(file) };
+        let mut second =
+            Self::over(blocks, !is_one_stream, file, self.header.clone(), checksum.clone()).read_to_end().await?;
+        if let Some(checksum) = &checksum {
+            if second.matches(checksum) {
+                return Ok(second);
+            }
+            if checksum.assumption != Some(Assumption::EtagIsMd5) {
+                return Err(file.reject_checksum());
+            }
+        }
+        if is_one_stream && second.blocks != first.blocks {
+            Err(file.reject("two reads of it differ"))
+        } else {
+            Ok(second)
+        }
+    }
+
+    /// The file's hashes. Fails if it does not match its embedded checksums or its store's. If blocks were damaged on
+    /// the way, the hashes are those of the true blocks, and not of the ones that [`next`](Self::next) gave.
+    pub async fn finish(mut self) -> Result<FileHashes> {
+        let Hashers { whole, chunk_hasher, blocks, crcs, embedded, .. } = self.confirmed_hashers().await?;
+        let Self { file, header, .. } = self;
+        if let Some((header, scan)) = header.as_ref().zip(embedded) {
+            check_embedded_checksums(&file, header, scan).await?;
+        }
+        let parsed = file.header_bytes().cloned().zip(header);
+        let header =
+            blocking(|| parsed.map(|(header_bytes, header)| header_ranges(header_bytes, &header)).unwrap_or_default())
+                .await;
+        let checksums = FileChecksums {
+            size: file.size,
+            sha256: Hash(whole.finalize().into()),
+            etag: None,
+            header,
+            blocks,
+            chunks: chunk_hasher.chunks,
+        };
+        Ok(FileHashes { checksums, block_crcs: crcs })
+    }
 }
 
 async fn check_embedded_checksums(file: &Arc<SourceFile>, header: &Header, scan: ChecksumScan) -> Result<()> {
-    let (failed, _) = scan.finish(file).await?;
+    // Compressed tensors are read once more here, which must not fill the cache.
+    let reader = if is_in_cache(file) { file.clone() } else { file.bypassing_cache()? };
+    let (failed, _) = scan.finish(&reader).await?;
     match failed.iter().filter_map(|failure| failure.extent()).min() {
         Some(extent) => Err(file.reject(&format!("{} fails its checksum", header.describe(extent)))),
         None if !failed.is_empty() => Err(file.reject("its payload fails its checksum")),
@@ -155,29 +266,18 @@ async fn check_embedded_checksums(file: &Arc<SourceFile>, header: &Header, scan:
     }
 }
 
-/// Reads `file` at its source and hashes it. `header` is its parsed header, if it is a weight file. Fails if the file
+/// Reads `file` and hashes it. `header` is its parsed header, if it is a weight file. Fails if the file
 /// does not match its embedded checksums or its store's.
 pub(crate) async fn hash_file(
     file: &Arc<SourceFile>,
     header: Option<Arc<Header>>,
     report_progress: bool,
 ) -> Result<FileHashes> {
-    let Hashers { whole, chunk_hasher, blocks, crcs, embedded, .. } =
-        run_hashers(file, header.as_ref(), report_progress).await?;
-    if let Some((header, scan)) = header.as_ref().zip(embedded) {
-        check_embedded_checksums(file, header, scan).await?;
+    let mut pass = HashingPass::begin(file, header).await?;
+    while let Some(block) = pass.next().await? {
+        if report_progress {
+            file.context.reporter.add_done(block.bytes.len() as u64);
+        }
     }
-    let parsed = file.header_bytes().cloned().zip(header);
-    let header =
-        blocking(|| parsed.map(|(header_bytes, header)| header_ranges(header_bytes, &header)).unwrap_or_default())
-            .await;
-    let checksums = FileChecksums {
-        size: file.size,
-        sha256: Hash(whole.finalize().into()),
-        etag: None,
-        header,
-        blocks,
-        chunks: chunk_hasher.chunks,
-    };
-    Ok(FileHashes { checksums, block_crcs: crcs })
+    pass.finish().await
 }

@@ -39,7 +39,7 @@ pub(crate) struct Snapshot {
     indexes: Vec<Index>,
     /// `None` if the cache keeps no record of the source, as for a local folder.
     recorded: Option<Recorded>,
-    provenance: Provenance,
+    discovery: Discovery,
     /// Whether the version was confirmed already when it was opened.
     pub(super) was_confirmed: bool,
     /// Whether the files are of one version whatever a second listing would show.
@@ -53,7 +53,7 @@ pub(crate) struct Snapshot {
 
 /// How a version was learnt of.
 #[derive(Clone, Copy, PartialEq)]
-enum Provenance {
+enum Discovery {
     /// The store, or the filesystem, has it now.
     Store,
     /// It came from the cache's records, without the store saying that it is the latest.
@@ -143,10 +143,7 @@ impl Snapshot {
         }
         let Ok(Address::Remote(remote)) = locate(context, address, selection).await else { return None };
         let version = likely_current(&VersionRecords::new(context, &remote, selection)).await?;
-        Some(Self {
-            provenance: Provenance::Stale,
-            ..Self::new(context, selection, version.files, version.is_confirmed)
-        })
+        Some(Self { discovery: Discovery::Stale, ..Self::new(context, selection, version.files, version.is_confirmed) })
     }
 
     /// Opens the last version of the same source that is wholly cached, if there is one.
@@ -163,10 +160,10 @@ impl Snapshot {
         records: Option<VersionRecords>,
         resolved: Resolved,
     ) -> Result<Self> {
-        let provenance = match resolved {
-            Resolved::FromStore(_) => Provenance::Store,
-            Resolved::FromCache(_) => Provenance::Stale,
-            Resolved::ByRevision(_) => Provenance::Revision,
+        let discovery = match resolved {
+            Resolved::FromStore(_) => Discovery::Store,
+            Resolved::FromCache(_) => Discovery::Stale,
+            Resolved::ByRevision(_) => Discovery::Revision,
         };
         let (files, indexes, is_confirmed) = match resolved {
             Resolved::FromStore(found) => {
@@ -186,7 +183,7 @@ impl Snapshot {
             let hold = Arc::new(context.hold(&id).await);
             recorded = Some(Recorded { records, id, hold });
         }
-        Ok(Self { indexes, recorded, provenance, ..Self::new(context, selection, files, is_confirmed) })
+        Ok(Self { indexes, recorded, discovery, ..Self::new(context, selection, files, is_confirmed) })
     }
 
     fn new(context: &Arc<Context>, selection: &Selection, files: FileSet, is_recorded_as_confirmed: bool) -> Self {
@@ -204,7 +201,7 @@ impl Snapshot {
             files,
             indexes: Vec::new(),
             recorded: None,
-            provenance: Provenance::Store,
+            discovery: Discovery::Store,
             was_confirmed: is_confirmed,
             is_self_consistent,
             owes_multipart_query: false,
@@ -215,17 +212,17 @@ impl Snapshot {
 
     /// Whether it is a cached version that stands in for the store's latest.
     pub fn is_stale(&self) -> bool {
-        self.provenance == Provenance::Stale
+        self.discovery == Discovery::Stale
     }
 
     /// Whether it was opened from the cache's records, without the store.
     pub(super) fn is_from_records(&self) -> bool {
-        self.provenance != Provenance::Store
+        self.discovery != Discovery::Store
     }
 
     /// Whether it is the version that `revision` asks for. The hub has resolved the revision itself.
     pub(super) fn is_at(&self, revision: &Revision) -> bool {
-        self.provenance == Provenance::Revision || self.files.folder.has_commits() || is_called(&self.files, revision)
+        self.discovery == Discovery::Revision || self.files.folder.has_commits() || is_called(&self.files, revision)
     }
 
     /// Each index, as a file and parsed.

@@ -67,6 +67,9 @@ pub(crate) use self::page_cache::PageCacheReleaser;
 pub(crate) use self::plan::Plan;
 pub(crate) use self::run::cache_and_seal;
 pub(crate) use self::run::{read_range, run};
-pub(crate) use self::scan::{files_at_once, read_ahead, scan, scan_twice};
+pub(crate) use self::scan::{
+    Blocks, READ_AHEAD_BLOCKS, blocks_at_source, blocks_in_cache, blocks_read_twice, files_at_once, is_in_cache,
+    read_ahead, scan,
+};
 pub(crate) use self::small_shards::fetch_small_shards;
 pub(crate) use self::small_shards::small_shards;

@@ -68,12 +68,14 @@ def push(
     follow_links: bool = False,
     **settings: Unpack[Settings],
 ) -> dict[str, Any]:
-    """Publishes a local folder to a bucket or to another folder, with a manifest, moving only what has changed.
+    """Publishes a model to a bucket or to a local folder, with a manifest, moving only what has changed.
 
-    `base` is an earlier version in the store to copy unchanged data from. Hidden files and training leftovers are left
-    out, unless `all` is set; `files` and `exclude_files` hold globs of the paths to take and to leave out. `delete`
-    removes what an earlier push wrote and the folder lacks. `force` replaces files that the manifest does not know as
-    they are now. `follow_links` follows links that lead out of the folder. Returns the JSON of `mega push`.
+    `folder` is any source: a local folder, a repository on the hub, or a folder in a store. Of a local folder, hidden
+    files and training leftovers are left out. A remote one with a manifest goes whole, and of any other source, what
+    `prefetch` takes. `all` takes everything; `files` and `exclude_files` hold globs of the paths to take and to leave
+    out. `base` is an earlier version in the store to copy unchanged data from. `delete` removes what an earlier push
+    wrote and the source lacks. `force` replaces files that the manifest does not know as they are now. `follow_links`
+    follows links that lead out of a local folder. Returns the JSON of `mega push`.
     """
     source = one_source(folder)
     session = Session(settings)

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::checksums::FileChecksums;
 use super::hash::Sha;
 use super::journal::JOURNAL;
+use super::provenance::Provenance;
 use crate::base::text::decode_text;
+use crate::format::layout::is_payload;
 use crate::{Error, ErrorKind, Result};
 
 /// The name of the manifest in its folder.
@@ -36,13 +38,45 @@ pub(crate) struct Manifest {
     /// Those of `files` that a push wrote, which `--delete` may remove. `None` if the manifest does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pushed: Option<BTreeSet<String>>,
+    /// Where the weights came from, if they were pushed from a store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provenance: Option<Provenance>,
+    /// For each file that was pushed from an object that no manifest lists, a hash of that object's address and version
+    /// and of the file's `sha256`. By it, the next push knows the object without reading it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub copied: BTreeMap<String, Sha>,
 }
 
 impl Manifest {
     /// A manifest of `files`, none of which is marked as pushed.
     pub fn new(location: Option<String>, files: Entries) -> Self {
         let checksum = checksum(&location, &files);
-        Self { format: FORMAT.into(), version: VERSION, location, files, checksum, pushed: Some(BTreeSet::new()) }
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            location,
+            files,
+            checksum,
+            pushed: Some(BTreeSet::new()),
+            provenance: None,
+            copied: BTreeMap::new(),
+        }
+    }
+
+    /// Takes over what the `old` manifest of the same folder says about where the files came from, as far as that is
+    /// still true. Its provenance holds only if all its weights are unchanged.
+    pub fn keep_provenance_of(&mut self, old: &Self) {
+        let hash_in = |manifest: &Self, name: &str| manifest.files.get(name).map(|entry| entry.sha256);
+        let is_unchanged = |name: &str| hash_in(self, name) == hash_in(old, name);
+        let mut copied = old.copied.clone();
+        copied.retain(|name, _| is_unchanged(name));
+        let weights: Vec<_> = old.files.keys().filter(|name| is_payload(name)).collect();
+        // Without weights, the provenance is that of the other files.
+        let described = if weights.is_empty() { self.files.keys().collect() } else { weights };
+        if described.into_iter().all(|name| is_unchanged(name)) {
+            self.provenance = old.provenance.clone();
+        }
+        self.copied = copied;
     }
 
     /// Whether a push is known to have written the file `name`, with the content that is listed.

@@ -8,6 +8,7 @@ mod checksums;
 mod document;
 mod hash;
 mod journal;
+mod provenance;
 
 pub(crate) use self::checksums::FileChecksums;
 pub(crate) use self::checksums::chunk_ranges;
@@ -16,3 +17,4 @@ pub(crate) use self::document::{Entries, MANIFEST, Manifest};
 pub(crate) use self::hash::{ChunkHash, Hash, Sha};
 pub(crate) use self::journal::{JOURNAL, Journal};
 pub(crate) use self::journal::{PushState, StagedFile};
+pub use self::provenance::Provenance;

@@ -1,18 +1,18 @@
 //! A file that is about to be listed in a manifest, and its checksums.
 //!
-//! Hashing reads the whole file, so it happens at most once, and as late as possible: a first push to a bucket hashes
-//! its files while it sends them.
+//! Hashing reads the whole file, so it happens at most once, and as late as possible: mostly while the file is sent. A
+//! remote file is not hashed at all if some manifest is known to list it.
 
 use std::sync::Arc;
 
-use mega_remote::ObjectInfo;
+use mega_remote::{Digest, ObjectInfo, Version};
 use tokio::sync::OnceCell;
 
 use crate::base::os;
 use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::SourceFile;
-use crate::format::manifest::{Entries, FileChecksums, Manifest, Sha};
+use crate::format::manifest::{Entries, FileChecksums, Hash, Manifest, Sha};
 use crate::format::{Header, layout, refuse_lfs_pointer};
 use crate::ops::describe::{FileHashes, hash_file};
 use crate::ops::weight_files::{claims_to_be_weights, header_of};
@@ -22,10 +22,10 @@ use crate::{ErrorKind, Phase, Result};
 /// The largest size that Git LFS allows for a pointer file.
 const LARGEST_POINTER: u64 = 1024;
 
-/// A file whose header has been read, and which may have been hashed.
+/// A local or remote file that is fit to publish as far as its header shows, and which may have been hashed.
 pub(crate) struct FileToPublish {
     pub(super) handle: Arc<SourceFile>,
-    /// The parsed header, if this is a weight file that mega can read.
+    /// The parsed header, if this is a weight file that mega can read, and its own manifest does not list it.
     pub(super) header: Option<Arc<Header>>,
     hashes: OnceCell<FileHashes>,
 }
@@ -35,10 +35,20 @@ pub(super) fn etag_of(info: &ObjectInfo) -> Option<String> {
     info.version.tag().map(Into::into)
 }
 
+/// The hashes of the file that has the manifest's `entry`.
+fn hashes_in(entry: &FileChecksums) -> FileHashes {
+    FileHashes { checksums: FileChecksums { etag: None, ..entry.clone() }, block_crcs: Vec::new() }
+}
+
 impl FileToPublish {
     /// Reads the header of `file`. A broken weight file or a Git LFS pointer is an error. A file that merely has a
     /// weight file's extension is accepted as an ordinary file.
     pub async fn new(file: Arc<SourceFile>) -> Result<Self> {
+        file.check_not_rejected()?;
+        if let Some(listed) = file.manifest_checksums() {
+            let hashes = OnceCell::new_with(Some(hashes_in(listed)));
+            return Ok(Self { handle: file, header: None, hashes });
+        }
         // Reading the header detects a pointer, but only the formats that mega can load have their header read.
         if layout::foreign_format(&file.name).is_some() && (1..=LARGEST_POINTER).contains(&file.size) {
             refuse_lfs_pointer(&file.read_at_source(0..file.size).await?, &file.label)?;
@@ -61,25 +71,71 @@ impl FileToPublish {
         self.handle.size
     }
 
-    /// The file's hashes. Panics unless [`FileToPublish::hash_all`] has run.
-    pub(super) fn hashes(&self) -> &FileHashes {
-        self.hashes.get().expect("the files have been hashed")
-    }
-
-    /// The SHA-256 of the whole file. Panics unless [`FileToPublish::hash_all`] has run.
-    pub(super) fn sha256(&self) -> Sha {
-        self.hashes().checksums.sha256
+    /// Whether this is a weight file that mega can read.
+    pub(super) fn has_header(&self) -> bool {
+        self.header.is_some() || self.handle.manifest_checksums().is_some_and(|listed| !listed.header.is_empty())
     }
 
     pub(super) fn is_hashed(&self) -> bool {
         self.hashes.initialized()
     }
 
+    /// The file's hashes. Panics unless it [is hashed](Self::is_hashed).
+    pub(super) fn hashes(&self) -> &FileHashes {
+        self.hashes.get().expect("the file has been hashed")
+    }
+
+    /// The file's entry for a manifest. Panics unless it [is hashed](Self::is_hashed).
+    pub(super) fn checksums(&self) -> &FileChecksums {
+        &self.hashes().checksums
+    }
+
+    /// The SHA-256 of the whole file. Panics unless it [is hashed](Self::is_hashed).
+    pub(super) fn sha256(&self) -> Sha {
+        self.checksums().sha256
+    }
+
+    /// The SHA-256 of the whole file, if it is hashed or the hub publishes that.
+    pub(super) fn known_sha256(&self) -> Option<Sha> {
+        if self.is_hashed() {
+            return Some(self.sha256());
+        }
+        let Version::Commit { digest: Digest::Sha256(text), .. } = &self.handle.info()?.version else { return None };
+        hex::decode(text).ok()?.try_into().ok().map(Hash)
+    }
+
+    /// Records the result of reading the file. Only the first call counts.
+    pub(super) fn set_hashes(&self, hashes: FileHashes) {
+        let _ = self.hashes.set(hashes);
+    }
+
+    /// Takes the hashes from a manifest's `entry` for the same bytes, unless that took them for another kind of file.
+    pub(super) fn adopt(&self, entry: &FileChecksums) {
+        if entry.size == self.size() && entry.header.is_empty() != self.has_header() {
+            self.set_hashes(hashes_in(entry));
+        }
+    }
+
+    /// What a manifest [records](Manifest::copied) to say that this version of this object has the hash `sha256`. `None`
+    /// for a file that is local, has no ETag, or has a manifest of its own.
+    pub(super) fn copy_mark(&self, sha256: Sha) -> Option<Sha> {
+        let file = &self.handle;
+        let is_worth_noting = file.is_remote() && !file.lacks_etag() && file.manifest_checksums().is_none();
+        is_worth_noting.then(|| Sha::of(format!("{} {sha256}", file.key).as_bytes()))
+    }
+
+    /// Whether its hashes come from a manifest that was written for another upload of it, so that only reading it can
+    /// show them to be right.
+    pub(super) fn may_differ_from_hashes(&self) -> bool {
+        let etag = self.handle.info().and_then(etag_of);
+        self.handle.manifest_checksums().is_some_and(|listed| etag.is_none() || listed.etag != etag)
+    }
+
     /// The manifest entries of hashed `files`. Those that are in a bucket already keep their ETags.
     pub(super) fn manifest_entries(files: &[Self]) -> Entries {
         let entry = |file: &Self| {
             let etag = file.handle.info().and_then(etag_of);
-            (file.name().into(), Arc::new(FileChecksums { etag, ..file.hashes().checksums.clone() }))
+            (file.name().into(), Arc::new(FileChecksums { etag, ..file.checksums().clone() }))
         };
         files.iter().map(entry).collect()
     }
@@ -90,17 +146,21 @@ impl FileToPublish {
     }
 
     /// Hashes `files` and reports that as the "hashing" phase. Does nothing if all have been hashed.
-    pub(super) async fn hash_in_phase(context: &Context, files: &[Self]) -> Result<()> {
-        if files.iter().all(Self::is_hashed) {
+    pub(super) async fn hash_in_phase(context: &Context, files: Vec<&Self>) -> Result<()> {
+        if files.iter().all(|file| file.is_hashed()) {
             return Ok(());
         }
         context.reporter.begin_phase(Phase::Hashing);
-        Self::hash_all(context, files, true).await
+        Self::hash_some(context, files, true).await
     }
 
     /// Hashes those of `files` that have not been hashed yet.
     pub async fn hash_all(context: &Context, files: &[Self], report_progress: bool) -> Result<()> {
-        let unhashed: Vec<_> = files.iter().filter(|file| !file.is_hashed()).collect();
+        Self::hash_some(context, files.iter().collect(), report_progress).await
+    }
+
+    async fn hash_some(context: &Context, mut unhashed: Vec<&Self>, report_progress: bool) -> Result<()> {
+        unhashed.retain(|file| !file.is_hashed());
         let total = if report_progress { unhashed.iter().map(|file| file.size()).sum() } else { 0 };
         context.reporter.add_total(total);
         let hash = async |file: &Self| {
@@ -110,7 +170,7 @@ impl FileToPublish {
                 .map(drop)
         };
         // A local file needs a quarter of the buffers that a remote one does, so four times as many fit in the budget.
-        let is_local = files.iter().all(|file| file.handle.is_local());
+        let is_local = unhashed.iter().all(|file| file.handle.is_local());
         let at_once = if is_local { (4 * files_at_once(context)).min(os::cores()) } else { files_at_once(context) };
         all(unhashed.into_iter().map(hash).collect(), at_once).await.map(drop)
     }

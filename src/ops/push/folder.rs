@@ -6,20 +6,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mega_cache::{Cache, Crc};
+use mega_cache::Cache;
 
 use super::destination::another_push_is_writing;
 use super::file_to_publish::FileToPublish;
 use super::identify::{ComparisonCache, OpenFiles, folders_of, identify, relevant_names};
 use super::options::PushOptions;
 use super::plan::{DestinationState, ExistingFile, JournalStatus, PushPlan, Versions, is_index};
-use super::report::PushedFile;
-use super::source::SourceFolder;
+use super::reading::{Reading, read_checked};
+use super::report::Pushed;
+use super::source::{LocalSource, PushSource};
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
@@ -27,7 +28,7 @@ use crate::file::SourceFile;
 use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, StagedFile};
 use crate::ops::stage::StagingFolder;
 use crate::resolve::local_names;
-use crate::transfer::{files_at_once, scan};
+use crate::transfer::files_at_once;
 use crate::{Error, ErrorKind, Phase, Result};
 
 const STAGING_FOLDER: &str = ".mega-push";
@@ -35,10 +36,10 @@ const STAGING_FOLDER: &str = ".mega-push";
 /// Pushes `source` to the local folder `to`.
 pub(super) async fn push(
     context: &Arc<Context>,
-    source: &SourceFolder,
+    source: &PushSource,
     to: &Path,
     options: &PushOptions,
-) -> Result<Vec<PushedFile>> {
+) -> Result<Pushed> {
     let nearest_existing = to.ancestors().find(|path| path.exists());
     if let Some(file) = nearest_existing
         && !file.is_dir()
@@ -46,66 +47,68 @@ pub(super) async fn push(
         let message = format!("the destination `{}` cannot be a folder: `{}` is a file", to.display(), file.display());
         return Err(Error::new(ErrorKind::Conflict, message, "push to another folder"));
     }
-    FileToPublish::hash_in_phase(context, &source.files).await?;
+    if source.local().is_some() {
+        FileToPublish::hash_in_phase(context, source.files.iter().collect()).await?;
+    }
     // Locking creates a missing folder. A refused push still leaves nothing behind: an empty folder causes no refusal.
     let locked = if options.dry_run { None } else { Some(LockedFolder::new(context, to)?) };
     let destination = LocalDestination::new(to, source);
     let (mut state, open_files) = destination.read_state(context)?;
     identify(context, source, &mut state, &open_files, &mut ComparisonCache::new()).await?;
-    let written: Vec<_> = source.files.iter().filter(|file| !state.has_content(file.name(), file.sha256())).collect();
+    let is_there = |file: &&FileToPublish| file.known_sha256().is_some_and(|hash| state.has_content(file.name(), hash));
+    let (unchanged, written): (Vec<_>, Vec<_>) = source.files.iter().partition(is_there);
     written.iter().try_for_each(|file| destination.check_writable(file.name()))?;
     let plan = PushPlan::new(source.summary(), state, options)?;
     for warning in &plan.warnings {
         context.reporter.warn(warning, warning);
     }
-    let report = plan.report(&written.iter().map(|file| (file.name(), file.size())).collect());
-    let Some(locked) = locked else { return Ok(report) };
+    let sent = written.iter().map(|file| (file.name(), file.size())).collect();
+    let Some(locked) = locked else { return Ok(source.report(&plan, &sent, true)) };
 
+    FileToPublish::hash_in_phase(context, unchanged).await?;
     context.reporter.begin_phase(Phase::Sending);
     context.reporter.add_total(written.iter().map(|file| file.size()).sum());
-    let staging = written.iter().map(|file| stage(&locked, file, &source.real_paths[file.name()]));
+    let staging = written.iter().map(|file| stage(&locked, source, file));
     all(staging.collect(), files_at_once(context)).await?;
 
     // Staging takes a while, so check that neither folder has changed meanwhile.
-    source.files.iter().try_for_each(|file| file.handle.check_unmoved())?;
+    source.check_unchanged().await?;
     written.iter().try_for_each(|file| destination.check_writable(file.name()))?;
     plan.check_still_holds(&destination.list(plan.destination.manifest.as_ref()))?;
 
     let journal = destination.next_journal(&locked, &plan, &written);
     let entries = FileToPublish::manifest_entries(&source.files);
-    let manifest = plan.manifest(&entries, None, &written.iter().map(|file| (file.name(), None)).collect());
+    let mut manifest = plan.manifest(&entries, None, &written.iter().map(|file| (file.name(), None)).collect());
+    source.note_provenance(&mut manifest, plan.destination.manifest.as_ref());
     // Whenever a file is written, write the manifest too, even if it is the same. A file that is newer than its
     // manifest counts as edited, so later damage to it would go unnoticed.
     let is_current = written.is_empty() && plan.destination.manifest.as_ref() == Some(&manifest);
     let manifest = if is_current { None } else { Some(manifest.to_checked_bytes()?) };
     let staged: Vec<_> = written.iter().map(|file| file.name().to_owned()).collect();
     blocking(move || locked.commit(&journal, &staged, manifest)).await?;
-    Ok(report)
+    Ok(source.report(&plan, &sent, false))
 }
 
-/// Copies `file` into the staging folder and syncs it. Fails unless the bytes are those that were hashed.
-async fn stage(locked: &LockedFolder, file: &FileToPublish, original: &Path) -> Result<()> {
-    struct StagedCopy {
-        output: File,
-        result: io::Result<()>,
-        block_crcs: Vec<u32>,
-    }
+/// Copies `file` into the staging folder and syncs it. Afterwards the file is hashed, and the copy has those hashes.
+async fn stage(locked: &LockedFolder, source: &PushSource, file: &FileToPublish) -> Result<()> {
     let failed = |error| locked.staging.write_error(file.name(), &error);
-    let output = locked.create_copy(file.name(), original).map_err(failed)?;
-    let copy = StagedCopy { output, result: Ok(()), block_crcs: Vec::new() };
-    let StagedCopy { output, result, block_crcs } = scan(&file.handle, true, copy, |copy: &mut StagedCopy, block| {
-        if copy.result.is_ok() {
-            copy.result = copy.output.write_all(&block.bytes);
-            os::start_writeback(&copy.output, block.range.start, block.bytes.len() as u64);
-            copy.block_crcs.push(Crc::of(&block.bytes));
-        }
-    })
-    .await?;
-    blocking(move || result.and_then(|()| output.sync_all())).await.map_err(failed)?;
-    if block_crcs != file.hashes().block_crcs {
-        return Err(Error::changed(&file.handle.label));
+    let original = source.local().map(|local| local.real_paths[file.name()].as_path());
+    let output = Arc::new(locked.create_copy(file.name(), original).map_err(failed)?);
+    let write = |offset: u64, bytes: Vec<u8>| {
+        let output = output.clone();
+        blocking(move || {
+            output.write_all_at(&bytes, offset).map(|()| os::start_writeback(&output, offset, bytes.len() as u64))
+        })
+    };
+    let mut reading = Reading::begin(file).await?;
+    while let Some(block) = reading.next().await? {
+        file.handle.context.reporter.add_done(block.bytes.len() as u64);
+        write(block.range.start, block.bytes).await.map_err(failed)?;
     }
-    Ok(())
+    for wrong in reading.finish().await? {
+        write(wrong.start, read_checked(file, wrong).await?).await.map_err(failed)?;
+    }
+    blocking(move || output.sync_all()).await.map_err(failed)
 }
 
 /// A folder that is locked against other writers until this is dropped.
@@ -148,11 +151,13 @@ impl LockedFolder {
         self.staging.remove(name).map_err(|error| self.staging.write_error(name, &error))
     }
 
-    /// Creates the staged copy of `original`, with its permissions, so that a private file stays private. The
-    /// permissions in mega's cache say nothing about the file, so a copy from there follows the umask alone.
-    fn create_copy(&self, name: &str, original: &Path) -> io::Result<File> {
-        let is_cached = Cache::root_above(original).is_some();
-        let mode = if is_cached { 0o666 } else { fs::metadata(original)?.permissions().mode() & 0o777 | 0o600 };
+    /// Creates the staged copy of a file. It gets the permissions of a local `original`, so that a private file stays
+    /// private. Those in mega's cache say nothing about the file, so a copy from there or from a store follows the umask.
+    fn create_copy(&self, name: &str, original: Option<&Path>) -> io::Result<File> {
+        let mode = match original.filter(|path| Cache::root_above(path).is_none()) {
+            Some(path) => fs::metadata(path)?.permissions().mode() & 0o777 | 0o600,
+            None => 0o666,
+        };
         let path = self.staging.hidden_path.join(name);
         os::create_parent(&path)?;
         File::options().write(true).create_new(true).mode(mode).open(path)
@@ -212,7 +217,7 @@ fn folders_above<'a>(to: &'a Path, name: &'a str) -> impl Iterator<Item = PathBu
 /// A local folder that is pushed to.
 struct LocalDestination<'a> {
     path: &'a Path,
-    source: &'a SourceFolder,
+    source: &'a PushSource,
     /// `path` with all links resolved.
     real_path: PathBuf,
     /// The source's files, with all links resolved.
@@ -222,12 +227,17 @@ struct LocalDestination<'a> {
 }
 
 impl<'a> LocalDestination<'a> {
-    fn new(path: &'a Path, source: &'a SourceFolder) -> Self {
+    fn new(path: &'a Path, source: &'a PushSource) -> Self {
         Self {
             path,
             source,
             real_path: path.canonicalize().unwrap_or_else(|_| path.into()),
-            source_paths: source.real_paths.values().map(PathBuf::as_path).collect(),
+            source_paths: source
+                .local()
+                .iter()
+                .flat_map(|local| local.real_paths.values())
+                .map(PathBuf::as_path)
+                .collect(),
             journal: fs::read(path.join(JOURNAL)).ok().and_then(|bytes| Journal::parse(&bytes)),
         }
     }
@@ -236,7 +246,7 @@ impl<'a> LocalDestination<'a> {
     /// one of the source's links.
     fn is_in_source(&self, name: &str) -> bool {
         let path = self.real_path.join(name);
-        let root = &self.source.root;
+        let Some(LocalSource { root, .. }) = self.source.local() else { return false };
         let is_inside_source = root.starts_with(&self.real_path) && path.starts_with(root);
         is_inside_source || self.source_paths.contains(&*path)
     }

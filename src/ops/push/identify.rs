@@ -11,7 +11,7 @@ use mega_cache::Key;
 
 use super::file_to_publish::FileToPublish;
 use super::plan::{DestinationState, Indexes, is_index, is_weights};
-use super::source::SourceFolder;
+use super::source::PushSource;
 use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::SourceFile;
@@ -41,13 +41,13 @@ impl Comparison<'_> {
 
 /// The names of the files that the source, the manifest or the journal mentions.
 pub(super) fn relevant_names<'a>(
-    source: &'a SourceFolder,
+    source: &'a PushSource,
     manifest: Option<&'a Manifest>,
     journal: Option<&'a Journal>,
 ) -> BTreeSet<&'a str> {
     let listed = manifest.into_iter().flat_map(|manifest| manifest.files.keys());
     let in_journal = journal.into_iter().flat_map(Journal::names);
-    source.real_paths.keys().chain(listed).chain(in_journal).map(String::as_str).collect()
+    source.names().iter().chain(listed).chain(in_journal).map(String::as_str).collect()
 }
 
 /// The folders that hold `names`, and the top folder.
@@ -55,18 +55,48 @@ pub(super) fn folders_of<'a>(names: &BTreeSet<&'a str>) -> BTreeSet<&'a str> {
     names.iter().map(|name| layout::parent(name)).chain([""]).collect()
 }
 
-/// Fills in the hashes of the files in `state`, and its indexes. If the destination has a file with the name of any of
-/// the source's, this hashes the source too.
+/// Fills in the hashes of the files in `state`, and its indexes. This hashes those of the source's files that cannot
+/// otherwise be told from the destination's.
 pub(super) async fn identify(
     context: &Context,
-    source: &SourceFolder,
+    source: &PushSource,
     state: &mut DestinationState,
     open_files: &OpenFiles,
     cache: &mut ComparisonCache,
 ) -> Result<()> {
-    if source.files.iter().any(|file| state.files.contains_key(file.name())) {
-        FileToPublish::hash_in_phase(context, &source.files).await?;
+    if let Some(manifest) = &state.manifest {
+        source.learn_from(manifest);
     }
+    let mut alike = Vec::new();
+    if source.local().is_none() {
+        alike.extend(
+            source.files.iter().filter(|file| open_files.get(file.name()).is_some_and(|it| it.size == file.size())),
+        );
+    } else if source.files.iter().any(|file| state.files.contains_key(file.name())) {
+        // Local files are cheap to read, and are needed in full for finding their unchanged parts.
+        alike.extend(&source.files);
+    }
+    // Hashing a remote file is a download. It is spared if the hub has the file's hash, and the destination's is known.
+    let unknown = alike.iter().copied().filter(|file| file.known_sha256().is_none()).collect();
+    FileToPublish::hash_in_phase(context, unknown).await?;
+    compare(context, source, state, open_files, cache).await?;
+    alike.retain(|file| !file.is_hashed() && state.files[file.name()].sha256.is_none());
+    if !alike.is_empty() {
+        FileToPublish::hash_in_phase(context, alike).await?;
+        compare(context, source, state, open_files, cache).await?;
+    }
+    state.indexes = read_indexes(source, state, open_files).await?;
+    Ok(())
+}
+
+/// Reads the destination's files whose hash is unknown, and fills it in where it is one of the expected ones.
+async fn compare(
+    context: &Context,
+    source: &PushSource,
+    state: &mut DestinationState,
+    open_files: &OpenFiles,
+    cache: &mut ComparisonCache,
+) -> Result<()> {
     let comparisons = comparisons_needed(source, state, open_files);
     let uncached: Vec<_> = comparisons.iter().filter(|it| !cache.contains_key(&it.cache_key())).collect();
     if !uncached.is_empty() {
@@ -81,23 +111,23 @@ pub(super) async fn identify(
     for (name, hash) in hashes {
         state.files.entry(name).and_modify(|existing| existing.sha256 = hash);
     }
-    state.indexes = read_indexes(source, state, open_files).await?;
     Ok(())
 }
 
 /// The files whose hash is unknown, and which have the size of the source's file or of the manifest's entry.
 fn comparisons_needed<'a>(
-    source: &'a SourceFolder,
+    source: &'a PushSource,
     state: &'a DestinationState,
     open_files: &'a OpenFiles,
 ) -> Vec<Comparison<'a>> {
-    let source_files: BTreeMap<_, _> = source.files.iter().map(|file| (file.name(), file)).collect();
+    let source_files: BTreeMap<_, _> =
+        source.files.iter().filter(|file| file.is_hashed()).map(|file| (file.name(), file)).collect();
     let mut comparisons = Vec::new();
     for (name, file) in open_files {
         if state.files[name].sha256.is_some() {
             continue;
         }
-        let in_source = source_files.get(name.as_str()).map(|file| &file.hashes().checksums);
+        let in_source = source_files.get(name.as_str()).map(|file| file.checksums());
         let in_manifest = state.entry(name).map(Arc::as_ref);
         let candidates: Vec<_> =
             [in_source, in_manifest].into_iter().flatten().filter(|sums| sums.size == file.size).collect();
@@ -110,9 +140,9 @@ fn comparisons_needed<'a>(
 
 /// Reads the destination's indexes, in the folders where the push brings weights and other weights are present. An
 /// index that cannot be parsed is skipped.
-async fn read_indexes(source: &SourceFolder, state: &DestinationState, open_files: &OpenFiles) -> Result<Indexes> {
+async fn read_indexes(source: &PushSource, state: &DestinationState, open_files: &OpenFiles) -> Result<Indexes> {
     let other_weights = state.files.keys().filter(|name| is_weights(name) && !source.has(name));
-    let new_weights = source.real_paths.keys().filter(|name| is_weights(name));
+    let new_weights = source.names().iter().filter(|name| is_weights(name));
     let shared_folders = &parents_of(other_weights) & &parents_of(new_weights);
     let mut indexes = Indexes::new();
     for (name, file) in open_files {

@@ -80,7 +80,7 @@ async fn build_manifest(
         }
     }
     let files = all(opening, 16).await?;
-    FileToPublish::hash_in_phase(context, &files).await?;
+    FileToPublish::hash_in_phase(context, files.iter().collect()).await?;
     check_unchanged(context, model.files(), Need::Everything, &[], true).await?;
     let mut manifest = FileToPublish::manifest(&files, location);
     // `push --delete` may remove only what a push wrote. So a file keeps that mark only if its content is unchanged.
@@ -89,6 +89,7 @@ async fn build_manifest(
         let mut pushed = old.pushed.clone().unwrap_or_default();
         pushed.retain(|name| manifest.files.contains_key(name) && hash_in(&manifest, name) == hash_in(&old, name));
         manifest.pushed = Some(pushed);
+        manifest.keep_provenance_of(&old);
     }
     Ok(manifest)
 }

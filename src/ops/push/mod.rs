@@ -1,14 +1,14 @@
-//! Publishes a local folder, with a manifest, to a bucket or to another folder. Only what has changed is moved.
+//! Publishes a model from any source, with a manifest, to a bucket or to another folder. Only what has changed is moved.
 //!
 //! A push first decides, and writes nothing:
 //!
-//! 1. `source` chooses the folder's files, and checks that they are complete and undamaged.
+//! 1. `source` chooses the files, and checks what it can without downloading them.
 //! 2. `identify` finds out which of the destination's files mega knows.
 //! 3. `plan`, a pure function, decides what to replace, delete and keep, or refuses the push.
 //!
 //! Then `bucket` or `folder` carries the plan out, always in this order:
 //!
-//! 1. The new files are staged where no reader sees them.
+//! 1. The new files are staged where no reader sees them. `reading` checks their bytes on the way.
 //! 2. The journal is marked as committing, and the files are put in place.
 //! 3. The manifest is replaced.
 //! 4. The superseded weights are deleted, and the journal is removed.
@@ -24,6 +24,7 @@ mod identify;
 mod manifest_only;
 mod options;
 mod plan;
+mod reading;
 mod report;
 mod source;
 
@@ -34,20 +35,14 @@ pub(crate) use self::file_to_publish::FileToPublish;
 pub(crate) use self::manifest_only::write_manifest;
 pub use self::options::PushOptions;
 pub use self::report::{PushAction, PushChange, Pushed, PushedFile};
-use self::source::SourceFolder;
+use self::source::PushSource;
 use crate::context::Context;
-use crate::resolve::{Address, manifest_above};
+use crate::resolve::manifest_above;
 use crate::{Error, ErrorKind, Result, Source};
 
-/// Publishes the local folder `from` at `to`.
+/// Publishes the model `from` at `to`.
 pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, options: PushOptions) -> Result<Pushed> {
     let _phases = context.reporter.phased_work();
-    let Address::Local(folder) = from.locate(&context).await? else {
-        return Err(Error::argument(
-            "a push starts from a local folder",
-            "`mega prefetch` the model, and push the folder that it prints",
-        ));
-    };
     let to = locate(&context, to, "destination").await?;
     let destination = Destination::at(&to)?;
     destination.check_online(&context)?;
@@ -61,21 +56,18 @@ pub(crate) async fn push(context: Arc<Context>, from: Source, to: Source, option
         Some(base) => Some(locate(&context, base, "base").await?),
         None => None,
     };
-    let (source, mut files) = match destination {
+    let source = PushSource::open(&context, from, &to, &options).await?;
+    let pushed = match destination {
         Destination::Folder(to) => {
             if let Some(base) = base {
                 context.reporter.warn("base", format!("`{base}` is not used: a local folder gets whole copies"));
             }
-            let source = SourceFolder::open(&context, &folder, Some(&to), &options).await?;
-            let files = folder::push(&context, &source, &to, &options).await?;
-            (source, files)
+            folder::push(&context, &source, &to, &options).await
         }
-        Destination::Bucket(to) => {
-            let source = SourceFolder::open(&context, &folder, None, &options).await?;
-            let files = bucket::push(&context, &source, to, base, &options).await?;
-            (source, files)
-        }
+        Destination::Bucket(to) => bucket::push(&context, &source, to, base, &options).await,
     };
-    files.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(Pushed { dry_run: options.dry_run, files, left_out: source.left_out.into_iter().collect() })
+    match pushed {
+        Ok(pushed) => Ok(pushed),
+        Err(error) => Err(source.explain(error).await),
+    }
 }

@@ -10,12 +10,12 @@ pub struct PushOptions {
     pub base: Option<Source>,
     /// Write nothing, and report what would move.
     pub dry_run: bool,
-    /// Also delete the files that an earlier push wrote and that are not in the folder.
+    /// Also delete the files that an earlier push wrote and that are not in the source.
     pub delete: bool,
     /// Replace files even if they are not in the destination's manifest, or differ from it.
     pub force: bool,
-    /// Follow symbolic links that lead out of the folder, wherever they point.
+    /// Follow symbolic links that lead out of a local source, wherever they point.
     pub follow_links: bool,
-    /// Which of the folder's files to push, if not the default ones.
+    /// Which of the source's files to push, if not the default ones.
     pub choice: FileChoice,
 }

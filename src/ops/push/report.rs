@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::Stats;
+use crate::{Provenance, Stats};
 
 /// What a push did with a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -57,8 +57,12 @@ pub struct Pushed {
     pub dry_run: bool,
     /// The files that were pushed or deleted, sorted by name.
     pub files: Vec<PushedFile>,
-    /// The folder's files that were left out, sorted. A subfolder that was skipped is named once, with a final slash.
+    /// The source's files that were left out, sorted. A subfolder that was skipped is named once, with a final slash.
     pub left_out: Vec<String>,
+    /// The id of the destination's version afterwards. `None` in a dry run that would have to hash files to know it.
+    pub version: Option<String>,
+    /// Where the pushed weights came from. `None` for a local source, unless its manifest says.
+    pub provenance: Option<Provenance>,
 }
 
 impl Pushed {
@@ -78,7 +82,10 @@ impl Pushed {
         let mut stats = json!(stats);
         stats["bytes_uploaded"] = self.bytes_uploaded().into();
         stats["bytes_reused"] = self.bytes_reused().into();
-        json!({"dry_run": self.dry_run, "files": self.files, "left_out": self.left_out, "stats": stats})
+        json!({
+            "dry_run": self.dry_run, "files": self.files, "left_out": self.left_out, "version": self.version,
+            "provenance": self.provenance, "stats": stats,
+        })
     }
 }
 

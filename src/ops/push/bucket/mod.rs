@@ -8,9 +8,11 @@
 //! that.
 
 mod conditional;
+mod copies;
 mod lease;
 mod listing;
 mod parts;
+mod relay;
 mod upload;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,18 +22,18 @@ use futures_util::{StreamExt, TryFutureExt};
 use mega_remote::{ObjectInfo, Part, Uploader};
 
 pub(super) use self::conditional::ConditionalWriter;
+use self::copies::{KnownObjects, StoredObject, can_copy_between, copy_rest_from_original};
 use self::lease::{ExpectedManifest, Lease};
 pub(super) use self::listing::StoredManifest;
 use self::listing::{BucketListing, REQUESTS_AT_ONCE, list_objects};
-use self::parts::{ChunkIndex, part_ranges};
-use self::upload::{CopySource, FileUpload, StoredObject, StoredPart, resend_lost_parts, store_parts};
+use self::upload::{FileUpload, StoredPart, resend_lost_parts, store_parts};
 use super::destination::another_push_is_writing;
 use super::file_to_publish::{FileToPublish, etag_of};
 use super::identify::{ComparisonCache, OpenFiles, identify, relevant_names};
 use super::options::PushOptions;
 use super::plan::{DestinationState, ExistingFile, JournalStatus, PushPlan, Versions};
-use super::report::PushedFile;
-use super::source::SourceFolder;
+use super::report::Pushed;
+use super::source::PushSource;
 use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::SourceFile;
@@ -40,19 +42,25 @@ use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, PushState, S
 use crate::resolve::Address;
 use crate::{Error, ErrorKind, Result};
 
-/// Pushes `source` to the folder `to` in a bucket. Unchanged data is copied from that folder and from `base`.
+/// Pushes `source` to the folder `to` in a bucket. Data is copied inside the store from that folder, from `base`, and
+/// from the source if it is in the same store.
 pub(super) async fn push(
     context: &Arc<Context>,
-    source: &SourceFolder,
+    source: &PushSource,
     to: Uploader,
     base: Option<Address>,
     options: &PushOptions,
-) -> Result<Vec<PushedFile>> {
+) -> Result<Pushed> {
     let base = match base {
         Some(base) => Some(BucketListing::of_base(context, base).await?),
         None => None,
     };
-    let push = BucketPush { context, source, options, to: &to, base };
+    if let Some(manifest) = base.as_ref().and_then(|(_, listing)| listing.manifest.as_ref()) {
+        source.learn_from(manifest);
+    }
+    let originals =
+        source.remote().and_then(|remote| Uploader::new(&remote.folder)).filter(|it| can_copy_between(it, &to));
+    let push = BucketPush { context, source, options, to: &to, base, originals };
     // A push that is refused must write nothing, not even its journal. So it plans before it takes the lease, and again
     // once it holds it. The second plan reuses the comparisons, and reads only files that have changed.
     let mut comparisons = ComparisonCache::new();
@@ -60,7 +68,7 @@ pub(super) async fn push(
     let inherited = journal.and_then(|found| Journal::parse(&found.bytes));
     let upload_plan = push.plan(inherited.as_ref(), &mut comparisons).await?;
     if options.dry_run {
-        return Ok(upload_plan.report(upload_plan.uploads.iter().map(FileUpload::bytes_to_send)));
+        return Ok(push.report(&upload_plan, upload_plan.uploads.iter().map(FileUpload::bytes_to_send)));
     }
     drop(upload_plan);
     let lease = Lease::take(context, &to).await?;
@@ -82,11 +90,13 @@ pub(super) async fn push(
 /// The state that stays the same throughout a push.
 struct BucketPush<'a> {
     context: &'a Arc<Context>,
-    source: &'a SourceFolder,
+    source: &'a PushSource,
     options: &'a PushOptions,
     to: &'a Uploader,
     /// The folder of `--base`, and what it holds.
     base: Option<(Uploader, BucketListing)>,
+    /// The source's folder, if the store can copy from there.
+    originals: Option<Uploader>,
 }
 
 /// A [`PushPlan`], and the uploads that carry it out.
@@ -95,6 +105,7 @@ struct UploadPlan<'a> {
     /// The ETag of the destination's manifest, if it has one.
     manifest_etag: Option<String>,
     uploads: Vec<FileUpload<'a>>,
+    known_objects: KnownObjects,
 }
 
 /// Why a push failed.
@@ -120,25 +131,29 @@ fn version_of(info: &ObjectInfo) -> String {
     etag_of(info).unwrap_or_default()
 }
 
-impl UploadPlan<'_> {
-    /// What happens to each file. `sent` has the number of bytes sent for each of the uploads.
-    fn report(&self, sent: impl Iterator<Item = u64>) -> Vec<PushedFile> {
-        self.plan.report(&self.uploads.iter().map(|upload| upload.file.name()).zip(sent).collect())
-    }
-}
-
 impl<'a> BucketPush<'a> {
+    /// The result of `upload_plan`. `sent` has the number of bytes sent for each of its uploads.
+    fn report(&self, upload_plan: &UploadPlan<'_>, sent: impl Iterator<Item = u64>) -> Pushed {
+        let names = upload_plan.uploads.iter().map(|upload| upload.file.name());
+        self.source.report(&upload_plan.plan, &names.zip(sent).collect(), self.options.dry_run)
+    }
+
     /// Plans the push again under the lease, and carries it out.
-    async fn run(&self, lease: &Lease<'_>, comparisons: &mut ComparisonCache) -> Result<Vec<PushedFile>, Failure> {
+    async fn run(&self, lease: &Lease<'_>, comparisons: &mut ComparisonCache) -> Result<Pushed, Failure> {
         self.abort_outdated(lease).await?;
         let mut upload_plan = self.plan(lease.inherited.as_ref(), comparisons).await?;
         let expected = upload_plan.manifest_etag.clone().map_or(ExpectedManifest::Absent, ExpectedManifest::Etag);
         lease.expect_manifest(expected).await;
+        // A file that a killed push has put in place is known only by its SHA-256 so far.
+        let unchanged = self.source.files.iter().filter(|file| upload_plan.plan.is_unchanged(file.name()));
+        let is_written = |file: &&FileToPublish| upload_plan.uploads.iter().any(|it| it.file.name() == file.name());
+        let unhashed = unchanged.filter(|file| !file.is_hashed() && !is_written(file)).collect();
+        FileToPublish::hash_in_phase(self.context, unhashed).await?;
         let parts = self.stage(lease, &mut upload_plan).await?;
         let completed = self.complete_all(lease, &upload_plan.uploads, &parts).await;
         let etags = completed.map_err(|error| Failure { error, is_in_completion: true })?;
         self.publish(lease, &upload_plan, etags).await?;
-        Ok(upload_plan.report(parts.iter().map(|parts| parts.iter().map(|part| part.bytes_sent).sum())))
+        Ok(self.report(&upload_plan, parts.iter().map(|parts| parts.iter().map(|part| part.bytes_sent).sum())))
     }
 
     /// Asks the store which of the uploads in the `inherited` journal were completed. The result is by file name.
@@ -173,7 +188,8 @@ impl<'a> BucketPush<'a> {
             if let Ok(file) = SourceFile::direct(self.context, self.to.place(), info.clone()) {
                 open_files.insert(name.clone(), file);
             }
-            files.insert(name.clone(), ExistingFile { version, sha256, journal_status, is_protected: false });
+            let is_protected = self.source.remote().is_some_and(|remote| remote.contains(name));
+            files.insert(name.clone(), ExistingFile { version, sha256, journal_status, is_protected });
         }
         let label = self.to.place().to_string();
         let state = DestinationState { label, manifest: listing.manifest.clone(), files, indexes: BTreeMap::new() };
@@ -190,10 +206,14 @@ impl<'a> BucketPush<'a> {
             self.context.reporter.warn(warning, warning);
         }
 
-        let (chunk_index, objects) = self.index_chunks(&listing);
-        // With nothing to copy from, the files can be hashed while they are sent.
-        if !objects.is_empty() {
-            FileToPublish::hash_in_phase(self.context, &self.source.files).await?;
+        let mut known_objects = KnownObjects::default();
+        known_objects.add(self.to, &listing);
+        if let Some((base, base_listing)) = &self.base {
+            known_objects.add(base, base_listing);
+        }
+        // With nothing to copy from, local files can be hashed while they are sent. Remote ones always are.
+        if !known_objects.is_empty() && self.source.local().is_some() {
+            FileToPublish::hash_in_phase(self.context, self.source.files.iter().collect()).await?;
         }
         let mut uploads = Vec::new();
         for file in &self.source.files {
@@ -205,36 +225,15 @@ impl<'a> BucketPush<'a> {
                 }
                 _ => None,
             };
-            if plan.is_unchanged(file.name()) && pending_hash.is_none_or(|hash| hash == file.sha256()) {
+            if plan.is_unchanged(file.name()) && pending_hash.is_none_or(|hash| Some(hash) == file.known_sha256()) {
                 continue;
             }
-            let matches = if objects.is_empty() {
-                vec![None; part_ranges(file.size()).len()]
-            } else {
-                chunk_index.find_parts(&file.hashes().checksums)
-            };
-            let to_source = |(object, range): (usize, _)| CopySource { object: objects[object].clone(), range };
-            uploads.push(FileUpload::new(file, matches.into_iter().map(|found| found.map(to_source)).collect()));
+            let mut sources = known_objects.find_all(file);
+            let copies_original =
+                self.originals.as_ref().is_some_and(|folder| copy_rest_from_original(&mut sources, file, folder));
+            uploads.push(FileUpload::new(file, sources, copies_original));
         }
-        Ok(UploadPlan { plan, manifest_etag: listing.manifest_etag, uploads })
-    }
-
-    /// Indexes the objects of the destination and the base that parts can be copied from. The index refers to each
-    /// object by its position in the returned list.
-    fn index_chunks(&self, listing: &BucketListing) -> (ChunkIndex, Vec<Arc<StoredObject>>) {
-        let mut folders = vec![(self.to, listing)];
-        if let Some((base, base_listing)) = &self.base {
-            folders.push((base, base_listing));
-        }
-        let mut index = ChunkIndex::default();
-        let mut objects = Vec::new();
-        for (folder, listing) in folders {
-            for (info, sums) in listing.known.values() {
-                index.add(sums);
-                objects.push(Arc::new(StoredObject { folder: folder.clone(), info: info.clone() }));
-            }
-        }
-        (index, objects)
+        Ok(UploadPlan { plan, manifest_etag: listing.manifest_etag, uploads, known_objects })
     }
 
     /// Fails if someone else has written to the folder since `plan` was made.
@@ -256,26 +255,26 @@ impl<'a> BucketPush<'a> {
     /// to complete them, and that must not happen after this push has written its own files.
     async fn abort_outdated(&self, lease: &Lease<'_>) -> Result<()> {
         let finished: Vec<_> = lease.inherited.iter().flat_map(Journal::complete_uploads).collect();
-        if finished.is_empty() {
-            return Ok(());
-        }
-        FileToPublish::hash_in_phase(self.context, &self.source.files).await?;
-        let in_source: BTreeSet<_> = self.source.files.iter().map(|file| (file.name(), file.sha256())).collect();
-        let outdated = finished.into_iter().filter(|(upload, sha256)| !in_source.contains(&(&upload.name, *sha256)));
+        let names: BTreeSet<_> = finished.iter().map(|(upload, _)| upload.name.as_str()).collect();
+        let files = &self.source.files;
+        let unknown = files.iter().filter(|file| names.contains(file.name()) && file.known_sha256().is_none());
+        let unknown = unknown.collect();
+        FileToPublish::hash_in_phase(self.context, unknown).await?;
+        let in_source: BTreeSet<_> = files.iter().map(|file| (file.name(), file.known_sha256())).collect();
+        let outdated =
+            finished.into_iter().filter(|(upload, sha256)| !in_source.contains(&(&upload.name, Some(*sha256))));
         let aborts = outdated.map(|(upload, _)| self.to.abort(&upload.name, &upload.id).err_into()).collect();
         all(aborts, REQUESTS_AT_ONCE).await.map(drop)
     }
 
     /// Fails if an object that parts were copied from has changed. Some stores ignore the condition of a copy.
-    async fn check_copy_sources(uploads: &[FileUpload<'_>]) -> Result<()> {
+    async fn check_copy_sources(parts: &[Vec<StoredPart>]) -> Result<()> {
         let mut objects = BTreeMap::new();
-        for upload in uploads {
-            for CopySource { object, .. } in upload.copy_sources.iter().flatten() {
-                objects.insert(object.folder.place().join(&object.info.name).to_string(), &**object);
-            }
+        for object in parts.iter().flatten().filter_map(|part| part.copied_from.as_deref()) {
+            objects.insert(object.folder.place().join(&object.info.name).to_string(), object);
         }
         let check = async |(label, object): (String, &StoredObject)| {
-            let now = object.folder.place().stat(&object.info.name).await?;
+            let now = object.folder.place().stat_known(&object.info.name).await?;
             if etag_of(&now) == etag_of(&object.info) { Ok(()) } else { Err(Error::changed(&label)) }
         };
         all(objects.into_iter().map(check).collect(), REQUESTS_AT_ONCE).await.map(drop)
@@ -284,8 +283,9 @@ impl<'a> BucketPush<'a> {
     /// Begins the uploads, stores all their parts, and marks the journal as committing. Returns each upload's parts.
     /// Does nothing if there is nothing to write or delete.
     async fn stage(&self, lease: &Lease<'_>, upload_plan: &mut UploadPlan<'a>) -> Result<Vec<Vec<StoredPart>>> {
-        let UploadPlan { plan, uploads, .. } = upload_plan;
+        let UploadPlan { plan, uploads, known_objects, .. } = upload_plan;
         if uploads.is_empty() && plan.deleted.is_empty() {
+            self.source.check_unchanged().await?;
             return Ok(Vec::new());
         }
         lease.test_conditions().await?;
@@ -308,16 +308,15 @@ impl<'a> BucketPush<'a> {
         };
         lease.update(|journal| record(journal, false)).await?;
 
-        let files = &self.source.files;
-        let parts =
-            store_parts(self.context, self.to, uploads, FileToPublish::hash_all(self.context, files, false)).await?;
+        // A remote file is hashed by the read that sends it.
+        let local_files = if self.source.local().is_some() { &self.source.files[..] } else { &[] };
+        let hashing = FileToPublish::hash_all(self.context, local_files, false);
+        let parts = store_parts(self.context, self.to, uploads, known_objects, hashing).await?;
 
         // Sending takes a while, so check that nothing has changed meanwhile at the source or in the store.
         uploads.iter().zip(&parts).try_for_each(|(upload, parts)| upload.check(parts))?;
-        files.iter().try_for_each(|file| file.handle.check_unmoved())?;
-        if parts.iter().flatten().any(StoredPart::is_copy) {
-            Self::check_copy_sources(uploads).await?;
-        }
+        self.source.check_unchanged().await?;
+        Self::check_copy_sources(&parts).await?;
         self.check_undisturbed(lease.inherited.as_ref(), plan).await?;
         let commit = |journal: &mut Journal| {
             record(journal, true);
@@ -379,10 +378,11 @@ impl<'a> BucketPush<'a> {
     /// Writes the manifest, deletes the superseded files, and ends the lease. `etags` are those of the completed
     /// uploads.
     async fn publish(&self, lease: &Lease<'_>, upload_plan: &UploadPlan<'_>, etags: Vec<String>) -> Result<()> {
-        let UploadPlan { plan, manifest_etag, uploads } = upload_plan;
+        let UploadPlan { plan, manifest_etag, uploads, .. } = upload_plan;
         let written = uploads.iter().map(|upload| upload.file.name()).zip(etags.into_iter().map(Some)).collect();
         let entries = FileToPublish::manifest_entries(&self.source.files);
-        let manifest = plan.manifest(&entries, Some(self.to.place().to_string()), &written);
+        let mut manifest = plan.manifest(&entries, Some(self.to.place().to_string()), &written);
+        self.source.note_provenance(&mut manifest, plan.destination.manifest.as_ref());
         if plan.destination.manifest.as_ref() != Some(&manifest) {
             self.replace_manifest(lease, &manifest, manifest_etag.clone()).await?;
         }

@@ -25,7 +25,7 @@ pub(super) fn part_ranges(size: u64) -> Vec<Range<u64>> {
 }
 
 /// A chunk's byte range in its file, and its hash.
-type Chunk = (Range<u64>, ChunkHash);
+pub(super) type Chunk = (Range<u64>, ChunkHash);
 
 /// The chunks of the objects that parts can be copied from. Objects are numbered in the order in which they are added.
 #[derive(Default)]
@@ -48,14 +48,9 @@ impl ChunkIndex {
         self.objects.push(chunks);
     }
 
-    /// For each part of the file with the checksums `sums`, the number of an object that has it, and the range there.
-    pub fn find_parts(&self, sums: &FileChecksums) -> Vec<Option<(usize, Range<u64>)>> {
-        let chunks: Vec<_> = chunk_ranges(&sums.chunks).collect();
-        part_ranges(sums.size).iter().map(|part| self.find_part(&chunks, part)).collect()
-    }
-
-    /// Finds the bytes `part` of the file that consists of `chunks`.
-    fn find_part(&self, chunks: &[Chunk], part: &Range<u64>) -> Option<(usize, Range<u64>)> {
+    /// Finds the bytes `part` of the file that starts with `chunks`. Returns the number of an object that has them, and
+    /// their range there.
+    pub fn find_part(&self, chunks: &[Chunk], part: &Range<u64>) -> Option<(usize, Range<u64>)> {
         let first = chunks.partition_point(|(range, _)| range.end <= part.start);
         let end = chunks.partition_point(|(range, _)| range.start < part.end).max(first);
         let wanted = &chunks[first..end];
@@ -114,8 +109,9 @@ mod tests {
             new.insert(rng.usize(..=new.len()), (3, 99));
             index.add(&file(&old));
             let in_mib = |range: Range<u64>| (range.start / MIB) as usize..(range.end / MIB) as usize;
-            for (part, found) in part_ranges(file(&new).size).into_iter().zip(index.find_parts(&file(&new))) {
-                if let Some((_, range)) = found {
+            let chunks: Vec<_> = chunk_ranges(&file(&new).chunks).collect();
+            for part in part_ranges(file(&new).size) {
+                if let Some((_, range)) = index.find_part(&chunks, &part) {
                     assert_eq!(bytes(&old)[in_mib(range)], bytes(&new)[in_mib(part.clone())]);
                     copied += 1;
                 }

@@ -7,7 +7,7 @@ use super::weights::Indexes;
 use crate::FileChoice;
 use crate::format::manifest::{FileChecksums, Journal, Manifest, Sha};
 
-/// The folder that is pushed.
+/// The model that is pushed.
 pub(crate) struct SourceSummary {
     /// The files that are pushed, by name.
     pub files: BTreeMap<String, NewFile>,
@@ -19,7 +19,7 @@ pub(crate) struct SourceSummary {
 /// A file that is pushed.
 pub(crate) struct NewFile {
     pub size: u64,
-    /// May be `None` only if the destination has no file of this name.
+    /// May be `None` only if the destination has no file of this name and size.
     pub sha256: Option<Sha>,
     /// Whether it is a weight file that mega can read.
     pub has_header: bool,

@@ -65,7 +65,7 @@ pub(super) async fn check(
     if known.is_empty() && !files.iter().any(|file| file.header.as_deref().is_some_and(has_checksums)) {
         return Ok(());
     }
-    FileToPublish::hash_in_phase(context, files).await?;
+    FileToPublish::hash_in_phase(context, files.iter().collect()).await?;
     let by_name: BTreeMap<_, _> = files.iter().map(|file| (file.name(), file)).collect();
     for KnownChecksum { name, expected, origin, hint } in known {
         let file = by_name[&*name];

@@ -1,98 +1,130 @@
-//! The local folder that is pushed: chooses its files, opens them, and checks that they are fit to publish.
+//! What is pushed: the chosen files of one version of a model, which is in a local folder or in a store.
 //!
-//! A [`SourceFolder`] exists only if its weights are complete, its links lead nowhere unexpected, and its files match
-//! every checksum that is on record for them. All of that is known before anything is written.
+//! `local` and `remote` choose and open the files. The rest of a push sees only a [`PushSource`] and its
+//! [files](FileToPublish), and does not care which of the two made them.
 
 mod cache_crcs;
 mod known_checksums;
+mod local;
+mod remote;
 mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use self::walk::{FolderScan, RealPaths, walk};
+pub(super) use self::local::LocalSource;
+pub(super) use self::remote::RemoteSource;
 use super::file_to_publish::FileToPublish;
 use super::options::PushOptions;
-use super::plan::{NewFile, SourceSummary};
-use crate::base::error::some_of;
-use crate::base::os;
-use crate::base::runtime::{all, blocking};
+use super::plan::{NewFile, PushPlan, SourceSummary};
+use super::report::Pushed;
 use crate::context::Context;
-use crate::file::SourceFile;
 use crate::format::layout;
+use crate::format::manifest::{Manifest, Provenance};
 use crate::model::OpenModel;
-use crate::resolve::{Address, Folder, Purpose, check_no_push_is_committing, links};
-use crate::{Error, ErrorKind, FileChoice, Pattern, Result, Source};
+use crate::resolve::{Address, Need, Purpose, manifest_version, open_settled};
+use crate::{Error, ErrorKind, FileChoice, Result, Source};
 
-/// The chosen files of the folder that is pushed.
-pub(super) struct SourceFolder {
-    /// The folder's path, with all links resolved.
-    pub root: PathBuf,
+/// A source with more files than this is unlikely to be a model.
+const MAX_FILES: usize = 20_000;
+
+/// The chosen files of the model that is pushed.
+pub(super) struct PushSource {
     /// The files in the order in which they must be written: indexes come last.
     pub files: Vec<FileToPublish>,
-    pub real_paths: RealPaths,
     /// The names that are not pushed. A subfolder that was skipped as a whole ends in a slash.
-    pub left_out: BTreeSet<String>,
+    left_out: BTreeSet<String>,
+    names: BTreeSet<String>,
     choice: FileChoice,
+    /// The manifest in the source's own folder.
+    manifest: Option<Arc<Manifest>>,
+    place: Place,
 }
 
-impl SourceFolder {
-    /// Opens and checks `folder`. `destination` is given if it is a local folder too.
+/// Where the files are.
+enum Place {
+    Local(LocalSource),
+    Remote(RemoteSource),
+}
+
+/// The files that `local` or `remote` has chosen and opened.
+struct ChosenFiles {
+    files: Vec<FileToPublish>,
+    left_out: BTreeSet<String>,
+    manifest: Option<Arc<Manifest>>,
+}
+
+impl PushSource {
+    /// Opens the current version of `source`, for a push to `destination`.
     pub async fn open(
         context: &Arc<Context>,
-        folder: &Path,
-        destination: Option<&Path>,
+        source: Source,
+        destination: &Address,
         options: &PushOptions,
     ) -> Result<Self> {
-        let root = folder.canonicalize().map_err(|error| Error::io("open", folder.display(), &error))?;
-        if !root.is_dir() {
-            return Err(Error::argument(format!("`{}` is not a folder", folder.display()), "push the model's folder"));
-        }
-        let destination = destination.and_then(|path| path.canonicalize().ok());
-        if destination.as_ref() == Some(&root) {
-            let hint = "to give it checksums, run `mega manifest`";
-            return Err(Error::argument("the folder would be pushed onto itself", hint));
-        }
-        let (walk_root, walk_options) = (root.clone(), options.clone());
-        let FolderScan { chosen, left_out } = blocking(move || walk(&walk_root, destination, &walk_options)).await?;
-        if chosen.is_empty() {
-            return Err(nothing_to_push(folder, &left_out, &options.choice));
-        }
-        check_names(folder, &chosen, &left_out, &options.choice)?;
-        check_weights_are_whole(context, folder, &options.choice).await?;
-        let files = open_files(context, folder, chosen.keys().cloned().collect()).await?;
-        let source = Self { root, files, real_paths: chosen, left_out, choice: options.choice.clone() };
-        if !options.follow_links {
-            source.check_links()?;
-        }
-        known_checksums::check(context, &source.root, &source.real_paths, &source.files).await?;
-        Ok(source)
+        let local_destination = if let Address::Local(path) = destination { Some(path.as_path()) } else { None };
+        let (place, chosen) = match source.locate(context).await? {
+            Address::Local(path) => {
+                let (local, chosen) = if path.is_file() {
+                    let (folder, names) = files_named_by(context, source, &path, options).await?;
+                    local::open_named(context, folder, names, local_destination, options).await?
+                } else {
+                    let opened = local::open_folder(context, &path, local_destination, options).await?;
+                    check_folder_is_wanted(context, &source).await?;
+                    opened
+                };
+                (Place::Local(local), chosen)
+            }
+            Address::Remote(address) => {
+                let (remote, chosen) = remote::open(context, source, &address, destination, &options.choice).await?;
+                (Place::Remote(remote), chosen)
+            }
+        };
+        let ChosenFiles { mut files, left_out, manifest } = chosen;
+        files.sort_by_key(|file| layout::is_any_index(file.name()));
+        let names = files.iter().map(|file| file.name().to_owned()).collect();
+        Ok(Self { files, left_out, names, choice: options.choice.clone(), manifest, place })
     }
 
-    /// Fails if a link to a file leads out of the folder, unless it leads to weights or into a cache. Links to folders
-    /// are checked by the walk.
-    fn check_links(&self) -> Result<()> {
-        for file in &self.files {
-            let target = &self.real_paths[file.name()];
-            let is_weights = file.header.is_some() || links::is_named_like_weights(target);
-            if !target.starts_with(&self.root) && !is_weights && !links::is_in_a_cache(target) {
-                return Err(links::leads_outside(Path::new(&file.handle.label), target));
-            }
-        }
-        Ok(())
+    pub fn local(&self) -> Option<&LocalSource> {
+        if let Place::Local(local) = &self.place { Some(local) } else { None }
+    }
+
+    pub fn remote(&self) -> Option<&RemoteSource> {
+        if let Place::Remote(remote) = &self.place { Some(remote) } else { None }
+    }
+
+    /// The names of the files that are pushed.
+    pub fn names(&self) -> &BTreeSet<String> {
+        &self.names
     }
 
     /// Whether the file `name` is pushed.
     pub fn has(&self, name: &str) -> bool {
-        self.real_paths.contains_key(name)
+        self.names.contains(name)
+    }
+
+    /// Takes from `manifest` the checksums of the remote files that it is known to list, so that they need not be read.
+    pub fn learn_from(&self, manifest: &Manifest) {
+        let by_hash: BTreeMap<_, _> = manifest.files.values().map(|entry| (entry.sha256, entry)).collect();
+        for file in self.files.iter().filter(|file| !file.is_hashed()) {
+            let name = file.name();
+            let earlier_copy = manifest.files.get(name).filter(|entry| {
+                file.copy_mark(entry.sha256).is_some_and(|mark| manifest.copied.get(name) == Some(&mark))
+            });
+            let same_content = file.known_sha256().and_then(|hash| by_hash.get(&hash).copied());
+            if let Some(entry) = earlier_copy.or(same_content) {
+                file.adopt(entry);
+            }
+        }
     }
 
     /// The facts that planning needs, with the hashes that are known so far.
     pub fn summary(&self) -> SourceSummary {
         let summarize = |file: &FileToPublish| {
-            let sha256 = file.is_hashed().then(|| file.sha256());
-            (file.name().to_owned(), NewFile { size: file.size(), sha256, has_header: file.header.is_some() })
+            let new = NewFile { size: file.size(), sha256: file.known_sha256(), has_header: file.has_header() };
+            (file.name().to_owned(), new)
         };
         SourceSummary {
             files: self.files.iter().map(summarize).collect(),
@@ -100,65 +132,98 @@ impl SourceFolder {
             choice: self.choice.clone(),
         }
     }
+
+    /// Where the weights came from: what the source's manifest says if it lists them, and otherwise the source itself.
+    fn provenance(&self) -> Option<Provenance> {
+        let lists_weights = |manifest: &&Arc<Manifest>| {
+            let is_listed = |file: &FileToPublish| {
+                manifest.files.get(file.name()).is_some_and(|entry| Some(entry.sha256) == file.known_sha256())
+            };
+            self.files.iter().filter(|file| layout::is_payload(file.name())).all(is_listed)
+        };
+        let recorded = self.manifest.as_ref().filter(lists_weights).and_then(|manifest| manifest.provenance.clone());
+        recorded.or_else(|| self.remote()?.provenance.clone())
+    }
+
+    /// Notes in the destination's `new` manifest where its files came from. The files must have been hashed.
+    pub fn note_provenance(&self, new: &mut Manifest, old: Option<&Manifest>) {
+        if let Some(old) = old {
+            new.keep_provenance_of(old);
+        }
+        // A push of only a README says nothing about the weights that are there.
+        let brings_weights = self.names.iter().any(|name| layout::is_payload(name));
+        let has_weights = new.files.keys().any(|name| layout::is_payload(name));
+        if let Some(provenance) = self.provenance()
+            && (brings_weights || !has_weights)
+        {
+            new.provenance = Some(provenance);
+        }
+        for file in &self.files {
+            if let Some(mark) = file.copy_mark(file.sha256()) {
+                new.copied.insert(file.name().into(), mark);
+            }
+        }
+    }
+
+    /// The result of pushing this by `plan`. `sent` names the files that are written, with the bytes sent for each.
+    pub fn report(&self, plan: &PushPlan, sent: &BTreeMap<&str, u64>, dry_run: bool) -> Pushed {
+        let mut files = plan.report(sent);
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        let version = self.files.iter().all(FileToPublish::is_hashed).then(|| {
+            let entries = FileToPublish::manifest_entries(&self.files);
+            manifest_version(&plan.manifest(&entries, None, &BTreeMap::new()).files)
+        });
+        let left_out = self.left_out.iter().cloned().collect();
+        Pushed { dry_run, files, left_out, version, provenance: self.provenance() }
+    }
+
+    /// Fails as `changed` unless the files are still known to be of one version. Call this after they have been read.
+    pub async fn check_unchanged(&self) -> Result<()> {
+        match &self.place {
+            Place::Local(_) => self.files.iter().try_for_each(|file| file.handle.check_unmoved()),
+            Place::Remote(remote) => remote.model.revalidate(true).await,
+        }
+    }
+
+    /// Turns `error` into `changed` if a push to the source explains it.
+    pub async fn explain(&self, error: Error) -> Error {
+        match &self.place {
+            Place::Remote(remote) if error.kind() == ErrorKind::Corrupt => remote.model.explain(error).await,
+            _ => error,
+        }
+    }
 }
 
-/// The error for a folder from which no file was chosen.
-fn nothing_to_push(folder: &Path, left_out: &BTreeSet<String>, choice: &FileChoice) -> Error {
-    let folder = folder.display();
-    let is_unmatched = !choice.files.is_empty() && !left_out.iter().any(|name| Pattern::choose(&choice.files, name));
-    let (message, hint) = if left_out.is_empty() {
-        (format!("`{folder}` is empty"), "check the path")
-    } else if is_unmatched {
-        let patterns = some_of(choice.files.iter().map(Pattern::as_str));
-        (format!("no file of `{folder}` matches {patterns}"), "a pattern must match the whole path, as `*.json` does")
-    } else {
-        let hint = "choose files with --all or --files, or exclude fewer";
-        (format!("every file of `{folder}` is left out: {}", some_of(left_out)), hint)
-    };
-    Error::new(ErrorKind::NotFound, message, hint)
+/// For a `source` that is the local weight file or index at `path`: its folder, and the files that a prefetch takes.
+async fn files_named_by<'a>(
+    context: &Arc<Context>,
+    source: Source,
+    path: &'a Path,
+    options: &PushOptions,
+) -> Result<(&'a Path, Vec<String>)> {
+    let folder = path.parent().unwrap_or(path);
+    let model =
+        OpenModel::open(context.clone(), source.for_files(options.choice.clone()), Purpose::LatestFolder).await?;
+    Ok((folder, model.needed(Need::Everything).iter().map(|file| file.name.clone()).collect()))
 }
 
-/// Fails if a folder's only numbered set of shards lacks one, or if the only weights are in checkpoint folders that are
-/// left out.
-fn check_names(folder: &Path, chosen: &RealPaths, left_out: &BTreeSet<String>, choice: &FileChoice) -> Result<()> {
-    let mut by_parent = BTreeMap::<_, Vec<_>>::new();
-    for name in chosen.keys() {
-        by_parent.entry(layout::parent(name)).or_default().push(name.as_str());
+/// Deals with the variant and the revision of a `source` that is a local folder, which is pushed as it is.
+async fn check_folder_is_wanted(context: &Arc<Context>, source: &Source) -> Result<()> {
+    if source.select(Purpose::PushCheck).variant.is_some() {
+        context.reporter.warn("variant", "the variant is not used: a local folder is pushed whole, or as --files says");
     }
-    let mut missing: Vec<_> = by_parent.values().flat_map(|names| layout::missing_parts(names)).collect();
-    missing.retain(|name| choice.takes(name, true));
-    if !missing.is_empty() {
-        let message = format!("`{}` lacks {}", folder.display(), some_of(missing));
-        return Err(Error::new(ErrorKind::NotFound, message, "finish the download or the copy, then push again"));
-    }
-    let is_checkpoint = |name: &&String| name.starts_with("checkpoint-") && layout::holds_weights(name);
-    let checkpoints: Vec<_> = left_out.iter().filter(is_checkpoint).collect();
-    if !checkpoints.is_empty() && !choice.may_remove() && !chosen.keys().any(|name| layout::is_payload(name)) {
-        let message =
-            format!("`{}` holds no weights but those of checkpoints: {}", folder.display(), some_of(checkpoints));
-        return Err(Error::new(ErrorKind::NotFound, message, "push one checkpoint's folder, or pass --all"));
+    if source.wanted_revision().is_some() {
+        // This fails unless the folder is at that version.
+        open_settled(context, source, Purpose::LatestFolder).await?;
     }
     Ok(())
 }
 
-/// Fails if the folder's weights are incomplete or damaged. Several sets of weights are fine, and so is a format that
-/// this build cannot read.
-async fn check_weights_are_whole(context: &Arc<Context>, folder: &Path, choice: &FileChoice) -> Result<()> {
-    let source = Source::from(folder).for_files(choice.clone());
-    match OpenModel::open(context.clone(), source, Purpose::PushCheck).await {
-        Err(error) if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported) => Err(error),
-        _ => Ok(()),
-    }
+fn onto_itself() -> Error {
+    Error::argument("the folder would be pushed onto itself", "to give it checksums, run `mega manifest`")
 }
 
-/// Opens the files `names` and reads their headers. The result has the indexes last.
-async fn open_files(context: &Arc<Context>, folder: &Path, mut names: Vec<String>) -> Result<Vec<FileToPublish>> {
-    names.sort_by_key(|name| layout::is_any_index(name));
-    os::allow_open_files(2 * names.len() + 100);
-    let (shared, root) = (context.clone(), folder.to_owned());
-    let open =
-        move || names.iter().map(|name| SourceFile::local(&shared, &root, name, None)).collect::<Result<Vec<_>>>();
-    let files = blocking(open).await?;
-    check_no_push_is_committing(&Folder::unlisted(context, Address::Local(folder.into()))).await?;
-    all(files.into_iter().map(FileToPublish::new).collect(), 16).await
+fn too_many_files() -> Error {
+    let message = format!("the folder holds more than {MAX_FILES} files");
+    Error::new(ErrorKind::Unsupported, message, "push the model's own folder")
 }

@@ -6,13 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::{MAX_FILES, too_many_files};
 use crate::format::layout;
 use crate::ops::push::options::PushOptions;
 use crate::resolve::links;
-use crate::{Error, ErrorKind, Result};
-
-/// A folder with more files than this is unlikely to be a model's.
-const MAX_FILES: usize = 20_000;
+use crate::{Error, Result};
 
 /// The names of files, each with its path after all links are resolved.
 pub(super) type RealPaths = BTreeMap<String, PathBuf>;
@@ -113,8 +111,7 @@ impl Walk<'_> {
         let target = path.canonicalize().map_err(|error| Error::io("open", path.display(), &error))?;
         self.scan.chosen.insert(name, target);
         if self.scan.chosen.len() > MAX_FILES {
-            let message = format!("the folder holds more than {MAX_FILES} files");
-            return Err(Error::new(ErrorKind::Unsupported, message, "push the model's own folder"));
+            return Err(too_many_files());
         }
         Ok(())
     }
