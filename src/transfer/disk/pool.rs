@@ -3,6 +3,8 @@
 //! Blocks in the page cache need only cores, so a transfer starts with a thread for each core. Each keeps several
 //! direct reads in flight by io_uring. If a thread has to wait for the disk instead, more threads take the place of
 //! those reads. Either way, the threads' buffers stay within half of the memory budget.
+//!
+//! Readers for a GPU never use io_uring, since each reads into a page-locked buffer. A long read gets more of them.
 
 use super::queue::DiskQueue;
 use super::reader::{DiskReader, ReaderReport};
@@ -13,6 +15,11 @@ use crate::transfer::goal::Goal;
 
 /// Enough reads of a block each to keep an NVMe drive busy.
 const READS_IN_FLIGHT: usize = 16;
+/// A GPU's bus outruns one drive, and the RAID or network filesystem beside it needs a deeper queue to keep up.
+const MOST_READS_FOR_GPU: usize = 64;
+/// Locking a buffer's pages takes about as long as filling it, so each further reader must have this many blocks to
+/// read.
+const BLOCKS_FOR_EACH_READER: usize = 8;
 
 /// The reader threads of one transfer, and their queue.
 pub(crate) struct ReaderPool {
@@ -32,6 +39,8 @@ struct Conditions {
     /// How many buffers of a block each the memory budget allows.
     max_buffers: usize,
     to_gpu: bool,
+    /// How many jobs are in the queue.
+    waiting: usize,
     /// Whether a reader has had to wait for the disk.
     has_waited_for_disk: bool,
 }
@@ -46,9 +55,14 @@ struct PoolSize {
 
 impl Conditions {
     fn pool_size(self) -> PoolSize {
-        // Readers for a GPU each need page-locked memory, and this many outrun its bus already.
+        // Readers for a GPU each need page-locked memory, and from the page cache this many outrun its bus already.
         let cores = if self.to_gpu { self.cores.min(READS_IN_FLIGHT) } else { self.cores };
-        let reads = self.max_threads.unwrap_or(cores.max(READS_IN_FLIGHT)).min(self.max_buffers);
+        let wanted_reads = if self.to_gpu && self.has_waited_for_disk {
+            (self.waiting / BLOCKS_FOR_EACH_READER).clamp(READS_IN_FLIGHT, MOST_READS_FOR_GPU)
+        } else {
+            cores.max(READS_IN_FLIGHT)
+        };
+        let reads = self.max_threads.unwrap_or(wanted_reads).min(self.max_buffers);
         let threads = if self.has_waited_for_disk { reads } else { reads.min(cores) };
         // A thread with several reads in flight has one buffer more, for the block that it is checking.
         let affordable_depth = (self.max_buffers / threads.max(1)).saturating_sub(1);
@@ -64,6 +78,7 @@ impl ReaderPool {
             max_threads: context.options.tuning.max_threads,
             max_buffers: (context.budget / 2 / SCRATCH) as usize,
             to_gpu: false,
+            waiting: 0,
             has_waited_for_disk: false,
         };
         Self { queue: DiskQueue::default(), goal, conditions, buffers_in_use: 0 }
@@ -86,9 +101,10 @@ impl ReaderPool {
     /// The readers that should start now, at most one for each waiting job. The caller must run each on a thread, and
     /// pass its report to [`reader_stopped`](Self::reader_stopped).
     pub fn new_readers(&mut self) -> impl Iterator<Item = DiskReader> {
+        self.conditions.waiting = self.queue.len();
         let PoolSize { threads, depth, buffers_per_thread } = self.conditions.pool_size();
         let free_buffers = (threads * buffers_per_thread).saturating_sub(self.buffers_in_use);
-        let count = (free_buffers / buffers_per_thread).min(self.queue.len());
+        let count = (free_buffers / buffers_per_thread).min(self.conditions.waiting);
         self.buffers_in_use += count * buffers_per_thread;
         (0..count).map(move |_| DiskReader {
             queue: self.queue.clone(),
@@ -111,8 +127,14 @@ mod tests {
     use crate::file::testing::Fixture;
     use crate::transfer::job::Job;
 
-    const TWO_CORES: Conditions =
-        Conditions { cores: 2, max_threads: None, max_buffers: 64, to_gpu: false, has_waited_for_disk: false };
+    const TWO_CORES: Conditions = Conditions {
+        cores: 2,
+        max_threads: None,
+        max_buffers: 64,
+        to_gpu: false,
+        waiting: 0,
+        has_waited_for_disk: false,
+    };
 
     #[test]
     fn few_cores_keep_the_disk_busy_by_depth_and_else_by_threads() {
@@ -129,6 +151,13 @@ mod tests {
     }
 
     #[test]
+    fn a_long_read_from_disk_to_a_gpu_has_a_deeper_queue() {
+        let from_disk = Conditions { to_gpu: true, has_waited_for_disk: true, ..TWO_CORES };
+        let threads = [10, 256, 100_000].map(|waiting| Conditions { waiting, ..from_disk }.pool_size().threads);
+        assert_eq!(threads, [16, 32, 64]);
+    }
+
+    #[test]
     fn there_is_always_a_reader_and_no_limit_is_ever_passed() {
         let mut random = fastrand::Rng::with_seed(6);
         for _ in 0..10_000 {
@@ -137,6 +166,7 @@ mod tests {
                 max_threads: random.bool().then(|| random.usize(1..100)),
                 max_buffers: random.usize(1..300),
                 to_gpu: random.bool(),
+                waiting: random.usize(..1000),
                 has_waited_for_disk: random.bool(),
             };
             let size = conditions.pool_size();
