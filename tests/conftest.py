@@ -49,11 +49,10 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    unfit = "fakes_only" if config.getoption("--real-gpu") else "real_gpu_only"
-
     def is_left_out(item):
         needs_full_suite = not FULL_SUITE_FIXTURES.isdisjoint(item.fixturenames)
-        return item.get_closest_marker(unfit) or (config.getoption("--quick") and needs_full_suite)
+        is_unfit = config.getoption("--real-gpu") and item.get_closest_marker("fakes_only")
+        return is_unfit or (config.getoption("--quick") and needs_full_suite)
 
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]

@@ -59,6 +59,16 @@ pub enum Staged<'a> {
     Device(DeviceSlice<'a>),
 }
 
+impl Staged<'_> {
+    /// The bytes `range` of these.
+    pub fn part(self, range: Range<usize>) -> Self {
+        match self {
+            Self::Host(bytes) => Self::Host(&bytes[range]),
+            Self::Device(slice) => Self::Device(slice.part(range)),
+        }
+    }
+}
+
 /// Memory to copy into.
 pub enum Writable<'a> {
     /// In host memory.

@@ -2,8 +2,8 @@
 //!
 //! Each library is loaded when it is first needed, so one build serves every machine.
 //!
-//! [`cuda`] gives GPU memory and page-locked host memory. Each of the other modules has a [`Driver`], which reads spans
-//! of a file into staging memory of its own. The caller copies what it wants from there.
+//! [`cuda`] gives GPU memory, its CRCs, and page-locked host memory. Each of the other modules has a [`Driver`], which
+//! reads spans of a file into staging memory of its own. The caller copies what it wants from there.
 
 pub mod cuda;
 #[cfg(target_os = "linux")]

@@ -59,7 +59,8 @@ impl Registration {
     /// The memory must stay mapped until the registration is dropped.
     pub(crate) unsafe fn new(gpu: &'static Gpu, start: *mut u8, len: usize, flags: u32) -> Result<Self> {
         // SAFETY: the caller keeps the memory mapped.
-        gpu.call("register host memory", || unsafe { sys::cuMemHostRegister_v2(start.cast(), len, flags) }.result())?;
+        let register = || unsafe { (gpu.api.cuMemHostRegister_v2)(start.cast(), len, flags) }.result();
+        gpu.call("register host memory", register)?;
         Ok(Self { gpu, start: start.expose_provenance() })
     }
 
@@ -71,8 +72,9 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // SAFETY: this is the address that was registered.
-        let _ =
-            self.gpu.call("unregister host memory", || unsafe { sys::cuMemHostUnregister(self.pointer()) }.result());
+        let _ = self
+            .gpu
+            .call("unregister host memory", || unsafe { (self.gpu.api.cuMemHostUnregister)(self.pointer()) }.result());
     }
 }
 
@@ -124,11 +126,12 @@ impl Registered {
 
     /// The address at which the GPU finds the range's first byte.
     pub fn device_address(&self) -> Result<u64> {
+        let gpu = self.registration.gpu;
         let mut address = 0;
         // SAFETY: the pointer is registered, and `address` outlives the call.
         let ask =
-            || unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, self.registration.pointer(), 0) }.result();
-        self.registration.gpu.call("find registered memory", ask).map(|()| address + self.skip as u64)
+            || unsafe { (gpu.api.cuMemHostGetDevicePointer_v2)(&mut address, self.registration.pointer(), 0) }.result();
+        gpu.call("find registered memory", ask).map(|()| address + self.skip as u64)
     }
 }
 

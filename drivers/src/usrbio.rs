@@ -44,6 +44,7 @@ struct Functions {
     make_ring: unsafe extern "C" fn(*mut Opaque, *const c_char, c_int, bool, c_int, c_int, c_int, u64) -> c_int,
     destroy_ring: unsafe extern "C" fn(*mut Opaque),
     make_buffer: unsafe extern "C" fn(*mut Opaque, *const c_char, usize, usize, c_int) -> c_int,
+    unlink_buffer: unsafe extern "C" fn(*mut Opaque),
     destroy_buffer: unsafe extern "C" fn(*mut Opaque),
     register: unsafe extern "C" fn(c_int, u64) -> c_int,
     deregister: unsafe extern "C" fn(c_int),
@@ -64,6 +65,7 @@ fn functions() -> Result<&'static Functions> {
                 make_ring: library.function("hf3fs_iorcreate4")?,
                 destroy_ring: library.function("hf3fs_iordestroy")?,
                 make_buffer: library.function("hf3fs_iovcreate")?,
+                unlink_buffer: library.function("hf3fs_iovunlink")?,
                 destroy_buffer: library.function("hf3fs_iovdestroy")?,
                 register: library.function("hf3fs_reg_fd")?,
                 deregister: library.function("hf3fs_dereg_fd")?,
@@ -290,7 +292,9 @@ impl Driver for Usrbio {
             let make = |ring| (functions.make_ring)(ring, mount, entries, true, self.io_depth, 0, ANY_NUMA_NODE, 0);
             let ring = Owned::make(make, functions.destroy_ring)?;
             let make = |buffer| (functions.make_buffer)(buffer, mount, size, 0, ANY_NUMA_NODE);
-            let buffer = Owned::make(make, functions.destroy_buffer)?;
+            let mut buffer = Owned::make(make, functions.destroy_buffer)?;
+            // The client has mapped it by now. With its name in /dev/shm, it would outlast a process that is killed.
+            (functions.unlink_buffer)(&mut *buffer.opaque);
             // If the buffer cannot be registered with the GPU, copies from it are slower, but still correct.
             let registration = self.gpu.and_then(|gpu| Registration::new(gpu, buffer.opaque.base, size, 0).ok());
             Ok(UsrbioLane { _registration: registration, ring, buffer })

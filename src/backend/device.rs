@@ -1,7 +1,8 @@
 //! The backends that can fill the memory of one device, with the drivers that they have started.
 //!
 //! A backend that the options name is checked at once, so that a load fails before it fetches anything. Under `auto`, a
-//! driver is started for the first file that needs it.
+//! driver is started for the first file that needs it. Opening cuFile is slow and cannot be undone, so `auto` first
+//! rules out all that it can without.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,14 +10,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use mega_cache::BLOCK_SIZE;
-use mega_drivers::cuda::{DeviceMemory, Gpu};
-use mega_drivers::cufile::{self, Gds};
+use mega_drivers::cuda::{self, Crc32c, DeviceMemory, Gpu};
+use mega_drivers::cufile::{self, Gds, Storage};
 use mega_drivers::mapping::Mapper;
 use mega_drivers::usrbio::{self, Usrbio};
 
 use super::choice::{allows_gds, preferred_backend};
-use super::nogds;
 use super::staged::{AnyDriver, DriverPool};
+use super::{gpu_crc, nogds};
 use crate::base::os;
 use crate::base::runtime::locked;
 use crate::memory::gpu;
@@ -35,9 +36,12 @@ pub(crate) struct DeviceBackends {
     mapper: Arc<DriverPool<Mapper>>,
     /// cuFile's driver, or why it could not be started. That is tried only once.
     gds: OnceLock<Result<Arc<DriverPool<Gds>>>>,
+    /// Why `auto` does not use GDS in this process, if it does not.
+    gds_absence: OnceLock<Option<Error>>,
+    /// The kernel that computes CRCs on the GPU, or why it cannot be trusted. That is tried only once.
+    crc_kernel: OnceLock<Result<Arc<Crc32c>>>,
     /// The 3FS drivers, by their mount points.
     usrbio: Mutex<HashMap<PathBuf, Arc<DriverPool<Usrbio>>>>,
-    /// The mount points of 3FS, from the configuration and from the system.
     usrbio_mounts: OnceLock<Vec<PathBuf>>,
 }
 
@@ -46,9 +50,41 @@ pub(crate) enum BackendChoice {
     /// By this backend's driver, through this descriptor of the file, for this reason.
     Driver(Backend, Arc<dyn AnyDriver>, File, &'static str),
     /// By `nogds`, for this reason.
-    NoGds(&'static str),
+    NoGds(String),
     /// This backend should read it, but cannot because of this error.
     Unusable(Backend, Error),
+}
+
+/// Whether a file can go through cuFile.
+pub(crate) enum GdsAccess {
+    Ready(Arc<DriverPool<Gds>>),
+    /// Under `auto`, the machine or the file's disk has no GDS to offer. That is usual, and not worth a warning.
+    Absent(Error),
+    /// cuFile has failed to start.
+    Failed(Error),
+}
+
+fn no_gds(message: impl AsRef<str>, hint: &str) -> Error {
+    Error::new(ErrorKind::Device, message, hint)
+}
+
+/// Fails if `auto` should not open cuFile in this process.
+fn check_process_for_gds() -> Result<()> {
+    cufile::check_hazards()?;
+    cufile::check_direct_path()?;
+    // A context takes some hundred MB on each GPU, until the process ends.
+    if cuda::visible_gpus()? > 1 {
+        let hint = "give each process one GPU by CUDA_VISIBLE_DEVICES, or ask for the backend gds";
+        return Err(no_gds("cuFile would make a context on every visible GPU", hint));
+    }
+    cufile::describe()?;
+    Ok(())
+}
+
+/// The storage that holds `path`. Fails if cuFile never reads that directly.
+fn storage_for_gds(path: &Path) -> Result<Storage> {
+    let mount = os::mount_of(path).ok_or_else(|| no_gds("the filesystem is unknown", "check that /proc is mounted"))?;
+    Ok(Storage::of_mount(&mount.device, &mount.filesystem, &mount.options)?)
 }
 
 fn unsupported(message: &str, hint: &str) -> Error {
@@ -72,6 +108,8 @@ impl DeviceBackends {
             mapper: DriverPool::new(Mapper::new(gpu, staging_limit), uploader.clone()),
             uploader,
             gds: OnceLock::new(),
+            gds_absence: OnceLock::new(),
+            crc_kernel: OnceLock::new(),
             usrbio: Mutex::default(),
             usrbio_mounts: OnceLock::new(),
         };
@@ -102,33 +140,54 @@ impl DeviceBackends {
         gpu::allocate(sizes, self.staging_limit, |len| allocator(gpu, len))
     }
 
+    /// Whether `auto` might choose a driver for some file.
+    pub fn may_use_drivers(&self) -> bool {
+        self.gpu().is_some() || !self.usrbio_mounts().is_empty()
+    }
+
     /// Chooses the backend for `file`, which is complete on local disk at `path`, and starts its driver. It blocks, and
     /// can take long.
     ///
-    /// Under `auto`, call it only for a file that has no checksums, since no backend but `nogds` could check them.
-    pub fn choose(&self, file: &File, path: &Path) -> BackendChoice {
+    /// Under `auto`, call it only for a file whose bytes need no check but by CRCs.
+    pub fn choose(&self, file: &File, path: &Path, has_other_readers: impl FnOnce() -> bool) -> BackendChoice {
         let is_on_3fs = || self.usrbio_mount(path).is_some();
         let is_in_page_cache = || nogds::is_mostly_resident(file);
-        let (backend, reason) = preferred_backend(&self.options, self.gpu().is_some(), is_on_3fs, is_in_page_cache);
-        if backend == Backend::NoGds {
-            return BackendChoice::NoGds(reason);
-        }
-        match self.driver_for(backend, file, path) {
+        let (backend, reason) =
+            preferred_backend(&self.options, self.gpu().is_some(), is_on_3fs, is_in_page_cache, has_other_readers);
+        let driver: Result<Arc<dyn AnyDriver>> = match backend {
+            Backend::Gds => match self.gds_for(path) {
+                GdsAccess::Ready(pool) => Ok(pool),
+                GdsAccess::Absent(why) => return BackendChoice::NoGds(format!("no GDS here: {why}")),
+                GdsAccess::Failed(error) => Err(error),
+            },
+            Backend::ThreeFs => self.usrbio(path),
+            Backend::DirectStorage => self.direct_storage(),
+            Backend::Mmap => Ok(self.mapper.clone()),
+            Backend::Auto | Backend::NoGds | Backend::Unified => return BackendChoice::NoGds(reason.into()),
+        };
+        match driver.and_then(|driver| Ok((driver, self.descriptor_for(backend, file, path)?))) {
             Ok((driver, file)) => BackendChoice::Driver(backend, driver, file, reason),
             Err(error) => BackendChoice::Unusable(backend, error),
         }
     }
 
-    /// The driver of `backend`, and a descriptor of `file` for it to own.
-    fn driver_for(&self, backend: Backend, file: &File, path: &Path) -> Result<(Arc<dyn AnyDriver>, File)> {
-        let duplicate = || file.try_clone().map_err(|error| Error::io("open", path.display(), &error));
-        Ok(match backend {
-            Backend::Gds => (self.gds_for(path)?, self.reopen_for_gds(file, false)?),
-            Backend::ThreeFs => (self.usrbio(path)?, duplicate()?),
-            Backend::DirectStorage => (self.direct_storage()?, duplicate()?),
-            Backend::Mmap => (self.mapper.clone(), duplicate()?),
-            Backend::Auto | Backend::NoGds | Backend::Unified => unreachable!("{backend} has no driver"),
-        })
+    /// A descriptor of `file` for the driver of `backend` to own.
+    fn descriptor_for(&self, backend: Backend, file: &File, path: &Path) -> Result<File> {
+        if backend == Backend::Gds {
+            return self.reopen_for_gds(file, false);
+        }
+        file.try_clone().map_err(|error| Error::io("open", path.display(), &error))
+    }
+
+    /// The kernel that computes the CRCs of what the driver of `backend` reads. `None` if that stages its bytes on the
+    /// host. The first call blocks while the kernel is tested.
+    pub fn crc_kernel_for(&self, backend: Backend) -> Result<Option<Arc<Crc32c>>> {
+        match (self.gpu(), backend) {
+            (Some(gpu), Backend::Gds | Backend::DirectStorage) => {
+                self.crc_kernel.get_or_init(|| gpu_crc::start(gpu).map(Arc::new)).clone().map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Whether `auto` should try cuFile at all.
@@ -138,33 +197,37 @@ impl DeviceBackends {
 
     /// cuFile's driver, which is started on first use.
     pub fn gds(&self) -> Result<Arc<DriverPool<Gds>>> {
-        self.gds.get_or_init(|| self.start_gds()).clone()
+        let start = || {
+            let gds = Gds::new(self.gpu(), self.options.gds, self.staging_limit)?;
+            Ok(DriverPool::new(gds, self.uploader.clone()))
+        };
+        self.gds.get_or_init(start).clone()
     }
 
-    /// Unless the options name `gds`, this fails where cuFile is known to be unsafe or would have no direct path.
-    fn start_gds(&self) -> Result<Arc<DriverPool<Gds>>> {
-        let is_asked_for = self.options.backend == Backend::Gds;
-        if !is_asked_for {
-            cufile::check_hazards()?;
-            cufile::check_direct_path()?;
+    /// cuFile's driver for the file at `path`. Unless the options name `gds`, it is absent where cuFile would do harm,
+    /// or would make ordinary system calls.
+    pub fn gds_for(&self, path: &Path) -> GdsAccess {
+        if self.options.backend == Backend::Gds {
+            return self.gds().map_or_else(GdsAccess::Failed, GdsAccess::Ready);
         }
-        let gds = Gds::new(self.gpu(), self.options.gds, self.staging_limit)?;
-        if !is_asked_for && gds.mode() == GdsMode::Compat {
-            let message = "cuFile is in compat mode, where it makes ordinary system calls";
-            return Err(Error::new(ErrorKind::Device, message, "run `mega doctor`"));
+        if let Some(why) = self.gds_absence.get_or_init(|| check_process_for_gds().err()) {
+            return GdsAccess::Absent(why.clone());
         }
-        Ok(DriverPool::new(gds, self.uploader.clone()))
-    }
-
-    /// cuFile's driver for the file at `path`. Under `auto`, it fails if cuFile would silently use compat mode there.
-    pub fn gds_for(&self, path: &Path) -> Result<Arc<DriverPool<Gds>>> {
-        let pool = self.gds()?;
-        let filesystem = os::filesystem_type(path);
-        if self.options.backend == Backend::Auto && !pool.driver.goes_direct_on(&filesystem) {
-            let message = format!("cuFile has no direct path for {filesystem} here");
-            return Err(Error::new(ErrorKind::Device, message, "keep the files on ext4 or XFS on NVMe"));
+        let storage = match storage_for_gds(path) {
+            Ok(storage) => storage,
+            Err(why) => return GdsAccess::Absent(why),
+        };
+        let hint = "run `gdscheck -p`";
+        match self.gds() {
+            Ok(pool) if pool.driver.mode() == GdsMode::Compat => {
+                GdsAccess::Absent(no_gds("cuFile is in compat mode, where it makes ordinary system calls", hint))
+            }
+            Ok(pool) if !pool.driver.goes_direct_on(storage) => {
+                GdsAccess::Absent(no_gds("cuFile is not set up to read this kind of storage directly", hint))
+            }
+            Ok(pool) => GdsAccess::Ready(pool),
+            Err(error) => GdsAccess::Failed(error),
         }
-        Ok(pool)
     }
 
     /// A second descriptor of `file`, for cuFile. It bypasses the page cache unless direct I/O is off.
@@ -192,13 +255,17 @@ impl DeviceBackends {
         Err(unsupported("DirectStorage exists only on Windows", "use the gds or the nogds backend"))
     }
 
-    /// The 3FS mount that `path` is on, according to the configuration or to the system's list of mounts.
-    fn usrbio_mount(&self, path: &Path) -> Option<&PathBuf> {
-        let mounts = self.usrbio_mounts.get_or_init(|| {
+    /// The mount points of 3FS, according to the configuration and to the system's list of mounts.
+    fn usrbio_mounts(&self) -> &[PathBuf] {
+        self.usrbio_mounts.get_or_init(|| {
             let configured = self.options.tuning.usrbio_mount.iter().filter_map(|mount| mount.canonicalize().ok());
             configured.chain(os::mounts_of_type("fuse.hf3fs")).collect()
-        });
-        mounts.iter().find(|mount| path.canonicalize().is_ok_and(|path| path.starts_with(mount)))
+        })
+    }
+
+    /// The 3FS mount that `path` is on.
+    fn usrbio_mount(&self, path: &Path) -> Option<&PathBuf> {
+        self.usrbio_mounts().iter().find(|mount| path.canonicalize().is_ok_and(|path| path.starts_with(mount)))
     }
 
     /// The 3FS driver for the mount that `path` is on, which is started on first use.

@@ -3,17 +3,20 @@
 //! The wanted ranges of each file are cut into *spans* of the size and alignment that the driver takes. Spans are
 //! grouped into *batches*, one for each call of the driver. Threads take batches from a shared queue, each with its own
 //! *lane*, which is the driver's state and staging memory for one thread. From there the bytes are copied to their
-//! tensors.
+//! tensors. If a file is to be checked, its spans cover whole blocks of the cache, and each is shown to the check
+//! first.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use mega_cache::BLOCK_SIZE;
 use mega_drivers::{Driver, Error, Result, Staged, StagingLayout};
 
-use crate::base::ranges::length;
+use crate::base::ranges::{length, merge};
 use crate::base::runtime::locked;
 use crate::memory::target::{Target, overlaps, scatter};
 use crate::memory::upload::GpuUploader;
@@ -27,13 +30,32 @@ pub(crate) struct FileRead {
     pub path: PathBuf,
     /// They are in the order of their offsets, and do not overlap.
     pub targets: Vec<Target>,
+    pub check: Option<SpanCheck>,
 }
+
+/// Has each block that holds a wanted byte read whole, and shown to `inspect`, which fails if it is wrong.
+pub(crate) struct SpanCheck {
+    pub file_size: u64,
+    /// It gets each span once, from any thread and in any order. A span is whole blocks, or else lies within one.
+    pub inspect: Box<Inspect>,
+}
+
+type Inspect = dyn Fn(&Range<u64>, Staged<'_>) -> crate::Result<()> + Send + Sync;
+
+/// Why a file was not read.
+pub(crate) enum Failure {
+    Driver(Error),
+    /// Its bytes have failed their check, or could not be checked.
+    Check(crate::Error),
+}
+
+pub(crate) type FileOutcome = std::result::Result<(), Failure>;
 
 /// A [`DriverPool`] of any driver.
 pub(crate) trait AnyDriver: Send + Sync {
     /// Carries out `reads`, and returns how each went. It calls `progress` with the number of bytes that each batch has
     /// delivered. Once `stop` is set it starts no more batches, which is not reported as an error.
-    fn read(&self, reads: Vec<FileRead>, stop: &AtomicBool, progress: &(dyn Fn(u64) + Sync)) -> Vec<Result<()>>;
+    fn read(&self, reads: Vec<FileRead>, stop: &AtomicBool, progress: &(dyn Fn(u64) + Sync)) -> Vec<FileOutcome>;
 }
 
 /// A driver and its lanes, which are kept between runs because they are slow to set up.
@@ -57,14 +79,27 @@ struct Batch {
 struct OpenFile<F> {
     /// What the driver made of it, or why it could not open it.
     handle: Result<F>,
-    /// The first error in reading it, after which its other batches are skipped.
-    error: OnceLock<Error>,
+    check: Option<SpanCheck>,
+    /// The first failure in reading it, after which its other batches are skipped.
+    failure: OnceLock<Failure>,
 }
 
 impl<F> OpenFile<F> {
-    fn into_outcome(self) -> Result<()> {
-        self.handle?;
-        self.error.into_inner().map_or(Ok(()), Err)
+    /// Checks the `staged` bytes of `span`, and copies them to the `targets` that want them. A failed check is recorded
+    /// instead of returned, since the driver is not at fault.
+    fn deliver(&self, targets: &mut [Target], span: &Range<u64>, staged: Staged<'_>) -> Result<()> {
+        if let Some(check) = &self.check
+            && let Err(error) = (check.inspect)(span, staged)
+        {
+            let _ = self.failure.set(Failure::Check(error));
+            return Ok(());
+        }
+        copy_to_targets(targets, span, staged)
+    }
+
+    fn into_outcome(self) -> FileOutcome {
+        self.handle.map_err(Failure::Driver)?;
+        self.failure.into_inner().map_or(Ok(()), Err)
     }
 }
 
@@ -119,27 +154,33 @@ impl<D: Driver> DriverPool<D> {
 }
 
 impl<D: Driver> AnyDriver for DriverPool<D> {
-    fn read(&self, reads: Vec<FileRead>, stop: &AtomicBool, progress: &(dyn Fn(u64) + Sync)) -> Vec<Result<()>> {
+    fn read(&self, reads: Vec<FileRead>, stop: &AtomicBool, progress: &(dyn Fn(u64) + Sync)) -> Vec<FileOutcome> {
         let mut files = Vec::new();
         let mut batches = Vec::new();
-        for (index, FileRead { file, path, targets }) in reads.into_iter().enumerate() {
-            files.push(OpenFile { handle: self.driver.open(file, &path), error: OnceLock::new() });
-            batches.extend(plan_batches(index, targets, self.driver.shape()));
+        let layout = self.driver.shape();
+        for (index, FileRead { file, path, mut targets, check }) in reads.into_iter().enumerate() {
+            targets.retain(|target| target.window.len() > 0);
+            let spans = match &check {
+                Some(check) => spans_of_blocks(&targets, check.file_size, layout),
+                None => tight_spans(&targets, layout),
+            };
+            batches.extend(into_batches(index, &spans, targets, layout));
+            files.push(OpenFile { handle: self.driver.open(file, &path), check, failure: OnceLock::new() });
         }
         self.run_in_parallel(batches, |lane, Batch { file, spans, mut targets }| {
             let file = &files[file];
             let Ok(handle) = &file.handle else { return };
-            if file.error.get().is_some() || stop.load(Relaxed) {
+            if file.failure.get().is_some() || stop.load(Relaxed) {
                 return;
             }
-            let mut deliver = |index: usize, staged: Staged<'_>| copy_to_targets(&mut targets, &spans[index], staged);
+            let mut deliver = |index: usize, staged: Staged<'_>| file.deliver(&mut targets, &spans[index], staged);
             match self.with_lane(lane, |lane| self.driver.read(lane, handle, &spans, &mut deliver)) {
                 Ok(()) => progress(targets.iter().map(|target| target.window.len() as u64).sum()),
-                Err(error) => drop(file.error.set(error)),
+                Err(error) => drop(file.failure.set(Failure::Driver(error))),
             }
         });
         let outcomes: Vec<_> = files.into_iter().map(OpenFile::into_outcome).collect();
-        if outcomes.iter().any(Result::is_err) {
+        if outcomes.iter().any(FileOutcome::is_err) {
             // Free the staging memory, which the backend that takes over may need.
             locked(&self.lanes).clear();
         }
@@ -161,29 +202,54 @@ fn copy_to_targets(targets: &mut [Target], span: &Range<u64>, staged: Staged<'_>
     }
 }
 
-/// Covers the `targets` of one file with spans that fit `layout`, in batches. A target that does not fit in one span is
-/// split.
-fn plan_batches(file: usize, targets: Vec<Target>, layout: StagingLayout) -> Vec<Batch> {
-    let mut batches: Vec<Batch> = Vec::new();
-    for Target { mut offset, mut window } in targets {
-        while window.len() > 0 {
-            let last_span = batches.last().and_then(|batch| batch.spans.last());
-            let extends_last_span =
-                last_span.is_some_and(|span| offset <= span.end + LARGEST_GAP && offset < span.start + layout.span);
-            if !extends_last_span && batches.last().is_none_or(|batch| batch.spans.len() == layout.batch) {
-                batches.push(Batch { file, spans: Vec::new(), targets: Vec::new() });
-            }
-            let batch = batches.last_mut().expect("one was there or was just added");
-            if !extends_last_span {
-                batch.spans.push(offset / layout.alignment * layout.alignment..offset);
-            }
-            let span = batch.spans.last_mut().expect("one was there or was just added");
-            let len = (span.start + layout.span - offset).min(window.len() as u64);
-            batch.targets.push(Target { offset, window: window.take(len as usize) });
-            offset += len;
-            span.end = offset;
+/// Spans that fit `layout`, and cover `targets` and little else. No target may be empty.
+fn tight_spans(targets: &[Target], layout: StagingLayout) -> Vec<Range<u64>> {
+    let mut spans: Vec<Range<u64>> = Vec::new();
+    for target in targets {
+        let mut offset = target.offset;
+        while offset < target.end() {
+            let span = match spans.last_mut() {
+                Some(last) if offset <= last.end + LARGEST_GAP && offset < last.start + layout.span => last,
+                _ => spans.push_mut(offset / layout.alignment * layout.alignment..offset),
+            };
+            span.end = target.end().min(span.start + layout.span);
+            offset = span.end;
         }
     }
+    spans
+}
+
+/// Spans that fit `layout`, and cover all of each block that `targets` touch. Each is whole blocks, or lies within one.
+fn spans_of_blocks(targets: &[Target], file_size: u64, layout: StagingLayout) -> Vec<Range<u64>> {
+    fn cut(range: Range<u64>, step: u64) -> impl Iterator<Item = Range<u64>> {
+        range.clone().step_by(step as usize).map(move |start| start..range.end.min(start + step))
+    }
+    let widen = |target: &Target| {
+        target.offset / BLOCK_SIZE * BLOCK_SIZE..target.end().next_multiple_of(BLOCK_SIZE).min(file_size)
+    };
+    let runs = merge(targets.iter().map(widen).collect(), 0);
+    let whole_blocks = (layout.span / BLOCK_SIZE).max(1) * BLOCK_SIZE;
+    runs.into_iter().flat_map(|run| cut(run, whole_blocks)).flat_map(|blocks| cut(blocks, layout.span)).collect()
+}
+
+/// Groups the `spans` of one file into batches, and gives each its part of the `targets` that they cover.
+fn into_batches(file: usize, spans: &[Range<u64>], targets: Vec<Target>, layout: StagingLayout) -> Vec<Batch> {
+    let mut unassigned = VecDeque::from(targets);
+    let mut batches = Vec::new();
+    for spans in spans.chunks(layout.batch) {
+        let end = spans[spans.len() - 1].end;
+        let mut targets = Vec::new();
+        while let Some(mut target) = unassigned.pop_front_if(|target| target.offset < end) {
+            if target.end() > end {
+                let first_part = target.window.take((end - target.offset) as usize);
+                unassigned
+                    .push_front(Target { offset: end, window: std::mem::replace(&mut target.window, first_part) });
+            }
+            targets.push(target);
+        }
+        batches.push(Batch { file, spans: spans.to_vec(), targets });
+    }
+    assert!(unassigned.is_empty(), "the spans cover the targets");
     batches
 }
 
@@ -209,7 +275,9 @@ mod tests {
                 (end, wanted) = (offset + size, wanted + size);
             }
             let (mut covered, mut read) = (0, 0);
-            for Batch { spans, mut targets, .. } in plan_batches(0, targets, layout) {
+            targets.retain(|target| target.window.len() > 0);
+            let spans = tight_spans(&targets, layout);
+            for Batch { spans, mut targets, .. } in into_batches(0, &spans, targets, layout) {
                 assert!((1..=layout.batch).contains(&spans.len()));
                 for span in spans {
                     let len = length(&span);
@@ -221,6 +289,32 @@ mod tests {
             }
             assert_eq!(covered as u64, wanted);
             assert!(read <= wanted + 12 * 4100);
+        }
+    }
+
+    #[test]
+    fn checked_spans_cover_each_wanted_block_once_and_cross_no_boundary_midway() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..100 {
+            let layout = StagingLayout { lanes: 1, batch: 1, span: 4096 * rng.u64(64..4000), alignment: 4096 };
+            let (mut end, mut targets, mut blocks) = (0, Vec::new(), std::collections::BTreeSet::new());
+            for _ in 0..rng.usize(1..5) {
+                let offset = end + rng.u64(..3) * rng.u64(..2 * BLOCK_SIZE);
+                end = offset + rng.u64(1..2 * BLOCK_SIZE);
+                let window = PendingMemory::new(Memory::Host(Buffer::with_len(end - offset).unwrap())).window();
+                targets.push(Target { offset, window });
+                blocks.extend(mega_cache::blocks_of(&(offset..end)));
+            }
+            let size = end + rng.u64(..2) * rng.u64(..2 * BLOCK_SIZE);
+            let spans = spans_of_blocks(&targets, size, layout);
+            for span in &spans {
+                assert!(span.start % 4096 == 0 && (1..=layout.span).contains(&length(span)));
+                let is_whole_blocks = span.start % BLOCK_SIZE == 0 && (span.end % BLOCK_SIZE == 0 || span.end == size);
+                assert!(is_whole_blocks || mega_cache::blocks_of(span).len() == 1, "{span:?}");
+            }
+            assert!(spans.is_sorted_by(|first, next| first.end <= next.start));
+            let wanted = blocks.into_iter().map(|block| mega_cache::block_range(size, block)).collect();
+            assert_eq!(merge(spans, 0), merge(wanted, 0));
         }
     }
 }

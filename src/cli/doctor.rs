@@ -11,9 +11,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{FAILURE, Output};
-use crate::backend::device::{BackendChoice, DeviceBackends};
+use crate::backend::device::{BackendChoice, DeviceBackends, GdsAccess};
 use crate::backend::nogds::{SECTOR, read_exact};
-use crate::backend::staged::FileRead;
+use crate::backend::staged::{Failure, FileRead};
 use crate::base::error::{printable, size};
 use crate::base::os;
 use crate::context::Context;
@@ -217,7 +217,29 @@ fn check_backends(checks: &mut Checks, context: &Context, sample: Option<&Sample
         let tried = start(backend).and_then(|destination| try_backend(&destination, backend, sample));
         checks.optional(name, tried.map(|how| format!("to {device}{how}")));
     }
+    if let (Device::Cuda(_), Ok(auto)) = (device, start(Backend::Auto)) {
+        checks.optional("CRCs on the GPU", auto.crc_kernel_for(Backend::Gds).map(|_| "agree with the CPU's".into()));
+        if let Some(sample) = sample {
+            checks.optional("GDS by default", check_default_gds(&auto, sample));
+        }
+    }
     checks.optional("backend 3fs", usrbio::describe().map(|library| format!("{library}, for files on a 3FS mount")));
+}
+
+/// Whether `auto` would read the cache by GDS.
+fn check_default_gds(auto: &DeviceBackends, sample: &SampleFile) -> Result<String> {
+    if !auto.may_use_gds() {
+        return Err(Error::new(
+            ErrorKind::Device,
+            "the settings rule it out",
+            "unset MEGA_DIRECT_IO and MEGA_GDS_COMPAT",
+        ));
+    }
+    auto.crc_kernel_for(Backend::Gds)?;
+    match auto.gds_for(&sample.path) {
+        GdsAccess::Ready(_) => Ok("for cached files that are not in the page cache".into()),
+        GdsAccess::Absent(error) | GdsAccess::Failed(error) => Err(error),
+    }
 }
 
 /// Loads the sample to the device and reads it back. Returns a remark to append to the check's line, which may be
@@ -225,12 +247,16 @@ fn check_backends(checks: &mut Checks, context: &Context, sample: Option<&Sample
 fn try_backend(destination: &DeviceBackends, backend: Backend, sample: Option<&SampleFile>) -> Result<&'static str> {
     let mut filling = PendingMemory::new(destination.allocate(&[SECTOR])?.remove(0));
     let mut targets = vec![Target { offset: 0, window: filling.window() }];
-    let choice = sample.map(|sample| (destination.choose(&sample.file, &sample.path), sample.path.clone()));
+    let choice = sample.map(|sample| (destination.choose(&sample.file, &sample.path, || false), sample.path.clone()));
     match (choice, &destination.uploader) {
         (Some((BackendChoice::Unusable(_, error), _)), _) => return Err(error),
         (Some((BackendChoice::Driver(_, engine, file, _), path)), _) => {
-            let order = FileRead { file, path, targets: std::mem::take(&mut targets) };
-            engine.read(vec![order], &false.into(), &|_| {}).remove(0)?;
+            let order = FileRead { file, path, targets: std::mem::take(&mut targets), check: None };
+            match engine.read(vec![order], &false.into(), &|_| {}).remove(0) {
+                Ok(()) => {}
+                Err(Failure::Driver(error)) => return Err(error.into()),
+                Err(Failure::Check(error)) => return Err(error),
+            }
         }
         (_, Some(uploader)) => uploader.send_piece(&mut None, &mut targets, 0, &SAMPLE_BYTES, true)?,
         (_, None) => scatter(&mut targets, 0, &SAMPLE_BYTES)?,

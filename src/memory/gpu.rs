@@ -3,7 +3,8 @@
 //! As far as possible, each tensor has an allocation of its own, so that it is freed when it is dropped. But the driver
 //! rounds an allocation above 1 MiB up to a multiple of 2 MiB, which for thousands of 3 MiB experts wastes a third of
 //! the model's size. So once the waste has reached a limit, neighbouring tensors share an allocation, which is freed
-//! with the last of them.
+//! with the last of them. Small tensors always do: the driver would put them in one page anyway, and each of its calls
+//! is slow enough to matter for tens of thousands.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -25,13 +26,24 @@ fn waste(size: u64) -> u64 {
 
 /// Divides the indices of `sizes` into groups, each of which gets one allocation.
 ///
-/// A tensor is alone while its waste fits in what is left of `allowed_waste`. Otherwise it joins a group, which is
-/// closed as soon as its own waste is at most 1/64 of its size.
+/// Small tensors fill a page together. A large one is alone while its waste fits in what is left of `allowed_waste`.
+/// Otherwise it joins a group, which is closed as soon as its own waste is at most 1/64 of its size.
 fn group(sizes: &[u64], mut allowed_waste: u64) -> Vec<Vec<usize>> {
     let mut groups = Vec::new();
     let mut open_group = Vec::new();
     let mut open_size = 0;
+    let mut page = Vec::new();
+    let mut page_size = 0;
     for (index, &size) in sizes.iter().enumerate() {
+        if (1..=GPU_PAGE / 2).contains(&size) {
+            if page_size + size > GPU_PAGE {
+                groups.push(std::mem::take(&mut page));
+                page_size = 0;
+            }
+            page.push(index);
+            page_size += size.next_multiple_of(ALIGNMENT);
+            continue;
+        }
         if waste(size) <= allowed_waste {
             allowed_waste -= waste(size);
             groups.push(vec![index]);
@@ -44,9 +56,7 @@ fn group(sizes: &[u64], mut allowed_waste: u64) -> Vec<Vec<usize>> {
             open_size = 0;
         }
     }
-    if !open_group.is_empty() {
-        groups.push(open_group);
-    }
+    groups.extend([open_group, page].into_iter().filter(|group| !group.is_empty()));
     groups
 }
 
@@ -87,7 +97,13 @@ mod tests {
     fn tensors_share_only_past_the_allowance_and_only_as_far_as_needed() {
         const MIB: u64 = 1 << 20;
         let sizes = [3 * MIB, 3 * MIB, 100, 3 * MIB, 4 * MIB, 3 * MIB, 3 * MIB];
-        assert_eq!(group(&sizes, 2 * MIB), [vec![0], vec![1], vec![2], vec![4], vec![3, 5], vec![6]]);
+        assert_eq!(group(&sizes, 2 * MIB), [vec![0], vec![1], vec![4], vec![3, 5], vec![6], vec![2]]);
         assert_eq!(group(&sizes, 5 * MIB).len(), sizes.len());
+    }
+
+    #[test]
+    fn small_tensors_share_no_more_than_a_page() {
+        const HALF: u64 = GPU_PAGE / 2;
+        assert_eq!(group(&[HALF, 0, HALF - 256, 1, 1, HALF], 0), [vec![1], vec![0, 2, 3], vec![4, 5]]);
     }
 }

@@ -57,6 +57,16 @@ impl Tensor {
         Ok(Self { info, data })
     }
 
+    /// The owner that was given to [`Tensor::from_raw`], if that is a `T` and the tensor is on a GPU. Unlike dropping
+    /// the tensor, this does not wait for the copies of other reads.
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    pub fn into_gpu_owner<T: 'static>(self) -> Result<T, Self> {
+        let Self { info, data: Memory::Gpu(memory) } = self else { return Err(self) };
+        // SAFETY: a read makes a tensor only when its copies have finished, and every method waits for its own.
+        unsafe { memory.into_owner() }.map_err(|memory| Self { info, data: Memory::Gpu(memory) })
+    }
+
     /// Its name, dtype and shape.
     pub fn info(&self) -> &TensorInfo {
         &self.info

@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::backend::device::DeviceBackends;
+use crate::backend::device::{DeviceBackends, GdsAccess};
 use crate::backend::write::Contents;
 use crate::base::os;
 use crate::base::runtime::stoppable;
@@ -74,17 +74,22 @@ fn write(
     let label = path.display().to_string();
     let failed = |error| Error::io("write", &label, &error);
     let draft = Draft::beside(path).map_err(failed)?;
+    // Returns nogds, having written nothing, where there is no GDS.
     let write_by_gds = |destination: &DeviceBackends| {
-        let pool = destination.gds_for(&draft.path)?;
+        let pool = match destination.gds_for(&draft.path) {
+            GdsAccess::Ready(pool) => pool,
+            GdsAccess::Absent(_) => return Ok(Backend::NoGds),
+            GdsAccess::Failed(error) => return Err(error),
+        };
         let direct = destination.reopen_for_gds(&draft.file, true)?;
         draft.file.set_len(contents.len).map_err(failed)?;
-        contents.write_gds(&pool, direct, stop)
+        contents.write_gds(&pool, direct, stop).map(|()| Backend::Gds)
     };
 
     let mut backend = Backend::NoGds;
     if let Some(destination) = gds {
         match write_by_gds(destination) {
-            Ok(()) => backend = Backend::Gds,
+            Ok(chosen) => backend = chosen,
             Err(error) if context.options.backend == Backend::Gds => {
                 return Err(error.with_suffix(&format!(" (writing `{label}`)")));
             }

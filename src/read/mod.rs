@@ -9,6 +9,7 @@
 //!
 //! A read tries once. Starting over is left to the [`Loader`](crate::Loader).
 
+mod allocator;
 mod checksums;
 mod file;
 mod fill;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::allocator::Allocator;
 use super::checksums::Thoroughness;
 use super::fill::read_at_once;
 use super::loaded::Loaded;
@@ -15,7 +16,7 @@ use super::stream::TensorStream;
 use crate::base::ranges::find_overlapping_pair;
 use crate::model::{Distrust, Signature, TrustedRoots};
 use crate::resolve::Snapshot;
-use crate::{Cut, Error, ErrorKind, Result, Tensor, TensorInfo};
+use crate::{Cut, Device, Error, ErrorKind, Result, Tensor, TensorInfo};
 
 /// One version of a model, whose headers have been read. Every read gives bytes of this version, or fails.
 #[derive(Clone)]
@@ -61,6 +62,16 @@ impl Model {
     pub fn index_metadata(&self) -> impl Iterator<Item = (&str, &Map<String, Value>)> {
         let indexes = self.reader.model.snapshots.iter().flat_map(Snapshot::indexes);
         indexes.map(|(file, index)| (&*file.label, &index.metadata))
+    }
+
+    /// Has `allocate` make the tensors that reads to a GPU fill and return, with [`Tensor::from_raw`]. It runs on the
+    /// thread that polls the read, and its error becomes the source of the read's. Only the first call counts.
+    #[doc(hidden)]
+    pub fn allocate_with<E: std::error::Error + Send + Sync + 'static>(
+        &self,
+        allocate: impl Fn(Vec<TensorInfo>, Device) -> Result<Vec<Tensor>, E> + Send + Sync + 'static,
+    ) {
+        self.reader.allocator.get_or_init(|| Allocator::new(allocate));
     }
 
     /// Reads the tensors called `names`, fetching only the blocks that hold them. They are complete when this returns,

@@ -12,6 +12,6 @@ pub struct ReadOptions {
     /// again. A local source must not be written to or truncated while they live; the cache never is.
     pub borrow: bool,
     /// First read each file that holds some of the tensors, and check all of it. This covers what would otherwise be
-    /// unverified: borrowed tensors, backends on which the CPU never sees the bytes, and parts of a hashed whole.
+    /// unverified: borrowed tensors, local files under a backend other than nogds, and parts of a hashed whole.
     pub verify: bool,
 }

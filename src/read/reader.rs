@@ -1,11 +1,12 @@
 //! An open model, with the state that its reads share: what has been checked of each shard, and what has been counted.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use mega_cache::Counts;
 
+use super::allocator::Allocator;
 use super::checksums::{SCAN_WINDOW, ShardChecker, Thoroughness};
 use super::log::ReadLog;
 use super::options::ReadOptions;
@@ -14,6 +15,7 @@ use crate::base::os;
 use crate::base::runtime::{Task, all};
 use crate::context::Context;
 use crate::file::share_presence;
+use crate::memory::region::Memory;
 use crate::model::OpenModel;
 use crate::resolve::Need;
 use crate::{ErrorKind, Result};
@@ -23,6 +25,8 @@ pub(crate) struct ModelReader {
     /// One for each shard.
     pub checkers: Vec<ShardChecker>,
     pub(super) log: Arc<ReadLog>,
+    /// Where new tensors on a GPU get their memory, if not from this crate.
+    pub(super) allocator: OnceLock<Allocator>,
     /// For the cache's counters, which count an open model as one hit or one miss, however many reads it has.
     has_read: AtomicBool,
     has_fetched: AtomicBool,
@@ -40,7 +44,14 @@ impl ModelReader {
     pub fn new(model: OpenModel, log: Arc<ReadLog>) -> Arc<Self> {
         share_presence(&model.needed(Need::Everything));
         let checkers = model.shards.iter().map(ShardChecker::new).collect();
-        Arc::new(Self { model, checkers, log, has_read: AtomicBool::new(false), has_fetched: AtomicBool::new(false) })
+        Arc::new(Self {
+            model,
+            checkers,
+            log,
+            allocator: OnceLock::new(),
+            has_read: AtomicBool::new(false),
+            has_fetched: AtomicBool::new(false),
+        })
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -59,6 +70,18 @@ impl ModelReader {
                 other => other,
             }
         })
+    }
+
+    /// Memory for `requests` from the caller's allocator, if there is one and it applies. Call this on the caller's own
+    /// thread.
+    pub(super) fn callers_memory(
+        &self,
+        requests: &[TensorRequest],
+        options: ReadOptions,
+    ) -> Result<Option<Vec<Memory>>> {
+        let Some(allocator) = self.allocator.get() else { return Ok(None) };
+        self.context().check_process()?;
+        allocator.allocate(requests, options, self.context().options.backend)
     }
 
     /// Call this at the end of each read, before its result is used. It revalidates the version, and counts the read.
@@ -104,7 +127,7 @@ impl ModelReader {
         if options.verify || settings.trusted_roots.is_some() {
             return wanted.into_keys().collect();
         }
-        // Mapped pages and a driver's reads do not pass through a transfer, which is where blocks are checked.
+        // Mapped pages and a driver's reads are not checked against the checksums that a file has of itself.
         let bypasses_transfer = options.borrow || settings.backend.needs_whole_files();
         let mut shards = BTreeSet::new();
         for (number, positions) in wanted {

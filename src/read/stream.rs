@@ -103,7 +103,8 @@ impl TensorStream {
             }
             let shards = requests.iter().map(|request| request.id.shard);
             let check_first = shards.filter(|shard| self.check_first.contains(shard)).collect();
-            let work = fill::read(self.reader.clone(), requests, check_first, self.options, None);
+            let given = self.reader.callers_memory(&requests, self.options)?;
+            let work = fill::read(self.reader.clone(), requests, check_first, self.options, given);
             let read = self.reader.spawn(context.reporter.meters.call("read", work))?;
             self.reading.push_back(Batch { read, size });
         }

@@ -11,7 +11,7 @@ import time
 import pytest
 from support.command import PROGRAM, fails, load, on_gpu, prefetch, run, warnings
 from support.machine import evict
-from support.models import BLOCK, cached_files, flip_byte, hashes, read_digests
+from support.models import BLOCK, cached_files, flip_byte, hashes, read_digests, write_model
 
 GPU = ["--device", "cuda:0"]
 
@@ -65,7 +65,7 @@ def test_auto_goes_by_where_the_bytes_are_and_says_so(machine, model, cache):
     assert choices(*GPU) == {("nogds", "in the page cache", None)}
     prefetch(model.url)
     evict(cache)
-    assert choices(*GPU, source=model.url) == {("nogds", "it checks every block", None)}
+    assert choices(source=model.url) == {("nogds", "it checks every block", None)}
     assert machine.counts()["cufile_opens"] == 0
     for faults in ("", "blind_mincore", "blind_mincore instant_disk"):
         evict(model.folder)
@@ -94,7 +94,6 @@ def test_compat_mode_is_never_called_gpudirect(machine, model, faults, env):
         ("fail_midway", "00002-of", "error 5044", ["gds", "nogds", "gds"]),
         ("no_buffer", "", "cannot register a buffer", None),
         ("no_open", "", "cannot start", ["nogds"] * 3),
-        ("compat", "", "compat mode", ["nogds"] * 3),
     ],
 )
 def test_auto_falls_back_per_file_with_one_warning(machine, model, tmp_path, engine, fault, only, words, expected):
@@ -116,13 +115,18 @@ def test_auto_falls_back_per_file_with_one_warning(machine, model, tmp_path, eng
         ("proc/sys/kernel/osrelease", "5.15.0-microsoft-standard-WSL2", "WSL", True),
         ("proc/modules", "", "module is not loaded", False),
         ("run/udev", None, "/run/udev is missing", False),
+        ("proc/self/mounts", "overlay / overlay rw 0 0\n", "no direct path for overlay", False),
+        ("proc/self/mounts", "/dev/nvme0n1 / ext4 rw 0 0\n", "data=ordered", False),
+        ("proc/self/mounts", "/dev/mapper/root / xfs rw 0 0\n", "no direct path for /dev/mapper/root", False),
     ],
 )
-def test_cufile_is_not_opened_where_that_is_harmful_or_futile(machine, model, path, text, words, forced_too):
+def test_cufile_is_silently_left_unopened_where_that_is_harmful_or_futile(
+    machine, model, path, text, words, forced_too
+):
     (machine.root / path).rename(machine.root / "hidden") if text is None else machine.write(path, text)
     evict(model.folder)
     loaded = load(model.folder, *GPU, **machine.env("close_stdin", "hang_at_open"))
-    assert loaded["tensors"] == model.digests and words in warnings(loaded)[0]
+    assert loaded["tensors"] == model.digests and words in loaded["routes"][0]["reason"] and not warnings(loaded)
     if forced_too:
         assert words in fails("device", "load", model.folder, *GPU, "--backend", "gds", **machine.env("hang_at_open"))
     assert machine.counts()["cufile_opens"] == 0
@@ -182,7 +186,8 @@ def test_a_load_takes_the_model_and_a_bounded_staging_area(machine, large, backe
     for _ in ("cold", "warm"):
         loaded = load(large.url, *GPU, "--backend", backend, **machine.env(MEGA_MEMORY_BUDGET=budget))
         counts = machine.counts()
-        assert loaded["tensors"] == large.digests and counts["pageable_uploads"] == 0
+        # The one exception is the test of the CRC kernel.
+        assert loaded["tensors"] == large.digests and counts["pageable_uploads"] == (backend == "gds")
         assert 210_000_000 <= counts["peak_device"] <= 210_000_000 + budget / 2 * 1.01
         assert counts["peak_rounded"] <= 210_000_000 * 65 / 64 + 1.25 * budget + (2 << 20)
         assert counts["peak_pinned"] + counts["peak_registered"] <= budget
@@ -253,14 +258,11 @@ def test_unified_is_managed_memory_or_the_mapping_itself(machine, tmp_path):
     import numpy as np
 
     mega_loader.save_file({"w": np.arange(4096.0)}, tmp_path / "model.safetensors")
-    for faults, managed in [([], 32768), (["shared_memory"], 0)]:
+    for faults, managed, prefetched in [([], 32768, 32768), (["no_prefetch"], 32768, 0), (["shared_memory"], 0, 0)]:
         loaded = load(tmp_path, *GPU, "--backend", "unified", **machine.env(*faults))
         counts = machine.counts()
-        assert (loaded["tensors"], counts["peak_managed"], counts["peak_device"]) == (
-            read_digests(tmp_path),
-            managed,
-            0,
-        )
+        assert loaded["tensors"] == read_digests(tmp_path)
+        assert (counts["peak_managed"], counts["prefetched"], counts["peak_device"]) == (managed, prefetched, 0)
 
 
 @pytest.mark.parametrize("backend", ["nogds", "mmap"])
@@ -276,7 +278,9 @@ def test_threads_run_on_the_gpus_node_unless_told_not_to(machine, model, tmp_pat
 
 
 def test_each_gpu_tensor_is_freed_on_its_own_and_the_callers_context_stays(machine, model):
-    assert on_gpu("free_one_by_one", model.url, **machine.env()) == list(range(30_000_000, 0, -2_500_000))
+    assert on_gpu("free_one_by_one", model.url, **machine.env(CUDA_VISIBLE_DEVICES="0,1")) == list(
+        range(30_000_000, 0, -2_500_000)
+    )
 
 
 def test_a_forked_child_is_told_to_spawn(machine, model):
@@ -302,11 +306,56 @@ def test_the_mapping_api_gives_host_and_device_views(machine, model):
     assert now == 0 and 2_500_000 <= peak == machine.counts()["peak_registered"] < 2_600_000 and nanos > 0
 
 
-def test_auto_avoids_a_filesystem_that_cufile_would_read_in_compat_mode(machine, model):
-    machine.write("proc/self/mounts", "overlay / overlay rw 0 0\n")
+@pytest.mark.parametrize(
+    ("device", "level", "faults", "backend"),
+    [
+        ("/dev/md0", "raid0", [], "gds"),
+        ("/dev/md0", "raid5", [], "nogds"),
+        ("/dev/sda1", "", [], "nogds"),
+        ("/dev/nvme0n1", "", ["compat"], "nogds"),
+    ],
+)
+def test_auto_silently_avoids_a_disk_that_cufile_would_read_in_compat_mode(
+    machine, publish, device, level, faults, backend
+):
+    model = publish("m")
+    machine.write("proc/self/mounts", f"{device} / xfs rw 0 0\n")
+    machine.write("sys/class/block/md0/md/level", f"{level}\n")
     evict(model.folder)
-    loaded = load(model.folder, *GPU, **machine.env())
-    assert backends(loaded) == ["nogds"] * 3 and "no direct path for overlay" in warnings(loaded)[0]
+    loaded = load(model.folder, *GPU, **machine.env(*faults))
+    assert (loaded["tensors"], backends(loaded), warnings(loaded)) == (model.digests, [backend] * 2, [])
+
+
+def test_auto_makes_no_context_on_another_gpu(machine, publish, tmp_path):
+    model, env = publish("m"), machine.env(CUDA_VISIBLE_DEVICES="0,1")
+    evict(model.folder)
+    loaded = load(model.folder, "--device", "cuda:1", **env)
+    assert "every visible GPU" in loaded["routes"][0]["reason"] and not warnings(loaded)
+    assert machine.counts()["contexts"] == 1
+    on_gpu("save", tmp_path / "saved.safetensors", PYTHONWARNINGS="error", **env)
+    assert machine.counts()["contexts"] == 1
+    load(model.folder, *GPU, "--backend", "gds", **env)
+    assert machine.counts()["contexts"] == 2
+
+
+def test_the_toolkits_stub_does_not_hide_the_driver(machine, publish, tmp_path):
+    stub = "int cuInit(unsigned flags) { return 34; }"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so"], input=stub, text=True, check=True)
+    model, env = publish("m"), machine.env()
+    env["LD_LIBRARY_PATH"] = f"{tmp_path}:{env['LD_LIBRARY_PATH']}"
+    assert load(model.folder, *GPU, **env)["tensors"] == model.digests
+
+
+def test_staging_buffers_are_not_rounded_up_by_the_driver(machine, publish):
+    model = publish("m", shards=1, size=2 << 20)
+    assert load(model.folder, *GPU, "--backend", "gds", **machine.env("whole_pages"))["tensors"] == model.digests
+    assert machine.counts()["peak_rounded"] == (4 + 16) << 20
+
+
+def test_small_tensors_share_allocations(machine, tmp_path):
+    digests = write_model(tmp_path / "model", shards=1, tensors=1000, size=4000)
+    assert load(tmp_path / "model", *GPU, **machine.env())["tensors"] == digests
+    assert machine.counts()["allocations"] == 2
 
 
 def test_refused_batches_cost_one_staging_area_at_most(machine, model):

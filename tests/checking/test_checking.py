@@ -64,7 +64,8 @@ class Way:
 
     @property
     def checks(self):
-        return self.verify or self.backend in ("auto", "nogds")
+        """Only views of a file go unchecked. `mmap` gives those, unless it has the caller's memory to fill."""
+        return self.verify or self.backend not in ("mmap", "borrow") or self.entry in ["load_into", *FILE_READS]
 
 
 WAYS = [Way(entry, backend, verify) for entry in READS for backend in READS[entry] for verify in (False, True)]

@@ -1,4 +1,4 @@
-"""What is handed over is checked: folders for other programs, and reads by backends that check nothing themselves."""
+"""What is handed over is checked: folders for other programs, and reads by backends that skip some checks."""
 
 import shutil
 from pathlib import Path
@@ -173,7 +173,7 @@ def backends(loaded):
 
 @pytest.fixture(params=["gds", "3fs"])
 def fast(request, machine):
-    """A backend that checks nothing, and the flags of a load for which it would be the fastest."""
+    """A backend that checks only the cache's CRCs, and the flags of a load for which it would be the fastest."""
     if request.param == "3fs":
         machine.write("proc/self/mounts", f"hf3fs.stage {machine.mount} fuse.hf3fs rw 0 0\n")
     return request.param, GPU if request.param == "gds" else []
@@ -183,7 +183,8 @@ def fast(request, machine):
 def test_auto_checks_a_cached_file(machine, store, model, rotten, cache, fast):
     evict(cache)
     loaded = load(model.url, *fast[1], **machine.env())
-    assert loaded["tensors"] == model.digests and store.moved == BLOCK and backends(loaded) == {"nogds"}
+    assert loaded["tensors"] == model.digests and store.moved == BLOCK
+    assert backends(loaded) == {fast[0], "nogds"}
 
 
 @pytest.mark.fakes_only

@@ -174,7 +174,7 @@ def test_doctor_passes_a_good_machine_with_no_request_and_no_trace(machine, stor
         ["backend dstorage"],
         ["free space", "backend dstorage"],
     )
-    assert found["backend gds"][1] == "to cuda:0, direct" and "Fake GPU 1" in found["NVIDIA driver"][1]
+    assert found["backend gds"][1] == "to cuda:0, direct" and "Fake GPU 0" in found["NVIDIA driver"][1]
     assert found["S3 credentials"][1] == f"from the environment, for {store.url} in us-east-1"
     assert "HF_TOKEN" in found["hub credentials"][1] and "madeup" not in str(found) and "testtest" not in str(found)
     assert machine.counts()["cufile_calls"] == 1

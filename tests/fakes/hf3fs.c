@@ -29,10 +29,13 @@ int hf3fs_iorcreate4(struct ior *ior, const char *mount, int entries, bool for_r
 int hf3fs_iovcreate(struct iov *iov, const char *mount, size_t size, size_t block_size, int numa) {
     LOCKED;
     if (!is_mount(mount) || fault("no_shared_memory")) return -ENOMEM;
-    *iov = (struct iov){mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0), .size = size};
+    *iov = (struct iov){mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0), iov, .size = size};
     if ((long)size > largest_buffer) largest_buffer = size;
     return buffers++, 0;
 }
+
+/* Until this is called, the buffer has a name in /dev/shm, which a killed process would leave behind. */
+void hf3fs_iovunlink(struct iov *iov) { iov->handle = NULL; }
 
 void hf3fs_iordestroy(struct ior *ior) {
     LOCKED;
@@ -58,6 +61,8 @@ void hf3fs_dereg_fd(int fd) {
 }
 
 int hf3fs_prep_io(struct ior *ior, struct iov *iov, bool read, char *into, int fd, size_t offset, uint64_t len, const void *cookie) {
+    bool is_unlinked = !iov->handle;
+    REQUIRE(is_unlinked);
     REQUIRE(read && registered[fd] && len > 0 && iov->base <= into && into + len <= iov->base + iov->size);
     if (ior->prepared == ior->entries) return -EAGAIN;
     ior->reads[ior->prepared] = (struct read){into, fd, offset, len, cookie};

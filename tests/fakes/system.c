@@ -10,7 +10,7 @@
 static const char *moved(const char *path, char *room) {
     static const char *const starts[] = {
         "/proc/modules", "/proc/sys/kernel/osrelease", "/proc/self/mounts", "/dev/nvidia", "/run/udev",
-        "/etc/cufile.json", "/sys/bus/pci/devices/0000:fa:", NULL,
+        "/etc/cufile.json", "/sys/bus/pci/devices/0000:fa:", "/sys/class/block/md", NULL,
     };
     for (int n = 0; getenv("FAKE_ROOT") && path && starts[n]; n++)
         if (!strncmp(path, starts[n], strlen(starts[n]))) return snprintf(room, 4096, "%s%s", getenv("FAKE_ROOT"), path), room;

@@ -20,7 +20,7 @@ LIBRARIES = {
 }
 KERNEL = {
     "proc/modules": "nvidia_fs 262144 0 - Live 0x0000000000000000\n",
-    "proc/self/mounts": "/dev/nvme0n1 / ext4 rw 0 0\n",
+    "proc/self/mounts": "/dev/nvme0n1 / ext4 rw,data=ordered 0 0\n",
     "dev/nvidia-fs0": "",
     "run/udev/control": "",
 }
@@ -37,7 +37,7 @@ def build_fakes(folder):
 
 
 class Machine:
-    """`env()` puts a process on it."""
+    """`env()` puts a process on it, which sees the first of its two GPUs."""
 
     gds_problem = None
 
@@ -55,6 +55,7 @@ class Machine:
         return {
             "LD_LIBRARY_PATH": ":".join(str(self.libraries / name) for name in LIBRARIES if name not in without),
             "LD_PRELOAD": str(self.libraries / "system/system.so"),
+            "CUDA_VISIBLE_DEVICES": "0",
             "FAKE_ROOT": str(self.root),
             "FAKE_REPORT": str(self.log),
             "FAKE_FAULTS": " ".join(faults),

@@ -1,20 +1,22 @@
 //! Starting the CUDA driver, and making calls in a GPU's context.
 #![allow(unsafe_code)]
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Mutex, OnceLock};
 
-use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::result::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use super::ffi::{Api, output};
 use crate::error::{Error, Result};
 use crate::util::locked;
 
 /// A GPU. It is set up once, and lasts as long as the process.
 #[derive(Debug)]
 pub struct Gpu {
+    pub(crate) api: &'static Api,
     ordinal: usize,
-    device: sys::CUdevice,
+    pub(super) device: sys::CUdevice,
     context: sys::CUcontext,
     /// The stream that all of this crate's copies go through.
     pub(super) stream: sys::CUstream,
@@ -38,12 +40,15 @@ impl Drop for SyncOnDrop {
 }
 
 /// Keeps a GPU's context current on this thread. When it is dropped, the thread's earlier context is put back.
-pub(crate) struct ContextGuard(sys::CUcontext);
+pub(crate) struct ContextGuard {
+    api: &'static Api,
+    before: sys::CUcontext,
+}
 
 impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: this was the thread's context a moment ago, or is null.
-        let _ = unsafe { result::ctx::set_current(self.0) };
+        let _ = unsafe { (self.api.cuCtxSetCurrent)(self.before) };
     }
 }
 
@@ -69,54 +74,73 @@ impl<T> Doing<T> for std::result::Result<T, DriverError> {
 }
 
 /// Starts the driver, or says why it cannot be used.
-fn start() -> Result<()> {
+fn start() -> Result<&'static Api> {
     // This holds the id of the process that has started it.
-    static STARTED: OnceLock<Result<u32>> = OnceLock::new();
+    static STARTED: OnceLock<Result<(u32, Api)>> = OnceLock::new();
     let started = STARTED.get_or_init(|| {
-        // SAFETY: this loads NVIDIA's library. Without the check, the first call to it would panic.
-        if !unsafe { sys::is_culib_present() } {
-            let hint = "install the NVIDIA driver, start the container with `--gpus all`, or use the device `cpu`";
-            return Err(Error::new("there is no NVIDIA driver: libcuda cannot be loaded", hint));
-        }
-        result::init().doing("start CUDA").map(|()| std::process::id())
+        let api = Api::load()?;
+        // SAFETY: the call takes no pointers.
+        unsafe { (api.cuInit)(0) }.result().doing("start CUDA")?;
+        Ok((std::process::id(), api))
     });
-    if started.clone()? != std::process::id() {
+    let (process, api) = started.as_ref().map_err(Clone::clone)?;
+    if *process != std::process::id() {
         return Err(Error::new("CUDA cannot be used after a fork", "start child processes with `spawn`"));
     }
-    Ok(())
+    Ok(api)
+}
+
+/// How many GPUs this process can see. This makes no context.
+pub fn visible_gpus() -> Result<usize> {
+    let api = start()?;
+    // SAFETY: the driver writes one number.
+    output(|count| unsafe { (api.cuDeviceGetCount)(count) }).map(|count| count as usize).doing("count the GPUs")
 }
 
 /// The CUDA version that the driver supports, and the name of each GPU. This makes no context.
 pub fn describe() -> Result<(String, Vec<String>)> {
-    start()?;
-    let mut version = 0;
-    // SAFETY: `version` outlives the call.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result().doing("ask the driver's version")?;
-    let name = |ordinal| result::device::get(ordinal).and_then(result::device::get_name);
-    let names = result::device::get_count().and_then(|count| (0..count).map(name).collect());
-    Ok((format!("{}.{}", version / 1000, version % 1000 / 10), names.doing("list the GPUs")?))
+    let api = start()?;
+    // SAFETY: the driver writes one number.
+    let version = output(|version| unsafe { (api.cuDriverGetVersion)(version) }).doing("ask the driver's version")?;
+    // SAFETY: the driver writes one number, and then no more text than there is room for.
+    let name = |ordinal: usize| unsafe {
+        let device = output(|device| (api.cuDeviceGet)(device, ordinal as c_int))?;
+        text(|text, room| (api.cuDeviceGetName)(text, room, device))
+    };
+    let names = (0..visible_gpus()?).map(|ordinal| name(ordinal).doing("list the GPUs")).collect::<Result<_>>()?;
+    Ok((format!("{}.{}", version / 1000, version % 1000 / 10), names))
+}
+
+/// The text that `call` writes, when it is given a buffer and its size.
+fn text(call: impl FnOnce(*mut c_char, c_int) -> CUresult) -> std::result::Result<String, DriverError> {
+    let mut text = [0u8; 256];
+    call(text.as_mut_ptr().cast(), 255).result()?;
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into())
 }
 
 impl Gpu {
     /// The GPU with this number. The first call for each takes long.
     pub fn get(ordinal: usize) -> Result<&'static Self> {
         static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
-        start()?;
+        let api = start()?;
         let mut gpus = locked(&GPUS);
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);
         }
-        let count = result::device::get_count().doing("count the GPUs")?;
-        if ordinal >= count as usize {
+        let count = visible_gpus()?;
+        if ordinal >= count {
             let message = format!("there is no cuda:{ordinal}; the number of visible GPUs is {count}");
             return Err(Error::new(message, "check the device and CUDA_VISIBLE_DEVICES"));
         }
         let action = format!("set up cuda:{ordinal}");
-        let device = result::device::get(ordinal as i32).doing(&action)?;
-        // SAFETY: `device` came from the driver.
-        let context = unsafe { result::primary_ctx::retain(device) }.doing(&action)?;
-        let mut gpu = Self { ordinal, device, context, stream: result::stream::null() };
-        gpu.stream = gpu.call(&action, || result::stream::create(result::stream::StreamKind::NonBlocking))?;
+        // SAFETY: the driver writes one number.
+        let device = output(|device| unsafe { (api.cuDeviceGet)(device, ordinal as c_int) }).doing(&action)?;
+        // SAFETY: `device` came from the driver, which writes one handle.
+        let context = output(|context| unsafe { (api.cuDevicePrimaryCtxRetain)(context, device) }).doing(&action)?;
+        let mut gpu = Self { api, ordinal, device, context, stream: std::ptr::null_mut() };
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the driver writes one handle.
+        gpu.stream = gpu.call(&action, || output(|stream| unsafe { (api.cuStreamCreate)(stream, flags) }))?;
         Ok(gpus.push_mut(Box::leak(Box::new(gpu))))
     }
 
@@ -127,11 +151,12 @@ impl Gpu {
 
     /// Makes this GPU's context current on this thread, until the result is dropped.
     pub(crate) fn enter(&self) -> Result<ContextGuard> {
-        start()?;
-        let before = result::ctx::get_current().doing("ask for the CUDA context")?;
+        let api = start()?;
+        // SAFETY: the driver writes one handle.
+        let before = output(|context| unsafe { (api.cuCtxGetCurrent)(context) }).doing("ask for the CUDA context")?;
         // SAFETY: the context is retained for good.
-        unsafe { result::ctx::set_current(self.context) }.doing("enter the CUDA context")?;
-        Ok(ContextGuard(before.unwrap_or(std::ptr::null_mut())))
+        unsafe { (api.cuCtxSetCurrent)(self.context) }.result().doing("enter the CUDA context")?;
+        Ok(ContextGuard { api, before })
     }
 
     /// Runs `call` in this GPU's context. An error says that `action` has failed.
@@ -145,8 +170,9 @@ impl Gpu {
     }
 
     fn has(&self, attribute: Attribute) -> bool {
-        // SAFETY: `device` came from the driver.
-        unsafe { result::device::get_attribute(self.device, attribute) }.is_ok_and(|value| value != 0)
+        // SAFETY: `device` came from the driver, which writes one number.
+        output(|value| unsafe { (self.api.cuDeviceGetAttribute)(value, attribute, self.device) })
+            .is_ok_and(|value| value != 0)
     }
 
     /// Whether the GPU reaches host memory through the host's own page tables, as on Grace and GB10.
@@ -161,10 +187,9 @@ impl Gpu {
 
     /// The GPU's address on the PCI bus, as Linux spells it.
     pub fn pci_address(&self) -> Option<String> {
-        let mut text = [0; 32];
-        // SAFETY: the driver writes at most 31 bytes to `text`.
-        unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, self.device) }.result().ok()?;
-        Some(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.to_ascii_lowercase())
+        // SAFETY: the driver writes no more text than there is room for.
+        let address = text(|text, room| unsafe { (self.api.cuDeviceGetPCIBusId)(text, room, self.device) });
+        Some(address.ok()?.to_ascii_lowercase())
     }
 
     /// The GPU's locally unique identifier, by which Direct3D finds the same GPU.
@@ -179,11 +204,12 @@ impl Gpu {
     /// Waits for the copies that this crate has started.
     pub fn finish_copies(&self) -> Result<()> {
         // SAFETY: the stream is never destroyed.
-        self.call("finish copying", || unsafe { result::stream::synchronize(self.stream) })
+        self.call("finish copying", || unsafe { (self.api.cuStreamSynchronize)(self.stream) }.result())
     }
 
     /// Waits for all of the process's work on this GPU, whichever stream it is on.
     pub fn finish_all(&self) -> Result<()> {
-        self.call("wait for earlier work", result::ctx::synchronize)
+        // SAFETY: the call takes no pointers.
+        self.call("wait for earlier work", || unsafe { (self.api.cuCtxSynchronize)() }.result())
     }
 }

@@ -3,11 +3,14 @@
 //! The host never dereferences it, so a copy into it needs no exclusive borrow.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::result::DriverError;
+use cudarc::driver::sys::{self, CUresult};
 
+use super::ffi::output;
 use super::gpu::Gpu;
 use crate::error::Result;
 
@@ -16,7 +19,7 @@ use crate::error::Result;
 pub struct DeviceMemory {
     whole: DeviceSlice<'static>,
     /// What keeps the memory alive, if this crate did not allocate it.
-    owner: Option<Box<dyn Send + Sync>>,
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// A part of a [`DeviceMemory`].
@@ -34,21 +37,27 @@ impl DeviceMemory {
     /// They come from `cuMemAlloc`, because neither GPUDirect nor other GPUs can reach memory from a pool.
     pub fn allocate(gpu: &'static Gpu, len: usize) -> Result<Self> {
         // SAFETY: the host never reads the bytes in place.
-        Self::own(gpu, len, || unsafe { result::malloc_sync(len) })
+        Self::own(gpu, len, |address| unsafe { (gpu.api.cuMemAlloc_v2)(address, len) })
     }
 
     /// Allocates `len` uninitialised bytes of managed memory, which the driver moves between the host and the GPU.
+    /// They start out on the GPU, if that allows it.
     pub fn managed(gpu: &'static Gpu, len: usize) -> Result<Self> {
+        let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         // SAFETY: the host never reads the bytes in place.
-        Self::own(gpu, len, || unsafe { result::malloc_managed(len, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL) })
+        let memory = Self::own(gpu, len, |address| unsafe { (gpu.api.cuMemAllocManaged)(address, len, flags) })?;
+        if len > 0 {
+            // SAFETY: the range is the allocation.
+            let prefetch =
+                || unsafe { (gpu.api.cuMemPrefetchAsync)(memory.whole.address, len, gpu.device, gpu.stream) };
+            // Some GPUs refuse this. The first kernel that uses the pages then has to wait for them.
+            let _ = gpu.call("prefetch memory", || prefetch().result());
+        }
+        Ok(memory)
     }
 
-    fn own(
-        gpu: &'static Gpu,
-        len: usize,
-        get: impl FnOnce() -> std::result::Result<u64, result::DriverError>,
-    ) -> Result<Self> {
-        let address = if len == 0 { 0 } else { gpu.call(&format!("allocate {len} bytes"), get)? };
+    fn own(gpu: &'static Gpu, len: usize, get: impl FnOnce(*mut u64) -> CUresult) -> Result<Self> {
+        let address = if len == 0 { 0 } else { gpu.call(&format!("allocate {len} bytes"), || output(get))? };
         Ok(Self { whole: DeviceSlice { gpu, address, len, memory: PhantomData }, owner: None })
     }
 
@@ -57,8 +66,18 @@ impl DeviceMemory {
     /// # Safety
     /// `gpu` must be able to reach `len` bytes at `address` until `owner` is dropped, and no Rust reference may cover
     /// them.
-    pub unsafe fn foreign(gpu: &'static Gpu, address: u64, len: usize, owner: Box<dyn Send + Sync>) -> Self {
+    pub unsafe fn foreign(gpu: &'static Gpu, address: u64, len: usize, owner: Box<dyn Any + Send + Sync>) -> Self {
         Self { whole: DeviceSlice { gpu, address, len, memory: PhantomData }, owner: Some(owner) }
+    }
+
+    /// The owner that was given to [`DeviceMemory::foreign`], if it is a `T`. Nothing is waited for.
+    ///
+    /// # Safety
+    /// No copy to or from this memory may be under way.
+    pub unsafe fn into_owner<T: Any>(mut self) -> std::result::Result<T, Self> {
+        let Some(owner) = self.owner.take_if(|owner| owner.is::<T>()) else { return Err(self) };
+        std::mem::forget(self);
+        Ok(*owner.downcast().expect("its type has been checked"))
     }
 
     /// The whole allocation, as a slice.
@@ -80,7 +99,7 @@ impl Drop for DeviceMemory {
         let _ = if self.owner.is_none() { gpu.finish_all() } else { gpu.finish_copies() };
         if self.owner.is_none() && len > 0 {
             // SAFETY: the address came from the driver, and nothing uses it now.
-            let _ = gpu.call("free memory", || unsafe { result::free_sync(address) });
+            let _ = gpu.call("free memory", || unsafe { (gpu.api.cuMemFree_v2)(address) }.result());
         }
     }
 }
@@ -105,9 +124,11 @@ impl DeviceSlice<'_> {
     /// Copies it to the host, after all copies that this crate has started.
     pub fn read(self, into: &mut [u8]) -> Result<()> {
         assert_eq!(into.len(), self.len);
+        let Self { gpu, address, len, .. } = self;
         // SAFETY: the lengths are equal, and `into` stays borrowed until the stream has finished.
-        let copy = || unsafe { result::memcpy_dtoh_async(into, self.address, self.gpu.stream) };
-        self.gpu.call("copy from memory", copy).and(self.gpu.finish_copies())
+        let copy =
+            || unsafe { (gpu.api.cuMemcpyDtoHAsync_v2)(into.as_mut_ptr().cast(), address, len, gpu.stream) }.result();
+        gpu.call("copy from memory", copy).and(gpu.finish_copies())
     }
 
     /// Starts a copy from `source`, which is on the same GPU. [`Gpu::finish_copies`] waits for it.
@@ -115,7 +136,7 @@ impl DeviceSlice<'_> {
         assert!(source.len == self.len && std::ptr::eq(source.gpu, self.gpu));
         // SAFETY: the lengths are equal, and neither allocation is let go before the stream has finished.
         self.gpu.call("copy", || unsafe {
-            result::memcpy_dtod_async(self.address, source.address, self.len, self.gpu.stream)
+            (self.gpu.api.cuMemcpyDtoDAsync_v2)(self.address, source.address, self.len, self.gpu.stream).result()
         })
     }
 
@@ -123,10 +144,11 @@ impl DeviceSlice<'_> {
     ///
     /// # Safety
     /// `bytes` must stay as they are until the copy has finished.
-    pub(super) unsafe fn start_write(self, bytes: &[u8]) -> std::result::Result<(), result::DriverError> {
+    pub(super) unsafe fn start_write(self, bytes: &[u8]) -> std::result::Result<(), DriverError> {
         assert_eq!(bytes.len(), self.len);
         // SAFETY: the lengths are equal, and the caller keeps the source.
-        unsafe { result::memcpy_htod_async(self.address, bytes, self.gpu.stream) }
+        unsafe { (self.gpu.api.cuMemcpyHtoDAsync_v2)(self.address, bytes.as_ptr().cast(), self.len, self.gpu.stream) }
+            .result()
     }
 }
 

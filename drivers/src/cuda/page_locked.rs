@@ -4,8 +4,9 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::sys;
 
+use super::ffi::output;
 use super::gpu::Gpu;
 use super::memory::DeviceSlice;
 use crate::error::Result;
@@ -31,12 +32,15 @@ impl PageLockedBuffer {
     /// Allocates `len` zeroed bytes.
     pub fn allocate(gpu: &'static Gpu, len: usize) -> Result<Self> {
         // A thread that waits for the event sleeps, which leaves its core to the readers.
-        let event = gpu.call("make an event", || result::event::create(sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC))?;
+        let flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+        // SAFETY: the driver writes one handle.
+        let event = gpu.call("make an event", || output(|event| unsafe { (gpu.api.cuEventCreate)(event, flags) }))?;
         let mut buffer = Self { gpu, allocation: std::ptr::null_mut(), len, event, is_sending: false };
         // No flags are given, because computing a CRC over write-combined memory would be slow.
         // SAFETY: the bytes are zeroed before anything reads them.
         unsafe {
-            buffer.allocation = gpu.call("pin host memory", || result::malloc_host(len + ALIGNMENT, 0))?;
+            let allocate = || output(|start| (gpu.api.cuMemHostAlloc)(start, len + ALIGNMENT, 0));
+            buffer.allocation = gpu.call("pin host memory", allocate)?;
             buffer.start().write_bytes(0, len);
         }
         Ok(buffer)
@@ -50,7 +54,7 @@ impl PageLockedBuffer {
     fn wait(&mut self) -> Result<()> {
         if self.is_sending {
             // SAFETY: the event lives as long as `self`.
-            self.gpu.call("finish copying", || unsafe { result::event::synchronize(self.event) })?;
+            self.gpu.call("finish copying", || unsafe { (self.gpu.api.cuEventSynchronize)(self.event) }.result())?;
             self.is_sending = false;
         }
         Ok(())
@@ -73,7 +77,7 @@ impl PageLockedBuffer {
                 assert!(std::ptr::eq(to.gpu, self.gpu));
                 to.start_write(&bytes[range])
             });
-            started.and(result::event::record(self.event, self.gpu.stream))
+            started.and((self.gpu.api.cuEventRecord)(self.event, self.gpu.stream).result())
         })
     }
 }
@@ -84,8 +88,8 @@ impl Drop for PageLockedBuffer {
         if self.wait().is_ok() {
             // SAFETY: both came from the driver, and nothing uses them now.
             let _ = self.gpu.call("free pinned memory", || unsafe {
-                result::event::destroy(self.event)?;
-                if self.allocation.is_null() { Ok(()) } else { result::free_host(self.allocation) }
+                (self.gpu.api.cuEventDestroy_v2)(self.event).result()?;
+                if self.allocation.is_null() { Ok(()) } else { (self.gpu.api.cuMemFreeHost)(self.allocation).result() }
             });
         }
     }

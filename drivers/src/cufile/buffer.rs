@@ -49,7 +49,12 @@ impl StagingBuffer {
         let Some(gpu) = gpu else {
             return MmapMut::map_anon(len).map(Self::Host).map_err(|error| failure("get a buffer", error));
         };
-        let memory = DeviceMemory::allocate(gpu, len + ALIGNMENT as usize)?;
+        // The driver rounds a large allocation up to 2 MiB, so room to align it is added only if that is needed.
+        let mut memory = DeviceMemory::allocate(gpu, len)?;
+        if !memory.all().address.is_multiple_of(ALIGNMENT) {
+            drop(memory);
+            memory = DeviceMemory::allocate(gpu, len + ALIGNMENT as usize)?;
+        }
         let _current = gpu.enter()?;
         // SAFETY: the range is inside `memory`, which is deregistered before it is freed.
         unsafe { (functions.register_buffer)(device_pointer(&memory), len, 0) }.doing("register a buffer")?;

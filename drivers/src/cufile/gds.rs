@@ -13,6 +13,7 @@ use super::ffi::{Direction, Functions, coded_failure, failure};
 use super::file::GdsFile;
 use super::settings::{Compat, Engine, Mode, Settings};
 use super::start;
+use super::storage::Storage;
 use crate::cuda::Gpu;
 use crate::driver::{Driver, SpanSink, StagingLayout, Writable};
 use crate::error::{Error, Result};
@@ -83,21 +84,9 @@ impl Gds {
         self.mode
     }
 
-    /// Whether the driver has a direct path for a filesystem of this type, as the mount table spells it.
-    pub fn goes_direct_on(&self, filesystem: &str) -> bool {
-        // The bits of `CUfileDriverStatusFlags`. 4 to 8 and 11 are kinds of block device.
-        let bits: &[u32] = match filesystem {
-            "lustre" => &[0],
-            "wekafs" => &[1],
-            "nfs" | "nfs4" => &[2],
-            "gpfs" => &[3],
-            "ext4" | "xfs" => &[4, 5, 6, 7, 8, 11],
-            "beegfs" => &[9],
-            "scatefs" => &[12],
-            "virtiofs" => &[13],
-            _ => &[],
-        };
-        bits.iter().any(|bit| self.storage & 1 << bit != 0)
+    /// Whether the driver is set up to read `storage` directly.
+    pub fn goes_direct_on(&self, storage: Storage) -> bool {
+        self.storage & storage.bits != 0
     }
 
     /// Writes `spans` to `file`. `fill` is called first with the index of each span and the staging memory to put its

@@ -10,8 +10,10 @@ mod file;
 mod gds;
 mod settings;
 mod start;
+mod storage;
 
 pub use self::file::GdsFile;
 pub use self::gds::{Gds, GdsLane};
 pub use self::settings::{Compat, Engine, Mode, Settings};
 pub use self::start::{check_direct_path, check_hazards, describe};
+pub use self::storage::Storage;

@@ -63,6 +63,12 @@ impl CrcKind {
     }
 }
 
+/// The CRC-32C of two pieces together, of which the second has `second_len` bytes.
+pub(crate) fn join_crc32c(first: u32, second: u32, second_len: u64) -> u32 {
+    let kind = CrcKind::of(Algorithm::Crc32c).expect("it is a CRC");
+    kind.join(first.into(), second.into(), second_len) as u32
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -25,6 +25,7 @@ mod seen_blocks;
 mod verdict;
 mod verifier;
 
+pub(crate) use self::crc::join_crc32c;
 pub(crate) use self::hasher::{BlockHasher, FileHasher};
 pub use self::verdict::CheckedBy;
 pub(crate) use self::verdict::{Evidence, Verdict};

@@ -29,7 +29,8 @@ impl std::fmt::Display for CheckedBy {
 
 /// What a read knows about the bytes that it is about to return from one file.
 pub(crate) struct Evidence {
-    /// They all went through a transfer, or a transfer has just read the whole file. Mapped pages and DMA bypass it.
+    /// They were all checked block by block on their way, or a transfer has just read the whole file. Mapped pages are
+    /// not, nor is what a driver reads from a local file.
     pub were_seen: bool,
     /// They have all passed the checksums that the file holds itself.
     pub passed_own_checksums: bool,

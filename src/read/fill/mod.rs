@@ -4,6 +4,7 @@
 //! [`assemble`] decodes or gathers it. [`verdict`] then asks each file's verifier about the bytes that were read.
 
 mod assemble;
+mod block_check;
 mod borrow;
 mod copy;
 mod outcome;
@@ -34,6 +35,7 @@ pub(super) async fn read_at_once(
     options: ReadOptions,
     given: Option<Vec<Memory>>,
 ) -> Result<Loaded> {
+    let given = if given.is_some() { given } else { reader.callers_memory(&requests, options)? };
     let own = reader.clone();
     let work = async move {
         let check_first = own.shards_to_check_first(&requests, options, Delivery::AtOnce);
@@ -127,7 +129,11 @@ async fn fill(
     Ok((filled, outcome))
 }
 
-/// New memory of `sizes`, or else the `given` memory, once the GPU's earlier work on it is done.
+/// New memory of `sizes`, or else the `given` memory, once the GPU's earlier work is done.
+///
+/// Memory that is fresh from a caller's allocator needs that wait too. PyTorch's hands a freed block out again while
+/// kernels that use it are still queued, counting on the next user to queue behind them, as this crate's stream does
+/// not.
 async fn allocate(
     destination: Arc<DeviceBackends>,
     sizes: Vec<u64>,

@@ -9,7 +9,7 @@ use crate::read::reader::ModelReader;
 pub(super) struct Outcome {
     /// By the number of the shard. If a shard's bytes took several routes, this is the first.
     pub routes: BTreeMap<usize, Route>,
-    /// The shards of which some bytes were mapped or read by a driver, and so passed no check on the way.
+    /// The shards of which some bytes were mapped, or read from a local file by a driver, and so passed no check.
     pub unchecked: HashSet<usize>,
     /// The extents that have passed their checksums in memory, each as the numbers of its shard and of itself.
     pub passed: BTreeSet<(usize, usize)>,
@@ -18,7 +18,7 @@ pub(super) struct Outcome {
 }
 
 impl Outcome {
-    /// Notes that bytes of `shard` came through a transfer, which checks each block.
+    /// Notes that bytes of `shard` came by a route that checks each block.
     pub fn add_checked(&mut self, shard: usize, route: Route) {
         self.routes.entry(shard).or_insert(route);
     }
