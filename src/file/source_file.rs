@@ -168,6 +168,11 @@ impl SourceFile {
         !self.is_local()
     }
 
+    /// Whether nothing of it may be fetched, because mega is offline, or is so for this file's store.
+    pub fn is_offline(&self) -> bool {
+        self.context.options.offline || self.object().is_some_and(Object::is_offline)
+    }
+
     /// Whether it is read through the cache. That does not mean that the cache has any of it yet.
     pub fn uses_cache(&self) -> bool {
         matches!(self.origin, Origin::Cached(..))

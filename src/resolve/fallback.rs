@@ -35,12 +35,20 @@ pub(super) enum Resolved {
 }
 
 /// The store's current version. If the store is down, and not merely slow, the last version that is whole in the cache.
+/// If a variable of the store's own forbids requests, the version that would be used offline.
 pub(super) async fn current_or_cached(
     context: &Arc<Context>,
     records: &VersionRecords,
     selection: &Selection,
     manifests: &ManifestLookup,
 ) -> Result<Resolved> {
+    if let Some(variable) = records.source().offline_variable() {
+        let name_the_variable = |error: Error| {
+            let hint = error.hint().replace("MEGA_OFFLINE", variable);
+            error.with_hint(&hint)
+        };
+        return offline_version(context, records, selection).map(Resolved::FromCache).map_err(name_the_variable);
+    }
     let source = records.source().to_string();
     let store = source.split('/').take(3).collect::<Vec<_>>().join("/");
     let is_one_of_many = selection.purpose == Purpose::RawFile || selection.is_in_list;
@@ -139,7 +147,7 @@ pub(super) fn named_version(
         return Ok(Some(named.swap_remove(whole)));
     }
     // The rest of a commit can still be fetched. Offline, the cached part may be all that is wanted.
-    Ok(named.into_iter().find(|version| version.files.commit().is_some() || context.options.offline))
+    Ok(named.into_iter().find(|version| version.files.commit().is_some() || version.files.folder.is_offline(context)))
 }
 
 /// The version for a speculative read: the latest, if its weights are all cached and the store can confirm it later.

@@ -53,7 +53,8 @@ impl SourceSetRecord {
         let is_written = belong_together(context, snapshots);
         if !is_written {
             if let Some(stale) = snapshots.iter().find(|snapshot| snapshot.is_from_records()) {
-                let kind = if context.options.offline { ErrorKind::Offline } else { ErrorKind::Unreachable };
+                let kind =
+                    if stale.files.folder.is_offline(context) { ErrorKind::Offline } else { ErrorKind::Unreachable };
                 let message = format!(
                     "`{}` cannot be checked, and its cached version has never been loaded with the rest of this list",
                     stale.files.shards[0].label

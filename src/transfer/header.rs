@@ -149,7 +149,7 @@ async fn compare_with_source(file: &Arc<SourceFile>, bytes: &HeaderBytes) -> Res
 /// Whether bytes of `file` may have been damaged on the way unnoticed, and a second read is cheap.
 pub(super) fn is_worth_rereading(file: &SourceFile) -> bool {
     let is_checked = file.manifest_entry().is_some() || file.verifier.has_passed();
-    !is_checked && file.is_remote() && !file.context.options.offline && !file.needs_one_stream()
+    !is_checked && file.is_remote() && !file.is_offline() && !file.needs_one_stream()
 }
 
 /// Reads the ranges of the header that the manifest has hashes for, unless the `noted` bytes match those.

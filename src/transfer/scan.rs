@@ -58,7 +58,7 @@ pub(crate) async fn scan<S: Send + 'static>(
 
 /// The blocks of `file`, from its store or its local file.
 pub(crate) fn blocks_at_source(file: &Arc<SourceFile>) -> Blocks {
-    if file.needs_one_stream() && !file.context.options.offline {
+    if file.needs_one_stream() && !file.is_offline() {
         blocks_of_one_reply(file.clone())
     } else {
         read_ahead(file, SourceFile::read_block)

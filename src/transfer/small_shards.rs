@@ -33,7 +33,7 @@ pub(crate) fn small_shards(files: &[Arc<SourceFile>]) -> Vec<Arc<SourceFile>> {
     let mut small: Vec<_> = files.iter().filter(|file| is_small(file)).cloned().collect();
     // Counting first spares most models the look into the cache.
     if small.len() > TOO_FEW {
-        small.retain(|file| !file.is_on_disk() && !file.context.options.offline);
+        small.retain(|file| !file.is_on_disk() && !file.is_offline());
     }
     if small.len() > TOO_FEW { small } else { Vec::new() }
 }

@@ -54,7 +54,7 @@ pub(super) async fn reserve(context: &Arc<Context>, plans: &[Plan], goal: Goal) 
 /// The blocks that `plan` will add to the cache.
 fn blocks_to_reserve(plan: &Plan) -> Vec<usize> {
     let file = &plan.file;
-    if !file.uses_cache() || file.context.options.offline {
+    if !file.uses_cache() || file.is_offline() {
         return Vec::new();
     }
     let cached = file.cached_blocks();

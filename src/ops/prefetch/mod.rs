@@ -76,7 +76,7 @@ async fn hand_over(reader: Arc<ModelReader>, options: PrefetchOptions) -> Result
         (None, Address::Remote(_)) => link_folder(context, snapshot, files).await?,
     };
     snapshot.record_durably().await?;
-    let is_pinned = options.pin && (!snapshot.is_stale() || context.options.offline);
+    let is_pinned = options.pin && (!snapshot.is_stale() || snapshot.files.folder.is_offline(context));
     if is_pinned {
         snapshot.pin(options.previous_version).await?;
     }

@@ -83,6 +83,11 @@ impl Address {
         matches!(self, Self::Remote(_))
     }
 
+    /// Whether its store may not be asked, because mega is offline, or is so for that store.
+    pub fn is_offline(&self, context: &Context) -> bool {
+        context.options.offline || matches!(self, Self::Remote(remote) if remote.offline_variable().is_some())
+    }
+
     /// Whether its store can be asked for any commit, branch or tag. Other stores have only their current version.
     pub fn has_commits(&self) -> bool {
         matches!(self, Self::Remote(remote) if remote.has_commits())

@@ -129,7 +129,7 @@ async fn compare(file: &Arc<SourceFile>) -> Result<()> {
     let Some(checksum) = verifier.due_checksum() else { return Ok(()) };
     let mut matches = match verifier.compare() {
         Some(matches) => matches,
-        None if file.context.options.offline => return Ok(()),
+        None if file.is_offline() => return Ok(()),
         // A hash needs the blocks in order, and the cache could not keep them.
         None => matches_at_source(file, checksum).await?,
     };
