@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use mega_loader::{Chooser, Compression, ConvertOptions, Options, PrefetchOptions, PushOptions, ReadOptions, Source};
 use pyo3::exceptions::PyException;
@@ -12,7 +13,7 @@ use crate::error::Result;
 use crate::file::File;
 use crate::folder::Folder;
 use crate::fork::ProcessOwned;
-use crate::memory::{Memory, lend};
+use crate::memory::{Allocator, Memory, lend};
 use crate::model::Model;
 use crate::peer::PeerModel;
 use crate::tensor::{Tensor, TensorInfo};
@@ -24,6 +25,8 @@ use crate::waiting::{wait, wait_and_log};
 pub(crate) struct Loader {
     loader: ProcessOwned<mega_loader::Loader>,
     read_options: ReadOptions,
+    /// What makes the tensors on a GPU, if a framework does.
+    allocator: OnceLock<Allocator>,
     variant: Option<String>,
     revision: Option<String>,
     /// The configuration file's `framework`.
@@ -65,6 +68,12 @@ pub(crate) struct ListEntry {
 }
 
 impl Loader {
+    fn give_allocator(&self, model: &mega_loader::Model) {
+        if let Some(allocator) = self.allocator.get() {
+            allocator.serve(model);
+        }
+    }
+
     fn source(&self, paths: Vec<PathBuf>) -> Source {
         Source::from_iter(paths).narrowed(self.variant.as_deref(), self.revision.as_deref())
     }
@@ -133,6 +142,7 @@ impl Loader {
         Ok(Self {
             loader: ProcessOwned::new(mega_loader::Loader::new(options)?),
             read_options,
+            allocator: OnceLock::new(),
             variant,
             revision,
             default_framework,
@@ -146,9 +156,15 @@ impl Loader {
         wait(py, self.loader.prepare(self.read_options.device))
     }
 
+    /// Has `allocate` make the GPU tensors of all models that are opened from now on. Only the first call counts.
+    fn allocate_with(&self, allocate: Py<PyAny>) {
+        self.allocator.get_or_init(|| Allocator(Arc::new(allocate)));
+    }
+
     /// Finds a model's current version, and reads its headers.
     fn open(&self, py: Python<'_>, sources: Vec<PathBuf>) -> Result<Model> {
         let model = wait_and_log(py, &self.loader, self.loader.open(self.source(sources)))?;
+        self.give_allocator(&model);
         Ok(Model::new(model, self.read_options))
     }
 
@@ -194,8 +210,11 @@ impl Loader {
     fn load(&self, py: Python<'_>, sources: Vec<PathBuf>, choose: Py<PyAny>, chooses_all: bool) -> Result<Vec<Tensor>> {
         let mut callback = ChooseCallback { function: choose, raised: None };
         let chooser = if chooses_all { Chooser::All } else { Chooser::Unknown };
-        let load =
-            self.loader.load_with(self.source(sources), self.read_options, |model| callback.call(model), chooser);
+        let choose = |model: &mega_loader::Model| {
+            self.give_allocator(model);
+            callback.call(model)
+        };
+        let load = self.loader.load_with(self.source(sources), self.read_options, choose, chooser);
         let loaded = wait_and_log(py, &self.loader, load);
         // If the load has failed, what the callback objected to may not have been a whole version.
         if let Some(error) = callback.raised

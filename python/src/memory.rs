@@ -1,12 +1,15 @@
-//! Lends the caller's own tensors and buffers to the library, which reads or fills them in place.
+//! Lends the caller's own tensors and buffers to the library, which reads or fills them in place, and has a framework
+//! allocate new ones.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use mega_loader::{Tensor, TensorInfo};
+use mega_loader::{Device, Tensor, TensorInfo};
 use pyo3::prelude::*;
 
-use crate::error::Result;
+use crate::error::{Exception, Result};
+use crate::tensor::element_width;
 use crate::waiting::wait;
 
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -55,4 +58,29 @@ where
         }
         outcome
     })
+}
+
+/// The `Allocator` of `_core/frameworks.py`. Clones share it.
+#[derive(Clone)]
+pub(crate) struct Allocator(pub Arc<Py<PyAny>>);
+
+impl Allocator {
+    /// Has it make the tensors of all reads of `model` to a GPU.
+    pub fn serve(&self, model: &mega_loader::Model) {
+        let allocator = self.clone();
+        model.allocate_with(move |infos, device| Python::attach(|py| allocator.allocate(py, infos, device)));
+    }
+
+    /// Each tensor's owner is the `Py<PyAny>` that the function has returned for it.
+    #[allow(unsafe_code)]
+    fn allocate(&self, py: Python<'_>, infos: Vec<TensorInfo>, device: Device) -> PyResult<Vec<Tensor>> {
+        let layouts: Vec<_> = infos.iter().map(|info| (info.size, element_width(info))).collect();
+        let allocations: Vec<(u64, Py<PyAny>)> = self.0.call1(py, (layouts, device.to_string()))?.extract(py)?;
+        let tensors = infos.into_iter().zip(allocations).map(|(info, (address, owner))| {
+            // SAFETY: the function returns new memory of the sizes that it is given, which `owner` keeps alive and
+            // nothing else refers to. The host never reads it in place.
+            unsafe { Tensor::from_raw(info, device, address, owner) }.map_err(|error| Exception::from(error).into())
+        });
+        tensors.collect()
+    }
 }

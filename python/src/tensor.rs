@@ -1,7 +1,8 @@
 //! Hands a loaded tensor's memory to a framework, with no copy.
 //!
 //! It goes out as integers of the element's width, or as flat bytes if the elements have no whole width. Python then
-//! views it as its own dtype, since frameworks know more dtypes than their importers accept.
+//! views it as its own dtype, since frameworks know more dtypes than their importers accept. Memory that the
+//! framework has allocated itself is simply handed back.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 /// What a header says of a tensor.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 #[pyclass(frozen, eq, get_all, module = "mega_loader._native")]
 pub(crate) struct TensorInfo {
     name: String,
@@ -34,9 +35,51 @@ impl From<&mega_loader::TensorInfo> for TensorInfo {
     }
 }
 
-/// A tensor that has been read. Frameworks take it by DLPack or by NumPy's array interface.
+/// The bytes of one element as it is handed over: its own width, or 1 if that is not whole.
+pub(crate) fn element_width(info: &mega_loader::TensorInfo) -> u8 {
+    whole_width(info).unwrap_or(1)
+}
+
+fn whole_width(info: &mega_loader::TensorInfo) -> Option<u8> {
+    let count: u64 = info.shape.iter().product();
+    // ggml has blocks that take more than a byte for each element, but no whole number of them.
+    (info.size > 0 && info.size.is_multiple_of(count)).then(|| (info.size / count) as u8)
+}
+
+/// A tensor that has been read. Frameworks take it by DLPack, by NumPy's array interface, or as its `allocation`.
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Tensor {
+    #[pyo3(get)]
+    info: TensorInfo,
+    memory: Memory,
+}
+
+enum Memory {
+    Own(OwnMemory),
+    /// What the framework's allocator has returned for it.
+    Allocated(Py<PyAny>),
+}
+
+impl Tensor {
+    pub fn new(tensor: mega_loader::Tensor) -> Self {
+        let info = tensor.info().into();
+        let memory = match tensor.into_gpu_owner() {
+            Ok(allocation) => Memory::Allocated(allocation),
+            Err(tensor) => Memory::Own(OwnMemory::new(tensor)),
+        };
+        Self { info, memory }
+    }
+
+    fn own(&self) -> PyResult<&OwnMemory> {
+        match &self.memory {
+            Memory::Own(memory) => Ok(memory),
+            Memory::Allocated(_) => Err(PyBufferError::new_err("the tensor's memory is its framework's")),
+        }
+    }
+}
+
+/// Memory that the library has allocated.
+struct OwnMemory {
     /// Rust never reads the bytes again: they are the framework's to change.
     owner: Arc<mega_loader::Tensor>,
     /// The shape that is exported.
@@ -45,16 +88,12 @@ pub(crate) struct Tensor {
     width: u8,
 }
 
-impl Tensor {
-    pub fn new(tensor: mega_loader::Tensor) -> Self {
+impl OwnMemory {
+    fn new(tensor: mega_loader::Tensor) -> Self {
         let info = tensor.info();
-        let count: u64 = info.shape.iter().product();
-        // ggml has blocks that take more than a byte for each element, but no whole number of them.
-        let has_whole_width = info.size > 0 && info.size.is_multiple_of(count);
-        let (shape, width) = if has_whole_width {
-            (info.shape.iter().map(|length| *length as i64).collect(), (info.size / count) as u8)
-        } else {
-            (vec![info.size as i64], 1)
+        let (shape, width) = match whole_width(info) {
+            Some(width) => (info.shape.iter().map(|length| *length as i64).collect(), width),
+            None => (vec![info.size as i64], 1),
         };
         Self { owner: Arc::new(tensor), shape, width }
     }
@@ -73,7 +112,7 @@ impl Tensor {
     }
 }
 
-impl DlpackExporter for Tensor {
+impl DlpackExporter for OwnMemory {
     fn device(&self) -> DLDevice {
         if let Device::Cuda(ordinal) = self.owner.device() { DLDevice::cuda(ordinal as i32) } else { DLDevice::CPU }
     }
@@ -98,9 +137,10 @@ impl DlpackExporter for Tensor {
 
 #[pymethods]
 impl Tensor {
+    /// What the framework's allocator has returned for this tensor, if its memory is from there.
     #[getter]
-    fn info(&self) -> TensorInfo {
-        self.owner.info().into()
+    fn allocation(&self) -> Option<&Py<PyAny>> {
+        if let Memory::Allocated(allocation) = &self.memory { Some(allocation) } else { None }
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -112,24 +152,25 @@ impl Tensor {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
-        export_dlpack(self, py, ExportRequest::parse(stream, max_version, dl_device, copy)?)
+        export_dlpack(self.own()?, py, ExportRequest::parse(stream, max_version, dl_device, copy)?)
     }
 
-    fn __dlpack_device__(&self) -> (u32, i32) {
-        self.device().into()
+    fn __dlpack_device__(&self) -> PyResult<(u32, i32)> {
+        Ok(self.own()?.device().into())
     }
 
     /// For NumPy, whose older releases make what comes by DLPack read-only.
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        if self.owner.device() != Device::Cpu {
+        let memory = self.own()?;
+        if memory.owner.device() != Device::Cpu {
             return Err(PyBufferError::new_err("the tensor is not in host memory"));
         }
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
-        interface.set_item("shape", PyTuple::new(py, &self.shape)?)?;
-        interface.set_item("typestr", format!("<i{}", self.width))?;
-        interface.set_item("data", (self.owner.address(), false))?;
+        interface.set_item("shape", PyTuple::new(py, &memory.shape)?)?;
+        interface.set_item("typestr", format!("<i{}", memory.width))?;
+        interface.set_item("data", (memory.owner.address(), false))?;
         Ok(interface)
     }
 }

@@ -1,10 +1,13 @@
 """One suite for every backend and engine. With --real-gpu it runs on this machine's drivers instead of the fakes."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 
 import pytest
-from support.command import load, mega, on_gpu, run
+from support.command import ROOT, load, mega, on_gpu, run
 from support.machine import evict
 from support.models import BLOCK, FIXTURES, MEGA_FIXTURES, hashes, read_digests, write_raw
 
@@ -145,6 +148,15 @@ def test_saving_from_the_gpu_comes_after_pending_writes(machine, tmp_path, setti
     assert hashes(read_digests(tmp_path / "out.safetensors")) == saved
     if counts := machine.counts():
         assert (counts["cufile_written"] > 9_000_000) == (settings["MEGA_BACKEND"] == "gds")
+
+
+def test_pytorch_allocates_takes_gives_and_frees_gpu_tensors(machine, model):
+    backends = ["nogds", "mmap", "unified"] + ["gds"] * (not machine.gds_problem)
+    command = [sys.executable, ROOT / "tests/support/pytorch_on_gpu.py", model.url, model.folder, *backends]
+    done = subprocess.run(
+        command, env=os.environ | machine.env_for_pytorch(), capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_crc_kernel_passes_its_own_test(machine):

@@ -48,6 +48,7 @@ int cudaGetLastError(void) { return 0; }
 int cudaDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -1, 0; }
 int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0, 0; }
+int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0, 0; }
 int cudaThreadExchangeStreamCaptureMode(int *mode) { return 0; }
 int cudaIpcGetMemHandle(char handle[64], void *address) { return memset(handle, 0, 64), 0; }
 int cudaIpcGetEventHandle(char handle[64], void *event) { return memset(handle, 0, 64), 0; }

@@ -155,6 +155,10 @@ void cuFileBatchIODestroy(struct batch *batch) {
     batches--, free(batch);
 }
 
+/* PyTorch links to these, and the tests never have it call them. */
+void cuFileReadAsync(void) { abort(); }
+void cuFileWriteAsync(void) { abort(); }
+
 __attribute__((destructor)) static void finish(void) {
     report("live_cufile_files", files), report("live_cufile_buffers", live_buffers), report("live_batches", batches);
     report("cufile_opens", opens), report("cufile_calls", calls), report("batch_requests", requests);

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import abc
 import importlib
+from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .dtypes import FRAMEWORK_NAMES, SAFETENSORS_NAMES, DType, block_shape, is_quantised
 from .errors import DeviceError, InvalidArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
     from .._native import Tensor, TensorInfo
+
+# Takes the size and the element's width of each tensor, in bytes, and a device. Returns each tensor's address, with
+# what keeps its memory alive.
+Allocator = Callable[[list[tuple[int, int]], str], list[tuple[int, Any]]]
 
 
 def require(module: str, purpose: str, alternative: str = "") -> ModuleType:
@@ -91,6 +96,10 @@ class Framework(abc.ABC):
     def check_gpu(self) -> None:
         """Raises unless this framework can take tensors on a GPU here."""
 
+    def gpu_allocator(self) -> Allocator | None:
+        """What allocates this framework's tensors on a GPU, or `None` if mega does."""
+        return None
+
     @abc.abstractmethod
     def move(self, tensor: Any, device: str) -> Any:
         """`tensor` on another device."""
@@ -141,6 +150,12 @@ class Framework(abc.ABC):
         return tensor.astype(self._cast)
 
 
+class _TorchAllocation(NamedTuple):
+    integers: Any
+    # The stream that was current when it was allocated.
+    stream: Any
+
+
 class _Torch(Framework):
     MODULE = "torch"
 
@@ -148,6 +163,32 @@ class _Torch(Framework):
         if not self._module.cuda.is_available():
             message = f"PyTorch {self._module.__version__} cannot use CUDA here"
             raise DeviceError(message, "install a build of it for this driver's CUDA version")
+
+    def gpu_allocator(self) -> Allocator:
+        return self._allocate
+
+    def _allocate(self, layouts: list[tuple[int, int]], device: str) -> list[tuple[int, Any]]:
+        torch = self._module
+        dtypes = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+        place = torch.device(device)
+        try:
+            tensors = [torch.empty(size // width, dtype=dtypes[width], device=place) for size, width in layouts]
+        except torch.cuda.OutOfMemoryError as error:
+            message = f"cannot allocate {sum(size for size, _ in layouts)} bytes on {device}: {error}"
+        else:
+            stream = torch.cuda.current_stream(place)
+            return [(tensor.data_ptr(), _TorchAllocation(tensor, stream)) for tensor in tensors]
+        # Raised outside the handler, so that no traceback keeps the tensors that did fit.
+        raise DeviceError(message, "free some GPU memory, or take fewer tensors at once with `iter_tensors`")
+
+    def _import(self, loaded: Tensor) -> Any:
+        if loaded.allocation is None:
+            return super()._import(loaded)
+        integers, allocated_on = loaded.allocation
+        # A tensor that was read ahead may be taken on another stream. Once freed, it must wait for that one too.
+        if (stream := self._module.cuda.current_stream(integers.device)) != allocated_on:
+            integers.record_stream(stream)
+        return integers
 
     def move(self, tensor: Any, device: str) -> Any:
         return tensor.to(device)

@@ -107,9 +107,14 @@ class Session:
             self._write_trace()
 
     def framework(self, name: str | None, dtype: object = None) -> Framework:
-        """The framework of that name, or else the configured one, once it is known to reach the device."""
+        """The framework of that name, or else the configured one, once it is known to reach the device.
+
+        Models that are opened afterwards take their GPU memory from it, if it has an allocator.
+        """
         framework = make_framework(name or self.loader.default_framework or "pt", dtype)
         self.check_reach(framework)
+        if self.device.startswith("cuda") and (allocator := framework.gpu_allocator()):
+            self.loader.allocate_with(allocator)
         return framework
 
     def check_reach(self, framework: Framework) -> None:
