@@ -4,6 +4,7 @@ import base64
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import urllib.error
@@ -106,6 +107,8 @@ class Azure(Cloud):
             if not self.accepts(token) or headers.get("x-ms-version", "") < "2017-11-09":
                 return call.refuse(401, "InvalidAuthenticationInfo")
             self.sign(call)
+        if call.action in ("part", "copy") and self.has_ids_of_another_length(call):
+            return call.refuse(400, "InvalidBlobOrBlock")
         call.pass_on()
         if call.action == "list" and call.status == 200 and self.page_size < 1000:
             self.sign(call, maxresults=self.page_size)
@@ -120,6 +123,16 @@ class Azure(Cloud):
             call.reply = BOM + call.reply
         call.headers = headers
         return None
+
+    def has_ids_of_another_length(self, call):
+        """Azurite compares a block's id only with those that are not committed."""
+        url = f"{self.address}{urlsplit(call.target).path}?comp=blocklist&{self.sas()}"
+        try:
+            with urllib.request.urlopen(url) as reply:
+                committed = re.search(b"<Name>(.*?)</Name>", reply.read())
+        except urllib.error.HTTPError:
+            return False
+        return committed and len(base64.b64decode(committed[1])) != len(base64.b64decode(call.query["blockid"]))
 
     def copy(self, call):
         """The source is read with its own credentials alone: the request's key does not cover it."""

@@ -52,13 +52,13 @@ def certify(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def start(home: Path, tls: bool = False) -> Iterator[Minio]:
-    """Its data is in `home`, and it has the bucket `models`."""
+def start(home: Path, tls: bool = False, **settings: str) -> Iterator[Minio]:
+    """Its data is in `home`, and it has the bucket `models`. `settings` are further variables for it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         minio = Minio(listener.getsockname()[1], certify(home / "certs") if tls else None)
     (home / "data/models").mkdir(parents=True, exist_ok=True)
     env = {"HOME": str(home), "PATH": os.environ["PATH"], "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    env |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
+    env |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET} | settings
     command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{minio.port}", str(home / "data")]
     command += ["--certs-dir", str(home / "certs")] if tls else []
     server = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)

@@ -10,11 +10,13 @@ from urllib.parse import parse_qsl
 
 import mega_loader
 import pytest
+from azure.storage.blob import generate_blob_sas
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from servers.azurite import ACCOUNT
 from servers.clouds import SECRET, WRONG, Cloud, each
-from servers.wire import once
+from servers.tunnel import take_all_https
+from servers.wire import JOURNAL, once
 from support.command import fails, load, mega, wait_until
 from support.models import read_digests, shard_name, write_model
 
@@ -185,7 +187,7 @@ def test_a_public_container_is_read_anonymously(cloud, source, digests):
 
 @each("az")
 def test_azure_without_credentials_or_an_account_says_what_to_set(cloud, source, account):
-    assert "--anonymous" in fails("access_denied", "load", source, MEGA_RETRY_TIMEOUT=0.1)
+    assert "--anonymous" in fails("unreachable", "load", source, MEGA_RETRY_TIMEOUT=0.1)
     nameless = {"AZURE_STORAGE_ACCOUNT": "", "AZURE_STORAGE_ENDPOINT": "", "AZURE_STORAGE_KEY": SECRET}
     assert "AZURE_STORAGE_ACCOUNT" in fails("invalid_argument", "load", source, **nameless)
     broken = fails("access_denied", "load", source, AZURE_STORAGE_KEY="not base64 hunter2!")
@@ -226,6 +228,90 @@ def test_an_azure_identity_gets_one_new_token_when_its_token_ends(
     for call in issuer.log:
         assert call.path == ("/msi/token" if identity == "managed" else "/tenant/oauth2/v2.0/token")
         assert SECRET in (*call.form.values(), call.headers.get("x-identity-header"))
+
+
+@pytest.mark.parametrize(("cloud", "faults"), [("gs", [None] * 6), ("az", [None, 404, 410])], indirect=["cloud"])
+def test_a_metadata_server_that_starts_late_is_waited_for(cloud, source, digests, monkeypatch, tmp_path, faults):
+    def start_late(call):
+        if len(issuer.log) <= len(faults):
+            status = faults[len(issuer.log) - 1]
+            call.answer(status) if status else call.drop()
+
+    cloud.accepts = lambda token: token.startswith("token-")
+    # An emulator would get no token from the metadata server, so Google goes by its own name.
+    take_all_https(cloud.doors[0], monkeypatch, tmp_path)
+    for name in ("STORAGE_EMULATOR_HOST", "GOOGLE_BEARER_TOKEN", "AZURE_STORAGE_CONNECTION_STRING"):
+        monkeypatch.delenv(name, raising=False)
+    with Issuer(monkeypatch) as issuer:
+        url, issuer.script = issuer.open_door().url, start_late
+        env = dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], url.removeprefix("http://"))
+        env["IDENTITY_ENDPOINT"] = url
+        assert load(source, **env)["tensors"] == digests and len(issuer.log) == len(faults) + 1
+        # A machine that has no identity is told so at once.
+        issuer.script = lambda call: call.answer(404 if cloud.kind == "gs" else 400)
+        assert "--anonymous" in fails("access_denied", "load", source, **env)
+        assert len(issuer.log) <= len(faults) + 3
+
+
+@each("az")
+def test_a_signature_for_one_blob_opens_that_blob(cloud, source, account, tmp_path):
+    name = f"llama/{SHARD}"
+    sas = generate_blob_sas(ACCOUNT, cloud.container, name, account_key=SECRET, permission="r", expiry="2100-01-01")
+    # Azurite has another code for this than Azure.
+    cloud.script = lambda call: call.path.endswith(name) or call.refuse(403, "AuthenticationFailed")
+    assert load(source + SHARD, AZURE_STORAGE_SAS_TOKEN=sas)["tensors"] == read_digests(tmp_path / "model" / SHARD)
+    message = fails("access_denied", "load", source + shard_name(2, 2), AZURE_STORAGE_SAS_TOKEN=sas)
+    assert "only the blob" in message and "the store says: Refused by the test" in message
+
+
+@each("az")
+def test_a_push_replaces_blobs_whose_blocks_another_tool_has_named(cloud, digests, tmp_path):
+    names = sorted(path.name for path in (tmp_path / "model").iterdir())
+    for name, length, is_committed in zip(names, [5, 36, 64, 48], [True, True, True, False], strict=True):
+        blob = cloud.client.get_blob_client(f"llama/{name}")
+        blob.stage_block("x" * length, b"{}")
+        if is_committed:
+            blob.commit_block_list(["x" * length])
+    mega("push", "model", cloud.url("llama/"), "--force")
+    assert cloud.files() == {name: (tmp_path / "model" / name).read_bytes() for name in names}
+
+
+@each("gs")
+def test_googles_own_words_name_the_permission_and_never_the_token(cloud, source):
+    denial = "ci@example.iam.gserviceaccount.com does not have storage.objects.create access to the object."
+    cloud.script = lambda call: call.is_write and cloud.refuse(call, 403, "AccessDenied", f"{denial} {SECRET}")
+    message = fails("access_denied", "push", "model", cloud.url("copy"))
+    assert denial in message and SECRET not in message
+
+
+@each("gs")
+def test_a_store_that_takes_one_write_a_second_to_an_object_refuses_only_one(cloud, digests):
+    def limit(call):
+        if call.action in ("put", "delete"):
+            if time.monotonic() < free_at.get(call.path, 0):
+                return call.refuse(429, "SlowDown")
+            call.forward()
+            if call.status < 300:
+                free_at[call.path] = time.monotonic() + 1
+        return None
+
+    free_at, cloud.script = {}, limit
+    mega("push", "model", cloud.url("llama/"))
+    assert [call.name for call in cloud.log if call.status == 429] in ([JOURNAL], [])
+    assert load(cloud.url("llama/"))["tensors"] == digests
+
+
+@each("gs")
+def test_a_long_push_renews_its_journal_less_often(cloud, digests):
+    def hold_the_completions(call):
+        if call.action == "put" and call.name == JOURNAL:
+            periods.append(json.loads(call.body)["lease_ms"])
+        elif call.action == "complete":
+            wait_until(lambda: periods[-1] > 400)
+
+    periods, cloud.script = [], hold_the_completions
+    mega("push", "model", cloud.url("llama/"), MEGA_STALL_TIMEOUT=0.3)
+    assert periods[0] == 300 and periods == sorted(periods) and 400 < periods[-1] <= 1200
 
 
 @each("az")

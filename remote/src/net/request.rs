@@ -21,6 +21,11 @@ impl StoreRequest {
         Self { url, credentials: HeaderMap::new(), write: None }
     }
 
+    pub fn method(&self) -> &Method {
+        static GET: Method = Method::GET;
+        self.write.as_ref().map_or(&GET, |(method, _)| method)
+    }
+
     /// This request for `url`, to which it has been redirected. It keeps its credentials only within its origin.
     pub fn redirected(&self, url: Url) -> Self {
         let credentials = if url.origin() == self.url.origin() { self.credentials.clone() } else { HeaderMap::new() };

@@ -17,8 +17,10 @@ use url::Url;
 
 use super::bucket::{self, name_in};
 use super::call::fetch_parsed;
+use super::platform;
+use super::quote::with_store_message;
 use super::store::{Bucket, Dialect, Page, Store, WhichPage};
-use super::tokens::{Connector, Tokens, no_retries};
+use super::tokens::{Connector, Issuer, Tokens, no_retries};
 use crate::checksum::{Algorithm, Checksum};
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::net::address::{below, encode, encode_path, parse_endpoint};
@@ -34,6 +36,8 @@ use crate::version::{ObjectInfo, Version};
 const HINT: &str = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`; a public bucket \
                     needs --anonymous";
 const METADATA: &str = "the metadata server";
+/// The variables that can name the metadata server.
+const METADATA_VARIABLES: [&str; 3] = ["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"];
 /// The variables that can give credentials. The first that is set is used.
 const VARIABLES: [(&str, GoogleConfigKey); 4] = [
     ("GOOGLE_BEARER_TOKEN", GoogleConfigKey::BearerToken),
@@ -95,7 +99,13 @@ fn tokens(named: Option<(&'static str, GoogleConfigKey, String)>) -> Result<Toke
     }
     let builder = builder.with_http_connector(Connector::default());
     let make = move || Some(builder.clone().build().ok()?.credentials().clone());
-    Tokens::new(source, HINT, source == METADATA, make).ok_or_else(|| {
+    let issuer = if source == METADATA {
+        let has_address = METADATA_VARIABLES.into_iter().any(|name| variable(name).is_some());
+        Issuer::metadata(has_address || platform::is_google())
+    } else {
+        Issuer::Configured
+    };
+    Tokens::new(source, HINT, issuer, make).ok_or_else(|| {
         let message =
             format!("the credentials of {source} cannot be read as a service account's key or a user's login");
         let hint = "for another kind, set GOOGLE_BEARER_TOKEN to what `gcloud auth print-access-token` prints";
@@ -293,7 +303,7 @@ impl Store for Google {
         let source = self.account.tokens.as_ref().map(|tokens| format!("credentials from {}", tokens.source));
         let who = source.as_deref().unwrap_or("no credentials");
         let error = refusal.error(who);
-        match (refusal.status, refusal.code.as_deref().unwrap_or_default()) {
+        let error = match (refusal.status, refusal.code.as_deref().unwrap_or_default()) {
             (401, _) => Error { hint: HINT.into(), lacks_permission: source.is_none(), ..error },
             (403, "rateLimitExceeded" | "userRateLimitExceeded") => {
                 Error { kind: ErrorKind::Throttled, hint: "try again later".into(), ..error.with_retry(Retry::Later) }
@@ -309,6 +319,8 @@ impl Store for Google {
                 refusal.no_bucket(who, "check the bucket's name")
             }
             _ => error,
-        }
+        };
+        let token = self.account.tokens.as_ref().and_then(Tokens::last);
+        with_store_message(error, refusal, &[token.as_ref().map_or("", |token| &token.bearer)])
     }
 }

@@ -24,6 +24,8 @@ pub(crate) mod call;
 mod google;
 pub(crate) mod hub;
 pub(crate) mod mount;
+mod platform;
+mod quote;
 pub(crate) mod s3;
 pub(crate) mod store;
 mod tokens;

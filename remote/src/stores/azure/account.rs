@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
+use http::StatusCode;
 use object_store::azure::{AzureConfigKey as Setting, AzureCredential, MicrosoftAzureBuilder};
 use tokio::sync::OnceCell;
 use url::Url;
@@ -14,11 +15,14 @@ use url::Url;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::address::{encode, parse_endpoint};
 use crate::settings::{Settings, variable};
-use crate::stores::tokens::{Connector, Tokens, no_retries};
+use crate::stores::platform;
+use crate::stores::tokens::{Connector, Issuer, Tokens, no_retries};
 
 pub(super) const HINT: &str = "set AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN or AZURE_STORAGE_CONNECTION_STRING, or \
                                after `az login` AZURE_USE_AZURE_CLI=1; a public container needs --anonymous";
 const MANAGED: &str = "the managed identity";
+/// How the metadata service answers while it starts or is updated.
+const METADATA_NOT_READY: &[StatusCode] = &[StatusCode::NOT_FOUND, StatusCode::GONE];
 /// How long a signature lasts that lets Azure read the source of a copy.
 const COPY_SIGNATURE_LIFE: Duration = Duration::from_secs(3600);
 /// The variables that describe an identity, with object_store's setting for each.
@@ -79,8 +83,7 @@ impl Account {
             .with_container_name("any")
             .with_endpoint(endpoint.to_string())
             .with_use_emulator(connection.uses_emulator())
-            .with_retry(no_retries())
-            .with_http_connector(Connector::default());
+            .with_retry(no_retries());
 
         let key = connection.get_or_variable("accountkey", &["AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY"]);
         let (source, builder) = if let Some(key) = &key {
@@ -94,12 +97,20 @@ impl Account {
         } else {
             with_identity(builder)
         };
+        let issuer = if source == MANAGED {
+            Issuer::metadata(variable("IDENTITY_ENDPOINT").is_some() || platform::is_azure())
+        } else {
+            Issuer::Configured
+        };
+        // Other clouds have a metadata server at the same address, whose 404 is final.
+        let not_ready = if issuer == Issuer::Metadata { METADATA_NOT_READY } else { &[] };
+        let builder = builder.with_http_connector(Connector::waiting_out(not_ready));
         let tokens = if settings.anonymous {
             None
         } else {
             let make = move || Some(builder.clone().build().ok()?.credentials().clone());
             let unusable = || Error::new(ErrorKind::AccessDenied, format!("{source} for Azure cannot be read"), HINT);
-            Some(Tokens::new(source, HINT, source == MANAGED, make).ok_or_else(unusable)?)
+            Some(Tokens::new(source, HINT, issuer, make).ok_or_else(unusable)?)
         };
         let key = key.and_then(|key| BASE64.decode(key).ok()).map(|key| hmac::Key::new(hmac::HMAC_SHA256, &key));
         Ok(Self { name, endpoint, tokens, key })

@@ -21,6 +21,7 @@ pub(crate) use self::account::Account;
 use self::account::HINT;
 use super::bucket;
 use super::call::fetch_parsed;
+use super::quote::with_store_message;
 use super::store::{Bucket, Dialect, Page, Store, WhichPage};
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::net::address::{below, encode_path};
@@ -178,7 +179,8 @@ impl Store for Container {
         let who = source.map_or("no credentials".into(), |source| format!("credentials from {source}"));
         let error = refusal.error(&who);
         let is_anonymous = source.is_none();
-        match refusal.code.as_deref().unwrap_or_default() {
+        let credential = self.account.tokens.as_ref().and_then(|tokens| tokens.last());
+        let error = match refusal.code.as_deref().unwrap_or_default() {
             "ContainerNotFound" => refusal.no_bucket(&who, "check the container's name and the account"),
             // A container whose blobs are public, but whose listing is not, refuses a listing with these.
             "ResourceNotFound" | "NoAuthenticationInformation" | "AuthorizationFailure" if is_anonymous => {
@@ -186,6 +188,12 @@ impl Store for Container {
             }
             "AuthorizationPermissionMismatch" | "AuthorizationResourceTypeMismatch" => {
                 Error { lacks_permission: true, ..error }
+            }
+            // The signature covers the name of its blob or directory, so for anything else it does not match.
+            "AuthenticationFailed" if credential.as_deref().is_some_and(is_narrow_sas) => {
+                let hint = "the SAS token opens only the blob or the directory that it was made for; check the URL, and \
+                            whether the token has expired";
+                Error { lacks_permission: true, hint: hint.into(), ..error }
             }
             "AuthenticationFailed" | "InvalidAuthenticationInfo" | "AuthorizationFailure" => {
                 Error { hint: "check the key or the token, which may have expired, and the clock".into(), ..error }
@@ -205,6 +213,23 @@ impl Store for Container {
             "BlobArchived" => Error { kind: ErrorKind::AccessDenied, hint: "rehydrate it first".into(), ..error },
             "APINotImplemented" => Error { kind: ErrorKind::Unsupported, ..error.with_retry(Retry::Never) },
             _ => error,
-        }
+        };
+        let secret = match credential.as_deref() {
+            Some(AzureCredential::BearerToken(token)) => Some(token.as_str()),
+            Some(sas) => sas_parameter(sas, "sig"),
+            None => None,
+        };
+        with_store_message(error, refusal, secret.as_slice())
     }
+}
+
+/// The parameter `name` of `credential`, if that is a SAS token.
+fn sas_parameter<'a>(credential: &'a AzureCredential, name: &str) -> Option<&'a str> {
+    let AzureCredential::SASToken(pairs) = credential else { return None };
+    pairs.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+}
+
+/// Whether `credential` is a SAS token for less than a whole container.
+fn is_narrow_sas(credential: &AzureCredential) -> bool {
+    sas_parameter(credential, "sr").is_some_and(|resource| resource != "c")
 }

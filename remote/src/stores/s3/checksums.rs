@@ -54,12 +54,14 @@ fn part_count(etag: &str) -> Option<u64> {
 
 /// The ETag of `reply` as an MD5, if it probably is one.
 ///
-/// The ETag of an S3 object that was uploaded in one part is its MD5, unless KMS or the customer's key encrypts it.
-/// Other servers make up ETags of the same length, so this needs a reply that has S3's request id.
+/// The ETag of an S3 object that was uploaded in one part is its MD5, unless KMS or the customer's key encrypts it,
+/// or it is in a directory bucket. Other servers make up ETags of the same length, so this needs a reply that has
+/// S3's request id.
 pub(crate) fn etag_as_md5(reply: &HeaderMap) -> Option<Checksum> {
     let has_kms = header(reply, "x-amz-server-side-encryption").is_some_and(|kind| kind != "AES256");
     let has_customer_key = reply.contains_key("x-amz-server-side-encryption-customer-algorithm");
-    if has_kms || has_customer_key || !reply.contains_key("x-amz-request-id") {
+    let is_express = header(reply, "x-amz-storage-class") == Some("EXPRESS_ONEZONE");
+    if has_kms || has_customer_key || is_express || !reply.contains_key("x-amz-request-id") {
         return None;
     }
     let checksum = Checksum::from_hex(Algorithm::Md5, etag(reply)?)?;

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use aws_config::ecs::EcsCredentialsProvider;
 use aws_config::environment::EnvironmentVariableCredentialsProvider;
+use aws_config::imds::client::error::{ImdsError, TokenError};
 use aws_config::imds::credentials::ImdsCredentialsProvider;
 use aws_config::profile::{ProfileFileCredentialsProvider, ProfileSet};
 use aws_config::provider_config::ProviderConfig;
@@ -16,12 +17,19 @@ use aws_config::web_identity_token::WebIdentityTokenCredentialsProvider;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_runtime::env_config::file::EnvConfigFiles;
+use aws_sdk_sso::operation::get_role_credentials::GetRoleCredentialsError;
+use aws_sdk_sts::operation::assume_role::AssumeRoleError;
+use aws_sdk_sts::operation::assume_role_with_web_identity::AssumeRoleWithWebIdentityError;
+use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
+use aws_smithy_runtime_api::client::result::{ConnectorError, SdkError};
 use aws_types::os_shim_internal::{Env, Fs};
 use http::{HeaderMap, HeaderValue};
 use object_store::aws::AwsCredential;
 use tokio::sync::Mutex;
 
-use crate::error::{Error, ErrorKind, Result, Retry, is_certificate_error, root_cause};
+use super::endpoint::Variant;
+use super::region::{HomeRegion, is_instance_metadata_disabled};
+use crate::error::{Error, ErrorKind, Result, Retry, find_cause, is_certificate_error, root_cause};
 use crate::net::reply::header;
 use crate::settings::{Settings, variable};
 
@@ -29,7 +37,7 @@ use crate::settings::{Settings, variable};
 pub(super) struct Keys {
     pub secret: AwsCredential,
     /// Where they came from, for messages.
-    source: String,
+    pub source: String,
     expires: Option<SystemTime>,
     refresh_at: Option<SystemTime>,
 }
@@ -37,7 +45,9 @@ pub(super) struct Keys {
 /// The current keys, and what is needed to find new ones.
 pub(super) struct Credentials {
     anonymous: bool,
-    region: String,
+    region: Arc<HomeRegion>,
+    /// Applies to STS and SSO too.
+    variant: Variant,
     profile: String,
     /// Whether the profile assumes a role. Only then does the profile come before web identity in the chain.
     has_role: bool,
@@ -63,22 +73,38 @@ async fn shared_keys() -> Option<aws_credential_types::Credentials> {
     Some(aws_credential_types::Credentials::new(key, secret, token, None, ""))
 }
 
-/// Whether a credential service has answered with a server error or with 429.
-///
-/// This has to go by the error's text. The container's provider reports the status only inside a string, and the others
-/// each have an error type of their own, from crates that aws-config does not export.
-fn is_service_busy(error: &CredentialsError) -> bool {
-    let text = format!("{error:?}");
-    ["StatusCode(5", "StatusCode(429)"].iter().any(|status| text.contains(status))
+/// The HTTP status with which a credential service has refused, if that is the cause of `error`.
+fn refusal_status(error: &CredentialsError) -> Option<u16> {
+    fn of<E: std::error::Error + 'static>(error: &CredentialsError) -> Option<u16> {
+        Some(find_cause::<SdkError<E, HttpResponse>>(error)?.raw_response()?.status().as_u16())
+    }
+    if let Some(ImdsError::ErrorResponse(refusal)) = find_cause(error) {
+        return Some(refusal.response().status().as_u16());
+    }
+    // The container's provider has no type for a refusal. It reports the status only inside a string.
+    let of_container = || root_cause(error).split_once("provider: StatusCode(")?.1.get(..3)?.parse().ok();
+    of::<AssumeRoleWithWebIdentityError>(error)
+        .or_else(|| of::<AssumeRoleError>(error))
+        .or_else(|| of::<GetRoleCredentialsError>(error))
+        .or_else(|| of::<TokenError>(error))
+        .or_else(of_container)
+}
+
+/// Whether a credential service is busy or failing, or does not take connections. A pod's agent, for one, may start
+/// after the pod.
+fn may_pass(error: &CredentialsError) -> bool {
+    let is_unconnected = find_cause::<ConnectorError>(error).is_some() && !is_certificate_error(error);
+    is_unconnected || matches!(refusal_status(error), Some(429 | 500..))
 }
 
 impl Credentials {
-    pub async fn new(settings: &Settings, region: &str, profiles: &ProfileSet) -> Self {
+    pub async fn new(settings: &Settings, region: Arc<HomeRegion>, variant: Variant, profiles: &ProfileSet) -> Self {
         let has = |key: &str| profiles.get(key).is_some();
         let may_have_both = has("credential_process") && !OUTRANK_KEYS.into_iter().any(has);
         Self {
             anonymous: settings.anonymous,
-            region: region.into(),
+            region,
+            variant,
             profile: profiles.selected_profile().into(),
             has_role: has("role_arn"),
             shared_keys: if may_have_both { shared_keys().await } else { None },
@@ -118,10 +144,9 @@ impl Credentials {
         current.as_ref().is_some_and(|keys| !was_sent(keys))
     }
 
-    /// Which credentials are in use, for messages.
-    pub async fn describe(&self) -> String {
-        let current = self.current.lock().await;
-        current.as_ref().map_or("no credentials".into(), |keys| format!("credentials from {}", keys.source))
+    /// The keys that were last found.
+    pub async fn current(&self) -> Option<Arc<Keys>> {
+        self.current.lock().await.clone()
     }
 
     /// Walks the chain until a source has keys, or fails.
@@ -142,7 +167,10 @@ impl Credentials {
         if self.has_role {
             chain.swap(1, 2);
         }
-        let config = ProviderConfig::without_region().with_region(Some(aws_config::Region::new(self.region.clone())));
+        let config = ProviderConfig::without_region()
+            .with_region(Some(aws_config::Region::new(self.region.get().await.to_owned())))
+            .with_use_fips(Some(self.variant.fips))
+            .with_use_dual_stack(Some(self.variant.dual_stack));
         for (source, provider) in chain {
             let failed = |kind, cause: &str| {
                 let message = format!("cannot get credentials for `{subject}` from {source}: {cause}");
@@ -158,9 +186,12 @@ impl Credentials {
                 Err(CredentialsError::CredentialsNotLoaded(_)) => {}
                 Err(CredentialsError::ProviderTimedOut(_)) => return Err(silent()),
                 // The SDK's errors are not kept as sources, since they can hold a reply that has keys in it.
-                Err(error) if is_service_busy(&error) => {
+                Err(error) if may_pass(&error) => {
                     let busy = failed(ErrorKind::Unreachable, &root_cause(&error)).with_retry(Retry::Later);
-                    return Err(Error { hint: "try again later".into(), ..busy });
+                    return Err(Error {
+                        hint: "check that the service can be reached, or try again later".into(),
+                        ..busy
+                    });
                 }
                 Err(cause) => {
                     let mut error = failed(ErrorKind::AccessDenied, &root_cause(&cause));
@@ -193,8 +224,7 @@ pub(super) fn likely_source(profiles: &ProfileSet) -> Option<String> {
     } else if is_set("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI") || is_set("AWS_CONTAINER_CREDENTIALS_FULL_URI") {
         Some("the container".into())
     } else {
-        let disabled = variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-        (!disabled).then(|| "instance metadata, if this machine has it".into())
+        (!is_instance_metadata_disabled()).then(|| "instance metadata, if this machine has it".into())
     }
 }
 

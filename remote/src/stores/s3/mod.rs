@@ -5,38 +5,63 @@
 mod account;
 pub(crate) mod checksums;
 mod credentials;
+mod encryption;
+mod endpoint;
+mod express;
 mod listing;
+mod name;
+mod refusals;
+mod region;
+mod signing;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use http::header::{AUTHORIZATION, SERVER};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD as BASE64;
+use http::header::SERVER;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
-use object_store::aws::AwsAuthorizer;
-use object_store::client::HttpRequestBody;
+use md5::{Digest, Md5};
 use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use url::Url;
 
 pub(crate) use self::account::Account;
+use self::account::BucketState;
 use self::checksums::ChecksumQuery;
-use super::bucket;
-use super::call::fetch_parsed;
+use self::encryption::COPY_SOURCE;
+use self::express::SessionKeys;
+use self::name::{BucketKind, BucketName, ObjectVersion, is_host_label};
+use self::refusals::Refused;
+use self::signing::sign;
+use super::call::{Call, fetch_parsed};
 use super::store::{Bucket, Dialect, Page, Prefixes, Store, WhichPage};
 use crate::checksum::Checksum;
-use crate::error::{Error, ErrorKind, Result, Retry};
-use crate::net::address::encode_path;
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::address::{encode_path, origin};
 use crate::net::payload::Payload;
 use crate::net::refusal::Refusal;
-use crate::net::reply::header;
+use crate::net::reply::{date, header};
 use crate::net::request::{StoreRequest, headers};
 use crate::net::session::Session;
+use crate::util::locked;
 use crate::version::{ObjectInfo, Version};
 
-/// One bucket.
+/// How much of a reply to CreateSession is read.
+const LONGEST_SESSION: usize = 64 << 10;
+
+/// One bucket, or an access point to one.
 pub(super) struct S3 {
+    /// For the requests that others depend on: those for a directory bucket's keys, and for a bucket's region.
+    session: Session,
     account: Arc<Account>,
-    name: String,
+    name: BucketName,
+    state: Arc<BucketState>,
+    /// If the URL has a `versionId`, it opens that object alone, as a presigned URL does. The bucket's listings, and any
+    /// manifest or shard beside the object, are of the present, and must not be mixed with it.
+    only_version: Option<ObjectVersion>,
     /// Whether the last listing came from MinIO.
     is_minio: AtomicBool,
 }
@@ -44,9 +69,91 @@ pub(super) struct S3 {
 impl S3 {
     /// The bucket and the key that `text` names, which is a URL without its `s3://`.
     pub async fn locate(session: &Session, account: &OnceCell<Arc<Account>>, text: &str) -> Result<(Self, String)> {
-        let (name, key) = bucket::split("s3", text)?;
+        let (name, key) = BucketName::split(text)?;
+        let only_version = ObjectVersion::parse(key)?;
+        let key = only_version.as_ref().map_or(key, |version| &version.key).to_owned();
         let account = Account::get_or_load(account, session.settings()).await?;
-        Ok((Self { account, name: name.into(), is_minio: false.into() }, key.into()))
+        let state = account.bucket_state(&name.text);
+        Ok((Self { session: session.clone(), account, name, state, only_version, is_minio: false.into() }, key))
+    }
+
+    /// The region that the store or the bucket's name says it is in.
+    fn own_region(&self) -> Option<String> {
+        match &self.name.kind {
+            BucketKind::AccessPoint { region, .. } => Some(region.clone()),
+            _ => locked(&self.state.region).clone(),
+        }
+    }
+
+    /// The region to make requests for.
+    async fn region(&self) -> String {
+        match self.own_region() {
+            Some(region) => region,
+            None => self.account.home_region.get().await.into(),
+        }
+    }
+
+    fn url(&self, region: &str, path: &str) -> Result<Url> {
+        self.account.endpoint.url(&self.name, region, self.state.refuses_paths.load(Relaxed), &encode_path(path))
+    }
+
+    /// Adds the URL's `versionId`, if it has one, to `request`. It then fails for anything but a read of that object.
+    fn add_version(&self, request: &mut StoreRequest, path: &str) -> Result<()> {
+        let Some(version) = &self.only_version else { return Ok(()) };
+        if path != version.key || !matches!(*request.method(), Method::GET | Method::HEAD) {
+            let named = self.display(&version.key);
+            let message = format!("cannot use `{}`: `{named}` opens only that object, for reading", self.display(path));
+            let hint = "a versionId works only for a source that is one file";
+            return Err(Error { lacks_permission: true, ..Error::new(ErrorKind::AccessDenied, message, hint) });
+        }
+        let rest = request.url.query().map(|query| format!("{query}&")).unwrap_or_default();
+        request.url.set_query(Some(&(rest + &version.parameter())));
+        Ok(())
+    }
+
+    /// Signs `request` with the keys that it needs, unless access is anonymous.
+    async fn authorize(&self, mut request: StoreRequest, region: &str, subject: &str) -> Result<StoreRequest> {
+        let Some(keys) = self.account.credentials.get(subject).await? else { return Ok(request) };
+        if !self.name.is_directory() {
+            return sign(request, &keys.secret, "s3", region, subject);
+        }
+        if request.credentials.contains_key(COPY_SOURCE) {
+            return sign(request, &keys.secret, "s3express", region, subject);
+        }
+        let create = async {
+            let mut url = self.url(region, "")?;
+            url.set_query(Some("session="));
+            // The writes of a session must ask for the same encryption as the session itself.
+            let request = StoreRequest { url, credentials: self.account.encryption.managed.clone(), write: None };
+            self.create_session(sign(request, &keys.secret, "s3express", region, subject)?, subject).await
+        };
+        // Requests take turns to ask, so without a deadline each would wait for the failures of all before it.
+        let wait = self.session.settings().stall_timeout;
+        let silent = |_| Error::silent(subject, &origin(&request.url), wait);
+        let session = timeout(wait, self.state.sessions.get(create)).await.map_err(silent)??;
+        request.credentials.insert(express::TOKEN_HEADER, session.token.clone());
+        sign(request, &session.secret, "s3express", region, subject)
+    }
+
+    async fn create_session(&self, request: StoreRequest, subject: &str) -> Result<SessionKeys> {
+        let mut reply = Call::new(&self.session, self, subject, request).send().await?;
+        let body = self.session.read_body(&mut reply, LONGEST_SESSION, subject).await?;
+        SessionKeys::parse(&body, date(reply.headers())).ok_or_else(|| {
+            let message = format!("{} sent no session for `{subject}`", origin(reply.url()));
+            Error::new(ErrorKind::Unsupported, message, "a name that ends in --x-s3 needs an endpoint of S3 Express")
+        })
+    }
+
+    /// Asks for the bucket's region with a HEAD of the bucket. The reply names it even if it is a refusal.
+    async fn ask_for_region(&self, subject: &str) -> Option<String> {
+        let region = self.region().await;
+        let head = Some((Method::HEAD, Dialect::S3.payload(Default::default())));
+        let request = StoreRequest { write: head, ..StoreRequest::anonymous(self.url(&region, "").ok()?) };
+        let request = self.authorize(request, &region, subject).await.ok()?;
+        let no_headers = HeaderMap::new();
+        let sent = self.session.sender(subject).send(&request, &no_headers);
+        let reply = timeout(self.session.settings().stall_timeout, sent).await.ok()?.ok()?;
+        header(reply.headers(), "x-amz-bucket-region").filter(|region| is_host_label(region)).map(String::from)
     }
 }
 
@@ -80,12 +187,23 @@ impl Bucket for S3 {
     }
 
     fn prefixes(&self) -> Prefixes {
-        if self.is_minio.load(Relaxed) { Prefixes::UploadsOnlyByKey } else { Prefixes::Any }
+        if self.name.is_directory() {
+            Prefixes::OnlyFolders
+        } else if self.is_minio.load(Relaxed) {
+            Prefixes::UploadsOnlyByKey
+        } else {
+            Prefixes::Any
+        }
+    }
+
+    fn new_object_headers(&self) -> HeaderMap {
+        self.account.encryption.new_object_headers()
     }
 
     async fn copy_source(&self, path: &str) -> Result<Option<HeaderMap>> {
-        let source = format!("/{}/{}", self.name, encode_path(path));
-        Ok(Some(headers([(HeaderName::from_static("x-amz-copy-source"), Some(source))])))
+        let version = self.only_version.as_ref().map(|version| format!("?{}", version.parameter()));
+        let source = self.name.copy_source(path) + &version.unwrap_or_default();
+        Ok(Some(headers([(HeaderName::from_static(COPY_SOURCE), Some(source))])))
     }
 
     /// The signature covers `headers` and the SHA-256 of the body, so the store checks the body too.
@@ -93,46 +211,47 @@ impl Bucket for S3 {
         &self,
         path: &str,
         query: Option<&str>,
-        mut headers: HeaderMap,
+        headers: HeaderMap,
         write: Option<(Method, Payload)>,
     ) -> Result<StoreRequest> {
-        let region = self.account.region(&self.name);
-        let mut url: Url = self.account.url(&self.name, &region, &encode_path(path))?;
-        url.set_query(query);
+        let region = self.region().await;
+        let mut request = StoreRequest { url: self.url(&region, path)?, credentials: headers, write };
+        request.url.set_query(query);
+        self.add_version(&mut request, path)?;
         if self.account.requester_pays {
-            headers.insert("x-amz-request-payer", HeaderValue::from_static("requester"));
+            request.credentials.insert("x-amz-request-payer", HeaderValue::from_static("requester"));
         }
-        let Some(keys) = self.account.credentials.get(&self.display(path)).await? else {
-            return Ok(StoreRequest { url, credentials: headers, write });
-        };
-        let unsignable = |cause: String| {
-            Error::argument(format!("cannot sign a request for `{}`: {cause}", self.display(path)), "check the URL")
-        };
-        let (method, hash) = write.as_ref().map(|(method, payload)| (method.clone(), &payload.hash[..])).unzip();
-        let request = http::Request::builder()
-            .method(method.unwrap_or_default())
-            .uri(url.as_str())
-            .body(HttpRequestBody::empty());
-        let mut request = request.map_err(|error| unsignable(error.to_string()).with_source(error))?;
-        *request.headers_mut() = headers;
-        let signed = AwsAuthorizer::new(&keys.secret, "s3", &region).try_authorize(&mut request, hash);
-        signed.map_err(|error| unsignable(error.to_string()).with_source(error))?;
-        Ok(StoreRequest { url, credentials: request.into_parts().0.headers, write })
+        if !path.is_empty() {
+            self.account.encryption.add_headers(&mut request, !self.name.is_directory());
+        }
+        if let Some((Method::PUT, payload)) = &request.write
+            && self.state.needs_md5.load(Relaxed)
+        {
+            let bytes = payload.bytes().clone();
+            let md5 = spawn_blocking(move || Md5::digest(bytes)).await.expect("hashing does not panic");
+            request.credentials.insert("content-md5", BASE64.encode(md5).try_into().expect("base64 is text"));
+        }
+        self.authorize(request, &region, &self.display(path)).await
     }
 }
 
 #[async_trait]
 impl Store for S3 {
     fn display(&self, path: &str) -> String {
-        format!("s3://{}/{path}", self.name)
+        match &self.only_version {
+            Some(version) if version.key == path => format!("s3://{}/{path}?{}", self.name.text, version.parameter()),
+            _ => format!("s3://{}/{path}", self.name.text),
+        }
     }
 
     fn identity(&self, path: &str) -> String {
-        format!("s3 {} {}/{path}", self.account.identity(), self.name)
+        let version = self.only_version.as_ref().map(|version| format!("?{}", version.parameter()));
+        format!("s3 {} {}/{path}{}", self.account.identity(), self.name.text, version.unwrap_or_default())
     }
 
     fn endpoint(&self) -> Option<Url> {
-        self.account.url(&self.name, &self.account.region(&self.name), "").ok()
+        let region = self.own_region().or_else(|| self.account.home_region.if_known().map(String::from))?;
+        self.url(&region, "").ok()
     }
 
     fn as_bucket(&self) -> Option<&dyn Bucket> {
@@ -144,59 +263,21 @@ impl Store for S3 {
     }
 
     async fn explain(&self, request: &StoreRequest, refusal: &Refusal<'_>) -> Error {
-        let credentials = &self.account.credentials;
-        let who = credentials.describe().await;
-        let mut error = refusal.error(&who);
-        let signature = header(&request.credentials, AUTHORIZATION).unwrap_or_default();
-        if let Some(region) = refusal.region.as_ref().filter(|_| matches!(refusal.status, 301 | 307 | 400)) {
-            let is_new = self.account.region(&self.name) != *region;
-            // Another request may have learnt the region while this one was under way.
-            let was_signed_for_another = !signature.is_empty() && !signature.contains(&format!("/{region}/"));
-            if is_new || was_signed_for_another {
-                self.account.set_region(&self.name, region);
-                return error.with_retry(Retry::Now);
-            }
-            if refusal.status != 400 {
-                error.hint = format!("the bucket is in {region}; use that region's endpoint");
-            }
-        }
-        let subject = refusal.subject;
-        let denied = |what: &str, hint: &str| {
-            let message = refusal.describe(&format!("cannot use `{subject}`: {what}"), &who);
-            Error::new(ErrorKind::AccessDenied, message, hint)
+        let named_region = match self.name.kind {
+            // Their names hold their zone or their region.
+            BucketKind::Directory { .. } | BucketKind::AccessPoint { .. } => None,
+            BucketKind::General if refusals::lacks_region(refusal) => self.ask_for_region(refusal.subject).await,
+            BucketKind::General => refusal.region.clone().filter(|_| matches!(refusal.status, 301 | 307 | 400)),
         };
-        let is_head = request.write.as_ref().is_some_and(|(method, _)| method == Method::HEAD);
-        match refusal.code.as_deref().unwrap_or_default() {
-            // The reply to a HEAD has no body and so no code, but the cause may be an expired token.
-            "" if is_head && refusal.status == 400 && request.credentials.contains_key("x-amz-security-token") => {
-                let renewed = credentials.renew(&request.credentials, subject).await;
-                if renewed { error.with_retry(Retry::Now) } else { error }
-            }
-            "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken" | "InvalidTokenId" => {
-                let renewed = credentials.renew(&request.credentials, subject).await;
-                let error = denied("the session token has expired or is not valid", "log in again");
-                error.with_retry(if renewed { Retry::Now } else { Retry::Never })
-            }
-            "InvalidAccessKeyId" => denied("the store does not know the access key", "check the key and the endpoint"),
-            "SignatureDoesNotMatch" => denied("the secret key is wrong", "check the secret key"),
-            "RequestTimeTooSkewed" => denied("this machine's clock is wrong", "set the clock"),
-            "SecondLevelDomainForbidden" | "PathStyleDomainForbidden" => {
-                denied("the store refuses this addressing style", "set `addressing_style = virtual` in the AWS profile")
-            }
-            "InvalidObjectState" => denied("it is archived", "restore it first"),
-            "AccessDenied" => {
-                let hint = format!("{}; if the bucket's readers pay, add --requester-pays", error.hint);
-                Error { lacks_permission: true, hint, ..error }
-            }
-            // The body was damaged on the way, or another write to the key was under way.
-            "RequestTimeout"
-            | "XAmzContentSHA256Mismatch"
-            | "BadDigest"
-            | "IncompleteBody"
-            | "ConditionalRequestConflict"
-            | "OperationAborted" => Error { kind: ErrorKind::Unreachable, ..error.with_retry(Retry::Later) },
-            "NoSuchBucket" => refusal.no_bucket(&who, "check the bucket's name, the endpoint and the addressing style"),
-            _ => error,
-        }
+        let refused = Refused {
+            account: &self.account,
+            bucket: &self.name,
+            state: &self.state,
+            request,
+            refusal,
+            current_region: &self.region().await,
+            named_region: named_region.as_deref(),
+        };
+        refused.explain().await
     }
 }

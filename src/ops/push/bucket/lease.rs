@@ -3,6 +3,8 @@
 //! The lock is the journal, which is only ever replaced by a conditional write. Its holder rewrites it several times in
 //! each lease period. Another push may take over a journal that has not changed for a whole period, and inherits its
 //! contents. Every write that finds someone else's journal fails with a conflict.
+//!
+//! The period grows as a push goes on, since a bucket with versioning keeps every journal that was written.
 
 use std::time::{Duration, Instant};
 
@@ -16,11 +18,14 @@ use crate::{Error, Result};
 
 /// The longest that a push waits for another, whatever period that one's journal claims.
 const MAX_LEASE_PERIOD: Duration = Duration::from_secs(600);
+/// The period is a tenth of the time that the push has taken, but at most this many times the first period.
+const MAX_PERIOD_GROWTH: u32 = 4;
 
 /// The right to write to a folder, and the journal that represents it.
 pub(super) struct Lease<'a> {
     pub writer: ConditionalWriter<'a>,
-    period: Duration,
+    first_period: Duration,
+    taken: Instant,
     state: tokio::sync::Mutex<LeaseState>,
     /// The journal that a killed or failed push left, if this push took one over.
     pub inherited: Option<Journal>,
@@ -32,6 +37,8 @@ struct LeaseState {
     etag: String,
     /// When the last successful write was sent.
     renewed: Instant,
+    /// The period that that write claimed.
+    period: Duration,
     has_ended: bool,
     expected_manifest: ExpectedManifest,
 }
@@ -74,9 +81,15 @@ impl<'a> Lease<'a> {
         let renewed = Instant::now();
         let etag = writer.replace(JOURNAL, &bytes, found.map(|found| found.etag), |_| false).await?;
         let etag = etag.ok_or_else(|| another_push_is_writing(to.place()))?;
-        let state =
-            LeaseState { journal, etag, renewed, has_ended: false, expected_manifest: ExpectedManifest::Unknown };
-        Ok(Self { writer, period, state: state.into(), inherited })
+        let state = LeaseState {
+            journal,
+            etag,
+            renewed,
+            period,
+            has_ended: false,
+            expected_manifest: ExpectedManifest::Unknown,
+        };
+        Ok(Self { writer, first_period: period, taken: renewed, state: state.into(), inherited })
     }
 
     /// Finds out whether the store obeys the conditions of writes, and warns if it does not.
@@ -98,8 +111,14 @@ impl<'a> Lease<'a> {
         }
         // During a long pause, another push may have taken over and removed the journal. The condition would not catch
         // that everywhere: MinIO accepts `If-Match` on a key that does not exist.
-        if state.renewed.elapsed() > self.period / 2 {
+        if state.renewed.elapsed() > state.period / 2 {
             self.writer.read(JOURNAL).await?.filter(|now| is_ours(&now.bytes)).ok_or_else(lost)?;
+        }
+        let longest = (self.first_period * MAX_PERIOD_GROWTH).min(MAX_LEASE_PERIOD);
+        let period = (self.taken.elapsed() / 10).clamp(self.first_period, longest);
+        // A lease that is being handed over keeps its period of zero.
+        if state.journal.lease_ms > 0 {
+            state.journal.lease_ms = period.as_millis() as u64;
         }
         state.journal.beat += 1;
         let bytes = state.journal.to_bytes();
@@ -107,7 +126,9 @@ impl<'a> Lease<'a> {
         state.etag = self.writer.replace(JOURNAL, &bytes, Some(state.etag.clone()), is_ours).await?.ok_or_else(lost)?;
         // The same can happen while the write itself is delayed. Then the write has recreated the journal, which must
         // be removed again. The sign of it is a changed manifest.
-        let has_lapsed = std::mem::replace(&mut state.renewed, sent).elapsed() > self.period;
+        let has_lapsed = state.renewed.elapsed() > state.period;
+        state.renewed = sent;
+        state.period = period;
         if has_lapsed && self.has_manifest_changed(&state.expected_manifest).await? {
             self.remove(state).await?;
             return Err(lost());
@@ -140,7 +161,7 @@ impl<'a> Lease<'a> {
     /// Renews the lease if a quarter of its period has passed, so that most of a period is left afterwards.
     pub async fn renew_if_due(&self) -> Result<()> {
         let mut state = self.state.lock().await;
-        if !state.has_ended && state.renewed.elapsed() >= self.period / 4 {
+        if !state.has_ended && state.renewed.elapsed() >= state.period / 4 {
             self.write(&mut state).await
         } else {
             Ok(())
@@ -160,7 +181,7 @@ impl<'a> Lease<'a> {
     /// Renews the lease for as long as the future is polled. Returns only if a renewal fails.
     pub async fn keep_renewing(&self) -> Error {
         loop {
-            tokio::time::sleep(self.period / 16).await;
+            tokio::time::sleep(self.first_period / 16).await;
             if let Err(error) = self.renew_if_due().await {
                 return error;
             }
