@@ -1,7 +1,8 @@
 //! Spacing out the writes to one object, in stores that ask for it.
 //!
-//! Google Cloud Storage and Cloudflare R2 allow one write a second to each object, and answer 429 to more. A push writes
-//! its journal several times in a row. Other stores have no such limit, so writes are spaced out only after a 429.
+//! Google Cloud Storage and Cloudflare R2 allow one write a second to each object, and answer 429 to more. A push
+//! writes its journal several times in a row. Other stores have no such limit, so writes are spaced out only after a
+//! 429.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -191,8 +191,8 @@ impl Store for Container {
             }
             // The signature covers the name of its blob or directory, so for anything else it does not match.
             "AuthenticationFailed" if credential.as_deref().is_some_and(is_narrow_sas) => {
-                let hint = "the SAS token opens only the blob or the directory that it was made for; check the URL, and \
-                            whether the token has expired";
+                let hint = "the SAS token opens only the blob or the directory that it was made for; check the URL, \
+                            and whether the token has expired";
                 Error { lacks_permission: true, hint: hint.into(), ..error }
             }
             "AuthenticationFailed" | "InvalidAuthenticationInfo" | "AuthorizationFailure" => {

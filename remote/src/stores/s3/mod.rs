@@ -59,8 +59,8 @@ pub(super) struct S3 {
     account: Arc<Account>,
     name: BucketName,
     state: Arc<BucketState>,
-    /// If the URL has a `versionId`, it opens that object alone, as a presigned URL does. The bucket's listings, and any
-    /// manifest or shard beside the object, are of the present, and must not be mixed with it.
+    /// If the URL has a `versionId`, it opens that object alone, as a presigned URL does. The bucket's listings, and
+    /// any manifest or shard beside the object, are of the present, and must not be mixed with it.
     only_version: Option<ObjectVersion>,
     /// Whether the last listing came from MinIO.
     is_minio: AtomicBool,

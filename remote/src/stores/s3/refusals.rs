@@ -188,8 +188,7 @@ impl Refused<'_> {
         if self.bucket.is_directory() {
             "a directory bucket needs s3express:CreateSession".into()
         } else if matches!(*request.method(), Method::PUT | Method::POST) {
-            "if the bucket's policy demands encryption or an ACL, set MEGA_S3_SSE, MEGA_S3_SSE_KMS_KEY_ID or MEGA_S3_ACL"
-                .into()
+            "if a policy demands encryption or an ACL, set MEGA_S3_SSE, MEGA_S3_SSE_KMS_KEY_ID or MEGA_S3_ACL".into()
         } else if self.account.encryption.secret().is_some() {
             format!("{KEY_VARIABLE} must be the key that the object was written with")
         } else if request.url.query_pairs().any(|(name, _)| name == "versionId") {
