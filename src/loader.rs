@@ -61,6 +61,14 @@ impl Loader {
         Ok(File { reader: ModelReader::new(model, self.log.clone()) })
     }
 
+    /// Opens the current version of the files that are chosen in a folder, which need not make up a model. The tensors
+    /// of a safetensors file are named `FILE/TENSOR`. Any other file is one tensor of bytes, named `FILE/`.
+    #[doc(hidden)]
+    pub async fn open_files(&self, source: Source) -> Result<Model> {
+        let model = self.run_job("open", || OpenModel::open_files(self.context.clone(), source.clone())).await?;
+        Ok(Model { reader: ModelReader::new(model, self.log.clone()) })
+    }
+
     /// Opens the current version of a model, to share its pieces with other nodes.
     #[doc(hidden)]
     pub async fn exchange(&self, source: impl Into<Source>) -> Result<Exchange> {

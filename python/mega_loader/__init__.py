@@ -1,7 +1,7 @@
 """Load model weights from object storage into memory, through a checked cache on local disk."""
 
-# Each sub-package imports only those before it: `_core`, `_megatensors`, `_engines`, `_distributed`. The public modules
-# beside them import whichever they need.
+# Each sub-package imports only those before it: `_core`, `_megatensors`, `_engines`, `_distributed`, `_checkpoint`. The
+# public modules beside them import whichever they need.
 
 from . import cache
 from ._core.dtypes import DType

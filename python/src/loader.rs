@@ -203,6 +203,15 @@ impl Loader {
         Ok(File::new(file, self.read_options))
     }
 
+    /// Finds the current version of the files that `choice` takes in the folder `source`. The tensors of a safetensors
+    /// file are named `FILE/TENSOR`. Any other file is one tensor of bytes, named `FILE/`.
+    #[pyo3(signature = (source, *, choice))]
+    fn open_files(&self, py: Python<'_>, source: PathBuf, choice: FileChoice) -> Result<Model> {
+        let source = self.source(vec![source]).for_files(choice.parse()?);
+        let model = wait_and_log(py, &self.loader, self.loader.open_files(source))?;
+        Ok(Model::new(model, self.read_options))
+    }
+
     /// Reads the tensors that `choose` names, when it is given all that the model has. If it raises, nothing is read.
     ///
     /// `chooses_all` promises that it names them all, so that reading can start before it is called.

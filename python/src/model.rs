@@ -37,6 +37,10 @@ struct Range {
     step: u64,
 }
 
+fn to_cuts(ranges: Vec<Range>) -> Vec<Cut> {
+    ranges.into_iter().map(|Range { start, stop, step }| Cut { start, stop, step }).collect()
+}
+
 #[pymethods]
 impl Model {
     /// File by file, in the order that is fastest to read.
@@ -85,8 +89,7 @@ impl Model {
 
     /// Reads the part of a tensor that `cuts` give, one for each of its leading dimensions.
     fn read_slice(&self, py: Python<'_>, name: &str, cuts: Vec<Range>) -> Result<Tensor> {
-        let cuts: Vec<_> = cuts.into_iter().map(|Range { start, stop, step }| Cut { start, stop, step }).collect();
-        let mut loaded = wait(py, self.model.read_slice(name, &cuts, self.read_options))?;
+        let mut loaded = wait(py, self.model.read_slice(name, &to_cuts(cuts), self.read_options))?;
         Ok(Tensor::new(loaded.tensors.remove(0)))
     }
 
@@ -98,6 +101,13 @@ impl Model {
     /// The tensors `names` in order, read ahead within the memory budget.
     fn stream(&self, names: Vec<String>) -> Result<Stream> {
         let stream = self.model.stream(&names, self.read_options)?;
+        Ok(Stream { stream: ProcessOwned::new(Mutex::new(stream)) })
+    }
+
+    /// Parts of tensors in order, each given as for `read_slice`, read ahead within the memory budget.
+    fn stream_slices(&self, slices: Vec<(String, Vec<Range>)>) -> Result<Stream> {
+        let slices: Vec<_> = slices.into_iter().map(|(name, ranges)| (name, to_cuts(ranges))).collect();
+        let stream = self.model.stream_slices(&slices, self.read_options)?;
         Ok(Stream { stream: ProcessOwned::new(Mutex::new(stream)) })
     }
 

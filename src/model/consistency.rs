@@ -60,7 +60,7 @@ async fn check(context: &Context, snapshots: &[Snapshot], shards: &[Shard], is_l
 }
 
 /// Fails if two shards have a tensor of the same name.
-fn by_name(shards: &[Shard]) -> Result<ByName> {
+pub(super) fn by_name(shards: &[Shard]) -> Result<ByName> {
     let mut by_name = ByName::new();
     for (number, shard) in shards.iter().enumerate() {
         for (tensor, info) in shard.infos().enumerate() {

@@ -9,7 +9,7 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::Header;
-use crate::resolve::{Purpose, Snapshot};
+use crate::resolve::{FileSet, Need, Purpose, Snapshot};
 use crate::transfer::{HEADERS_AT_ONCE, fetch_small_shards, may_be_foreign, read_header, small_shards};
 
 /// Any file that is shorter than this looks like a header that has been cut off.
@@ -53,10 +53,8 @@ pub(super) async fn read_shards(
         {
             context.reporter.warn(&file.label, format!("`{}` {warning}", file.label));
         }
-        if set.manifest.exists() && file.manifest_checksums().is_none() && purpose != Purpose::RawFile {
-            let message =
-                format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
-            context.reporter.warn(&format!("unlisted in {}", set.folder), message);
+        if purpose != Purpose::RawFile {
+            warn_if_unlisted(context, set, file);
         }
         let shard = Shard::new(file.clone(), header, set.component(&file.name));
         if let Some(roots) = roots {
@@ -65,6 +63,41 @@ pub(super) async fn read_shards(
         shards.push(shard);
     }
     Ok(shards)
+}
+
+/// A shard for each file of `set`. A safetensors file has its tensors, named `FILE/TENSOR`. Any other file is one
+/// tensor of bytes, named `FILE/`. With `roots`, each must be signed.
+pub(super) async fn read_shards_by_file(
+    context: &Context,
+    set: &FileSet,
+    roots: Option<&TrustedRoots>,
+) -> Result<Vec<Shard>> {
+    let files = set.needed(Need::Everything);
+    let reads = files.iter().map(|file| {
+        let purpose = if file.name.ends_with(".safetensors") { Purpose::Tensors } else { Purpose::RawFile };
+        header_of(context, file.clone(), purpose, false)
+    });
+    let headers = all(reads.collect(), HEADERS_AT_ONCE).await?;
+
+    let mut shards = Vec::new();
+    for (file, header) in files.iter().zip(headers) {
+        let header = header.expect("only a lenient read skips a file");
+        warn_if_unlisted(context, set, file);
+        let shard = Shard::new(file.clone(), header, &format!("{}/", file.name));
+        if let Some(roots) = roots {
+            roots.require_signature(&shard)?;
+        }
+        shards.push(shard);
+    }
+    Ok(shards)
+}
+
+fn warn_if_unlisted(context: &Context, set: &FileSet, file: &SourceFile) {
+    if set.manifest.exists() && file.manifest_checksums().is_none() {
+        let message =
+            format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
+        context.reporter.warn(&format!("unlisted in {}", set.folder), message);
+    }
 }
 
 async fn header_of(

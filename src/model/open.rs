@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::consistency::index_tensors;
-use super::headers::{fetch_if_many_and_small, read_shards};
+use super::consistency::{by_name, index_tensors};
+use super::headers::{fetch_if_many_and_small, read_shards, read_shards_by_file};
 use super::shard::{Shard, TensorId};
 use super::signature::TrustedRoots;
 use crate::base::os;
@@ -42,6 +42,24 @@ impl OpenModel {
     pub async fn open_without_headers(context: Arc<Context>, source: Source) -> Result<Self> {
         trusted_roots(&context, &source)?;
         Self::resolve(context, &source, Purpose::Folder).await?.record().await
+    }
+
+    /// Finds the current version of the files that are chosen in the folder `source`, and opens each [by
+    /// itself](read_shards_by_file). They need not make up a model.
+    pub async fn open_files(context: Arc<Context>, source: Source) -> Result<Self> {
+        source.only_address()?;
+        let roots = trusted_roots(&context, &source)?;
+        let mut model = Self::resolve(context, &source, Purpose::Folder).await?;
+        if model.files().is_named_file {
+            let message = format!("the source names a file in `{}`, and not a folder", model.files().folder);
+            return Err(Error::new(ErrorKind::NotFound, message, "name the folder"));
+        }
+        match read_shards_by_file(&model.context, model.files(), roots.as_ref()).await {
+            Ok(shards) => model.shards = shards,
+            Err(error) => return Err(model.explain(error).await),
+        }
+        model.by_name = by_name(&model.shards)?;
+        model.record().await
     }
 
     /// Opens the cached version of `source` that is most likely still current, if it has one. `context` is

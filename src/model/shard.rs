@@ -17,7 +17,7 @@ pub(crate) struct TensorId {
 pub(crate) struct Shard {
     pub file: Arc<SourceFile>,
     pub header: Arc<Header>,
-    /// In a pipeline, its component's folder with the slash, which starts the names of its tensors. Otherwise empty.
+    /// What starts the names of its tensors: in a pipeline, its component's folder with the slash. Usually empty.
     pub prefix: String,
     /// The tensors under those longer names. Empty if there is no prefix.
     renamed: Vec<TensorInfo>,

@@ -115,6 +115,18 @@ impl Model {
         Ok(TensorStream::new(self.reader.clone(), requests, check_first, options))
     }
 
+    /// Reads parts of tensors as [`Model::stream`] does whole ones. Each is given as for [`Model::read_slice`], and they
+    /// may overlap.
+    #[doc(hidden)]
+    pub fn stream_slices(&self, slices: &[(String, Vec<Cut>)], options: ReadOptions) -> Result<TensorStream> {
+        let mut requests = Vec::new();
+        for (name, cuts) in slices {
+            requests.push(TensorRequest::whole(&self.reader.model, name)?.slice(cuts)?);
+        }
+        let check_first = self.reader.shards_to_check_first(&requests, options, Delivery::Streamed);
+        Ok(TensorStream::new(self.reader.clone(), requests, check_first, options))
+    }
+
     /// Brings the weight files onto local disk, checks them as a prefetch does, and maps them.
     pub async fn map(&self) -> Result<Mapping> {
         self.reader.spawn(map_model(self.reader.clone()))?.await

@@ -96,10 +96,12 @@ def all_own(values, rank):
 
 
 @contextlib.contextmanager
-def start():
+def start(*modules):
+    """`modules` are imported once too, before the ranks are forked."""
     path = os.pathsep.join(filter(None, sys.path))
     env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", "from support.ranks import serve; serve()"]
+    imports = "".join(f"import {module}; " for module in modules)
+    command = [sys.executable, "-c", f"{imports}from support.ranks import serve; serve()"]
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield Ranks(process)
 
