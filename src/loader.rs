@@ -164,9 +164,9 @@ impl Loader {
         self.run_job("convert", attempt).await
     }
 
-    /// Publishes `source`, which is local or in any store, to `destination`, a folder in a bucket or a local one, with a
-    /// manifest. Only what has changed moves, and readers get one whole version throughout. If it fails or is dropped,
-    /// the next push carries on.
+    /// Publishes `source`, which is local or in any store, to `destination`, a folder in a bucket or a local one, with
+    /// a manifest. Only what has changed moves, and readers get one whole version throughout. If it fails or is
+    /// dropped, the next push carries on.
     pub async fn push(
         &self,
         source: impl Into<Source>,

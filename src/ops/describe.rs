@@ -198,8 +198,8 @@ impl HashingPass {
         Ok(self.hashers.take().expect("no earlier call was cancelled"))
     }
 
-    /// Hashers that have been fed the file's true bytes. If this pass cannot be shown to have had those, the file is read
-    /// again.
+    /// Hashers that have been fed the file's true bytes. If this pass cannot be shown to have had those, the file is
+    /// read again.
     async fn confirmed_hashers(&mut self) -> Result<Hashers> {
         let mut first = self.read_to_end().await?;
         if self.checksum.as_ref().map_or(self.are_blocks_sure, |checksum| first.matches(checksum)) {

@@ -35,6 +35,7 @@
 //! | `small_shards` | fetches many tiny shards before their headers |
 //! | `peer` | gives blocks to other nodes, and caches theirs |
 //! | `scan` | reads a file at its source from front to back, bypassing the cache |
+//! | `whole` | reads a file that is whole in the cache from front to back |
 //! | `copies` | checks a copy of a file that lies outside the cache |
 
 mod checksum;
@@ -57,6 +58,7 @@ mod small_shards;
 mod space;
 #[cfg(test)]
 mod tests;
+mod whole;
 
 pub(crate) use self::checksum::{compare_at_source, published_checksum, with_true_parts};
 pub(crate) use self::copies::is_intact_copy;
@@ -68,8 +70,8 @@ pub(crate) use self::plan::Plan;
 pub(crate) use self::run::cache_and_seal;
 pub(crate) use self::run::{read_range, run};
 pub(crate) use self::scan::{
-    Blocks, READ_AHEAD_BLOCKS, blocks_at_source, blocks_in_cache, blocks_read_twice, files_at_once, is_in_cache,
-    read_ahead, scan,
+    Blocks, READ_AHEAD_BLOCKS, blocks_at_source, blocks_read_twice, files_at_once, read_ahead, scan,
 };
 pub(crate) use self::small_shards::fetch_small_shards;
 pub(crate) use self::small_shards::small_shards;
+pub(crate) use self::whole::{blocks_in_cache, is_in_cache};

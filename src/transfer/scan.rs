@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, PollNext};
 use futures_util::{FutureExt, StreamExt};
-use mega_cache::{BLOCK_SIZE, block_count, block_range};
+use mega_cache::{BLOCK_SIZE, block_count};
 use tokio::sync::mpsc;
 
-use super::run::read_range;
 use crate::base::runtime::blocking;
 use crate::context::Context;
 use crate::file::{HashedBlock, MAX_TRIES, SourceFile};
@@ -65,24 +64,10 @@ pub(crate) fn blocks_at_source(file: &Arc<SourceFile>) -> Blocks {
     }
 }
 
-/// The blocks of `file`, each read from its store until two reads agree. This is for a file that has no checksum to show
-/// damage on the way.
+/// The blocks of `file`, each read from its store until two reads agree. This is for a file that has no checksum to
+/// show damage on the way.
 pub(crate) fn blocks_read_twice(file: &Arc<SourceFile>) -> Blocks {
     read_ahead(file, read_until_two_agree)
-}
-
-/// Whether `file` is remote, and the cache has all of it, checked.
-pub(crate) fn is_in_cache(file: &SourceFile) -> bool {
-    file.uses_cache() && file.can_be_lent()
-}
-
-/// The blocks of a `file` that [is in the cache](is_in_cache), from there.
-pub(crate) fn blocks_in_cache(file: &Arc<SourceFile>) -> Blocks {
-    read_ahead(file, |file, block| async move {
-        let range = block_range(file.size, block);
-        let (bytes, _) = read_range(&file, range.clone()).await?;
-        Ok(blocking(move || HashedBlock::new(range.start, bytes.to_vec())).await)
-    })
 }
 
 /// The blocks of `file`, each from `read_block`, with the next few being read meanwhile.

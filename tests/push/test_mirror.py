@@ -347,6 +347,14 @@ def test_a_server_that_sends_only_whole_files_is_read_twice_at_most(store, site,
     assert pushed["provenance"] == {"source": f"{store.url}/"}
 
 
+def test_pushes_to_a_healthy_store_need_no_retry(minio, origin, tmp_path):
+    small_model(tmp_path / "m")
+    mega("push", "m", f"{origin.source}0/")
+    for number in range(5):
+        pushed = mega("push", f"{origin.source}{number}/", f"{origin.source}{number + 1}/", "--verbose")
+        assert "connection closed" not in pushed["stderr"]
+
+
 def test_a_local_weight_file_goes_by_itself(tmp_path):
     small_model(tmp_path / "m")
     assert changes(mega("push", f"m/{shard_name(1, 2)}", "one")) == {shard_name(1, 2): "new"}

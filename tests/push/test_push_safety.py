@@ -273,7 +273,8 @@ def test_a_dry_run_tells_new_replaced_and_deleted_apart(folder, dest):
         ("deleted", "deleted"),
         ("unchanged", "unchanged"),
     }
-    lines = run("push", folder, dest.source, "--dry-run", "--delete").stdout.splitlines()[:-1]
+    *lines, version, _ = run("push", folder, dest.source, "--dry-run", "--delete").stdout.splitlines()
+    assert version == f"version {plan['version']}"
     assert [line.split()[:2] for line in lines] == [["replace", SHARDS[0]], ["new", "new.txt"], ["delete", "old.txt"]]
 
 

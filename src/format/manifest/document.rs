@@ -13,7 +13,6 @@ use super::hash::Sha;
 use super::journal::JOURNAL;
 use super::provenance::Provenance;
 use crate::base::text::decode_text;
-use crate::format::layout::is_payload;
 use crate::{Error, ErrorKind, Result};
 
 /// The name of the manifest in its folder.
@@ -61,22 +60,6 @@ impl Manifest {
             provenance: None,
             copied: BTreeMap::new(),
         }
-    }
-
-    /// Takes over what the `old` manifest of the same folder says about where the files came from, as far as that is
-    /// still true. Its provenance holds only if all its weights are unchanged.
-    pub fn keep_provenance_of(&mut self, old: &Self) {
-        let hash_in = |manifest: &Self, name: &str| manifest.files.get(name).map(|entry| entry.sha256);
-        let is_unchanged = |name: &str| hash_in(self, name) == hash_in(old, name);
-        let mut copied = old.copied.clone();
-        copied.retain(|name, _| is_unchanged(name));
-        let weights: Vec<_> = old.files.keys().filter(|name| is_payload(name)).collect();
-        // Without weights, the provenance is that of the other files.
-        let described = if weights.is_empty() { self.files.keys().collect() } else { weights };
-        if described.into_iter().all(|name| is_unchanged(name)) {
-            self.provenance = old.provenance.clone();
-        }
-        self.copied = copied;
     }
 
     /// Whether a push is known to have written the file `name`, with the content that is listed.

@@ -116,8 +116,8 @@ impl FileToPublish {
         }
     }
 
-    /// What a manifest [records](Manifest::copied) to say that this version of this object has the hash `sha256`. `None`
-    /// for a file that is local, has no ETag, or has a manifest of its own.
+    /// What a manifest [records](Manifest::copied) to say that this version of this object has the hash `sha256`.
+    /// `None` for a file that is local, has no ETag, or has a manifest of its own.
     pub(super) fn copy_mark(&self, sha256: Sha) -> Option<Sha> {
         let file = &self.handle;
         let is_worth_noting = file.is_remote() && !file.lacks_etag() && file.manifest_checksums().is_none();

@@ -152,7 +152,8 @@ impl LockedFolder {
     }
 
     /// Creates the staged copy of a file. It gets the permissions of a local `original`, so that a private file stays
-    /// private. Those in mega's cache say nothing about the file, so a copy from there or from a store follows the umask.
+    /// private. Those in mega's cache say nothing about the file, so a copy from there or from a store follows the
+    /// umask.
     fn create_copy(&self, name: &str, original: Option<&Path>) -> io::Result<File> {
         let mode = match original.filter(|path| Cache::root_above(path).is_none()) {
             Some(path) => fs::metadata(path)?.permissions().mode() & 0o777 | 0o600,

@@ -9,6 +9,7 @@ use super::bucket::{ConditionalWriter, StoredManifest};
 use super::destination::{Destination, another_push_is_writing};
 use super::file_to_publish::FileToPublish;
 use super::folder::{self, LockedFolder};
+use super::provenance;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::format::manifest::{JOURNAL, MANIFEST, Manifest};
@@ -89,7 +90,7 @@ async fn build_manifest(
         let mut pushed = old.pushed.clone().unwrap_or_default();
         pushed.retain(|name| manifest.files.contains_key(name) && hash_in(&manifest, name) == hash_in(&old, name));
         manifest.pushed = Some(pushed);
-        manifest.keep_provenance_of(&old);
+        provenance::carry_over(&old, &mut manifest);
     }
     Ok(manifest)
 }

@@ -1,4 +1,5 @@
-//! Publishes a model from any source, with a manifest, to a bucket or to another folder. Only what has changed is moved.
+//! Publishes a model from any source, with a manifest, to a bucket or to another folder. Only what has changed is
+//! moved.
 //!
 //! A push first decides, and writes nothing:
 //!
@@ -24,6 +25,7 @@ mod identify;
 mod manifest_only;
 mod options;
 mod plan;
+mod provenance;
 mod reading;
 mod report;
 mod source;

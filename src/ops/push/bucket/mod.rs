@@ -267,10 +267,15 @@ impl<'a> BucketPush<'a> {
         all(aborts, REQUESTS_AT_ONCE).await.map(drop)
     }
 
-    /// Fails if an object that parts were copied from has changed. Some stores ignore the condition of a copy.
-    async fn check_copy_sources(parts: &[Vec<StoredPart>]) -> Result<()> {
+    /// Fails if an object that parts were copied from, or were to be, has changed.
+    /// Some stores ignore the condition of a copy.
+    async fn check_copy_sources(uploads: &[FileUpload<'_>], parts: &[Vec<StoredPart>]) -> Result<()> {
+        let mut used: Vec<_> = parts.iter().flatten().filter_map(|part| part.copied_from.as_deref()).collect();
+        if !used.is_empty() {
+            used.extend(uploads.iter().flat_map(FileUpload::planned_bases));
+        }
         let mut objects = BTreeMap::new();
-        for object in parts.iter().flatten().filter_map(|part| part.copied_from.as_deref()) {
+        for object in used {
             objects.insert(object.folder.place().join(&object.info.name).to_string(), object);
         }
         let check = async |(label, object): (String, &StoredObject)| {
@@ -316,7 +321,7 @@ impl<'a> BucketPush<'a> {
         // Sending takes a while, so check that nothing has changed meanwhile at the source or in the store.
         uploads.iter().zip(&parts).try_for_each(|(upload, parts)| upload.check(parts))?;
         self.source.check_unchanged().await?;
-        Self::check_copy_sources(&parts).await?;
+        Self::check_copy_sources(uploads, &parts).await?;
         self.check_undisturbed(lease.inherited.as_ref(), plan).await?;
         let commit = |journal: &mut Journal| {
             record(journal, true);

@@ -80,6 +80,16 @@ impl<'a> FileUpload<'a> {
         self.multipart.as_ref().expect("the uploads have begun")
     }
 
+    /// The objects that parts are planned to be copied from, other than the file itself.
+    pub fn planned_bases(&self) -> impl Iterator<Item = &StoredObject> {
+        self.copy_sources.iter().flatten().map(|source| &*source.object).filter(|object| !self.is_original(object))
+    }
+
+    /// Whether `object` is the file itself, in the source's folder.
+    fn is_original(&self, object: &StoredObject) -> bool {
+        self.file.handle.info() == Some(&object.info)
+    }
+
     fn inherited_part(&self, number: usize) -> Option<Part> {
         self.inherited_parts.iter().find(|part| part.number == number).cloned()
     }
@@ -327,7 +337,7 @@ impl<'a> PartWriter<'a> {
         if locked(&self.uncopyable).contains(&folder) {
             return Ok(None);
         }
-        let is_original = upload.file.handle.info() == Some(&object.info);
+        let is_original = upload.is_original(object);
         match self.to.copy(upload.multipart(), number, (&object.folder, &object.info), range.clone()).await? {
             Ok(part) => {
                 Ok(Some(StoredPart { part, bytes_sent: 0, copied_from: Some(object.clone()), block_crcs: Vec::new() }))

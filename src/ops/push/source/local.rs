@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::chosen::{ChosenFiles, onto_itself};
+use super::known_checksums;
 use super::walk::{FolderScan, RealPaths, walk};
-use super::{ChosenFiles, known_checksums, onto_itself};
 use crate::base::error::some_of;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
@@ -23,7 +24,7 @@ use crate::resolve::{Address, Folder, Purpose, check_no_push_is_committing, link
 use crate::{Error, ErrorKind, FileChoice, Pattern, Result, Source};
 
 /// Where the files of a local source really are.
-pub(in crate::ops::push) struct LocalSource {
+pub(crate) struct LocalSource {
     /// The folder's path, with all links resolved.
     pub root: PathBuf,
     pub real_paths: RealPaths,
@@ -69,7 +70,11 @@ pub(super) async fn open_named(
 
 /// The real paths of `folder` and, if it exists, of `destination`. Fails if they are the same.
 fn resolve_links(folder: &Path, destination: Option<&Path>) -> Result<(PathBuf, Option<PathBuf>)> {
-    let root = folder.canonicalize().map_err(|error| Error::io("open", folder.display(), &error))?;
+    let root = folder.canonicalize().map_err(|error| {
+        let error = Error::io("open", folder.display(), &error);
+        let hint = "check the path; a model on the hub is written hf://org/name";
+        if error.kind() == ErrorKind::NotFound { error.with_hint(hint) } else { error }
+    })?;
     let destination = destination.and_then(|path| path.canonicalize().ok());
     if destination.as_ref() == Some(&root) { Err(onto_itself()) } else { Ok((root, destination)) }
 }

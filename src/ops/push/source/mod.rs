@@ -4,6 +4,7 @@
 //! [files](FileToPublish), and does not care which of the two made them.
 
 mod cache_crcs;
+mod chosen;
 mod known_checksums;
 mod local;
 mod remote;
@@ -13,11 +14,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use self::chosen::ChosenFiles;
 pub(super) use self::local::LocalSource;
 pub(super) use self::remote::RemoteSource;
 use super::file_to_publish::FileToPublish;
 use super::options::PushOptions;
 use super::plan::{NewFile, PushPlan, SourceSummary};
+use super::provenance;
 use super::report::Pushed;
 use crate::context::Context;
 use crate::format::layout;
@@ -25,9 +28,6 @@ use crate::format::manifest::{Manifest, Provenance};
 use crate::model::OpenModel;
 use crate::resolve::{Address, Need, Purpose, manifest_version, open_settled};
 use crate::{Error, ErrorKind, FileChoice, Result, Source};
-
-/// A source with more files than this is unlikely to be a model.
-const MAX_FILES: usize = 20_000;
 
 /// The chosen files of the model that is pushed.
 pub(super) struct PushSource {
@@ -45,18 +45,11 @@ pub(super) struct PushSource {
 /// Where the files are.
 enum Place {
     Local(LocalSource),
-    Remote(RemoteSource),
-}
-
-/// The files that `local` or `remote` has chosen and opened.
-struct ChosenFiles {
-    files: Vec<FileToPublish>,
-    left_out: BTreeSet<String>,
-    manifest: Option<Arc<Manifest>>,
+    Remote(Box<RemoteSource>),
 }
 
 impl PushSource {
-    /// Opens the current version of `source`, for a push to `destination`.
+    /// Opens one version of `source`, for a push to `destination`.
     pub async fn open(
         context: &Arc<Context>,
         source: Source,
@@ -78,7 +71,7 @@ impl PushSource {
             }
             Address::Remote(address) => {
                 let (remote, chosen) = remote::open(context, source, &address, destination, &options.choice).await?;
-                (Place::Remote(remote), chosen)
+                (Place::Remote(Box::new(remote)), chosen)
             }
         };
         let ChosenFiles { mut files, left_out, manifest } = chosen;
@@ -135,34 +128,16 @@ impl PushSource {
 
     /// Where the weights came from: what the source's manifest says if it lists them, and otherwise the source itself.
     fn provenance(&self) -> Option<Provenance> {
-        let lists_weights = |manifest: &&Arc<Manifest>| {
-            let is_listed = |file: &FileToPublish| {
-                manifest.files.get(file.name()).is_some_and(|entry| Some(entry.sha256) == file.known_sha256())
-            };
-            self.files.iter().filter(|file| layout::is_payload(file.name())).all(is_listed)
-        };
-        let recorded = self.manifest.as_ref().filter(lists_weights).and_then(|manifest| manifest.provenance.clone());
-        recorded.or_else(|| self.remote()?.provenance.clone())
+        let inherited = self.manifest.as_ref().and_then(|manifest| provenance::inherited(manifest, &self.files));
+        inherited.or_else(|| self.remote()?.provenance.clone())
     }
 
     /// Notes in the destination's `new` manifest where its files came from. The files must have been hashed.
     pub fn note_provenance(&self, new: &mut Manifest, old: Option<&Manifest>) {
         if let Some(old) = old {
-            new.keep_provenance_of(old);
+            provenance::carry_over(old, new);
         }
-        // A push of only a README says nothing about the weights that are there.
-        let brings_weights = self.names.iter().any(|name| layout::is_payload(name));
-        let has_weights = new.files.keys().any(|name| layout::is_payload(name));
-        if let Some(provenance) = self.provenance()
-            && (brings_weights || !has_weights)
-        {
-            new.provenance = Some(provenance);
-        }
-        for file in &self.files {
-            if let Some(mark) = file.copy_mark(file.sha256()) {
-                new.copied.insert(file.name().into(), mark);
-            }
-        }
+        provenance::record(new, &self.files, self.provenance());
     }
 
     /// The result of pushing this by `plan`. `sent` names the files that are written, with the bytes sent for each.
@@ -217,13 +192,4 @@ async fn check_folder_is_wanted(context: &Arc<Context>, source: &Source) -> Resu
         open_settled(context, source, Purpose::LatestFolder).await?;
     }
     Ok(())
-}
-
-fn onto_itself() -> Error {
-    Error::argument("the folder would be pushed onto itself", "to give it checksums, run `mega manifest`")
-}
-
-fn too_many_files() -> Error {
-    let message = format!("the folder holds more than {MAX_FILES} files");
-    Error::new(ErrorKind::Unsupported, message, "push the model's own folder")
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use mega_remote::{StorePath, Version};
 
-use super::{ChosenFiles, MAX_FILES, onto_itself, too_many_files};
+use super::chosen::{ChosenFiles, MAX_FILES, onto_itself, too_many_files};
 use crate::base::error::some_of;
 use crate::base::runtime::all;
 use crate::context::Context;
@@ -25,7 +25,7 @@ const REQUESTS_AT_ONCE: usize = 64;
 type FilesByName = BTreeMap<String, Arc<SourceFile>>;
 
 /// One version of a model in a store.
-pub(in crate::ops::push) struct RemoteSource {
+pub(crate) struct RemoteSource {
     /// The folder that the files' names count from.
     pub folder: StorePath,
     /// The path from the destination to `folder`, if that is inside it, as `dest/checkpoint-500/` is.
@@ -86,7 +86,7 @@ pub(super) async fn open(
         let is_unnamed = |name: &&String| !choice.takes(name, true) && !has_above(&left_out, name);
         let unwanted: Vec<_> = manifest.files.keys().filter(is_unnamed).cloned().collect();
         left_out.extend(unwanted);
-        warn_of_unlisted(context, &folder, manifest, &files);
+        warn_of_unlisted(context, &folder, &files);
     }
     left_out.retain(|path| Some(path) != inner_destination.as_ref());
     check_names(&folder, &files)?;
@@ -138,7 +138,7 @@ fn leave_out_unlisted(
     left_out: &mut BTreeSet<String>,
 ) {
     let weights: BTreeSet<_> = model.needed(Need::Weights).iter().map(|file| file.name.clone()).collect();
-    let is_needed = |name: &str| weights.contains(name) || layout::describes_model(name) && !name.contains('/');
+    let is_needed = |name: &str| weights.contains(name) || (layout::describes_model(name) && !name.contains('/'));
     let strays = files.extract_if(.., |name, _| !manifest.files.contains_key(name) && !is_needed(name));
     left_out.extend(strays.map(|(name, _)| name));
 }
@@ -179,11 +179,11 @@ fn has_above(paths: &BTreeSet<String>, name: &str) -> bool {
     name.match_indices('/').any(|(slash, _)| paths.contains(&name[..=slash]))
 }
 
-fn warn_of_unlisted(context: &Context, folder: &StorePath, manifest: &Manifest, files: &FilesByName) {
-    let is_unlisted = |file: &&Arc<SourceFile>| {
-        let is_resized = manifest.files.get(&file.name).is_some_and(|entry| entry.size != file.size);
-        file.manifest_checksums().is_none() && (layout::is_document(&file.name) || !is_resized)
-    };
+/// Warns if some of `files` are not as the manifest of their `folder` lists them.
+fn warn_of_unlisted(context: &Context, folder: &StorePath, files: &FilesByName) {
+    // A file that has been rejected fails the push, with an error of its own.
+    let is_unlisted =
+        |file: &&Arc<SourceFile>| file.manifest_checksums().is_none() && file.check_not_rejected().is_ok();
     let unlisted: Vec<_> = files.values().filter(is_unlisted).map(|file| &file.name).collect();
     if !unlisted.is_empty() {
         let message = format!(

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{MAX_FILES, too_many_files};
+use super::chosen::{MAX_FILES, too_many_files};
 use crate::format::layout;
 use crate::ops::push::options::PushOptions;
 use crate::resolve::links;
