@@ -32,6 +32,9 @@ pub(super) struct BucketRequest<'a> {
     pub write: Option<(Method, Payload)>,
     /// Whether the store has work to do before it answers, as for a copy or a completion.
     pub is_slow: bool,
+    /// Whether its connection must not be used again. MinIO hangs up without notice after it has refused a write
+    /// without reading the body, which would cost the next request a retry.
+    pub ends_connection: bool,
 }
 
 impl<'a> BucketRequest<'a> {
@@ -151,6 +154,9 @@ impl BucketFolder {
         let query = Some(request.query).filter(|query| !query.is_empty());
         let signed = bucket.address(path, query, request.headers.clone(), request.write.clone()).await?;
         let mut call = Call::new(session, bucket, subject, signed.clone());
+        if request.ends_connection {
+            call.headers.insert(http::header::CONNECTION, http::HeaderValue::from_static("close"));
+        }
         if request.is_slow {
             call.wait = call.wait.max(session.settings().retry_timeout / 2);
         }

@@ -51,7 +51,10 @@ impl Uploader {
         }
         let write = self.folder.write(Method::PUT, bytes);
         let is_conditional = !matches!(condition, Condition::None);
-        match self.folder.send(BucketRequest { headers, write, ..BucketRequest::new(name, "") }).await {
+        // Each push has one such put refused on purpose, to see whether the store obeys conditions.
+        let ends_connection = matches!(condition, Condition::Absent);
+        match self.folder.send(BucketRequest { headers, write, ends_connection, ..BucketRequest::new(name, "") }).await
+        {
             Ok(Reply { status: 200..300, headers, .. }) => Ok(Put::Stored(etag(&headers).unwrap_or_default().into())),
             Ok(_) => Ok(Put::Unmet),
             Err(error) if is_conditional && UNMET_CODES.iter().any(|code| error.has_code(code)) => Ok(Put::Unmet),
