@@ -105,6 +105,8 @@ def check_a_tensor_that_was_read_ahead_is_safe_on_the_stream_that_takes_it():
             torch.cuda._sleep(1_000_000_000)
         copy.copy_(tensor)
         del tensor
+        # The iterator keeps a tensor until the next is taken.
+        next(tensors)
     others = [torch.empty_like(copy) for _ in range(2 * len(EXPECTED))]
     assert address not in [other.data_ptr() for other in others]
     side.synchronize()
