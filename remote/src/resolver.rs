@@ -5,11 +5,13 @@
 //! and the ranges go straight to the address that it gives, until that stops working.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::Method;
+use tokio::sync::OnceCell;
 use url::Url;
 
 use crate::error::{Error, Result, Retry};
@@ -25,9 +27,14 @@ use crate::util::locked;
 /// If a signed URL keeps failing for a cause that may pass, the hub is asked for another, but only this often.
 const RENEW_EVERY: Duration = Duration::from_secs(10);
 
-/// Where the files of one source are, by the hub's address for each.
+/// Where the files of one source are.
 #[derive(Default)]
-pub(crate) struct Resolver(Mutex<HashMap<Url, Arc<LastAnswer>>>);
+pub(crate) struct Resolver {
+    /// By the hub's address for each file.
+    answers: Mutex<HashMap<Url, Arc<LastAnswer>>>,
+    /// Set once the first question has ended, however it did.
+    first_question: OnceCell<()>,
+}
 
 /// The hub's last answer about one file, and when it came. It is locked while the hub is asked.
 type LastAnswer = tokio::sync::Mutex<Option<(Result<Url>, Instant)>>;
@@ -52,21 +59,35 @@ impl Resolver {
         request: &StoreRequest,
     ) -> Result<Location> {
         let came_at = Instant::now();
-        let last_answer = locked(&self.0).entry(request.url.clone()).or_default().clone();
+        let last_answer = locked(&self.answers).entry(request.url.clone()).or_default().clone();
         let mut last = last_answer.lock().await;
         let shared = last.clone().filter(|(answer, time)| answer.is_ok() || *time > came_at);
         let is_fresh = shared.is_none();
         let (answer, resolved_at) = match shared {
             Some(shared) => shared,
-            None => last.insert((ask(session, store, subject, request).await, Instant::now())).clone(),
+            None => {
+                last.insert((self.ask_in_turn(ask(session, store, subject, request)).await, Instant::now())).clone()
+            }
         };
         drop(last);
         Ok(Location { request: request.redirected(answer?), is_fresh, resolved_at, last_answer })
     }
 
+    /// Runs `question`. The first one goes alone, so that if the quota is used up, the hub does not have to say so for
+    /// each of a hundred shards.
+    async fn ask_in_turn(&self, question: impl Future<Output = Result<Url>>) -> Result<Url> {
+        let mut question = pin!(question);
+        let mut answer_if_first = None;
+        self.first_question.get_or_init(|| async { answer_if_first = Some(question.as_mut().await) }).await;
+        match answer_if_first {
+            Some(answer) => answer,
+            None => question.await,
+        }
+    }
+
     /// Makes the next [`locate`](Self::locate) of `request` ask the hub, since a branch may have moved.
     pub fn forget(&self, request: &StoreRequest) {
-        locked(&self.0).remove(&request.url);
+        locked(&self.answers).remove(&request.url);
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) async fn index_tensors(
 ) -> Result<ByName> {
     let checked = check(context, snapshots, shards, is_lenient).await;
     if checked.is_err() {
-        forget_possible_damage(context, snapshots, shards).await?;
+        forget_possible_damage(snapshots, shards).await?;
     }
     checked
 }
@@ -113,14 +113,14 @@ fn check_gguf_splits(shards: &[Shard]) -> Result<()> {
 
 /// A disagreement may come from a header or an index that was damaged on the way. This fails as `corrupt` if a second
 /// read shows that, and otherwise takes them out of the cache, so that they cannot fail the next run too.
-async fn forget_possible_damage(context: &Context, snapshots: &[Snapshot], shards: &[Shard]) -> Result<()> {
+async fn forget_possible_damage(snapshots: &[Snapshot], shards: &[Shard]) -> Result<()> {
     all(shards.iter().map(|shard| reread_header(&shard.file)).collect(), HEADERS_AT_ONCE).await?;
     let indexes = snapshots.iter().flat_map(|snapshot| &snapshot.files.indexes);
     all(indexes.map(reread_document).collect(), 16).await?;
     for file in snapshots.iter().flat_map(|snapshot| snapshot.files.needed(Need::Weights)) {
         if file.request_count.load(Relaxed) > 0 {
             file.discard();
-        } else if !context.options.offline && !file.is_on_disk() {
+        } else if !file.is_offline() && !file.is_on_disk() {
             forget_header(&file);
         }
     }

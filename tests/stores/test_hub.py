@@ -60,6 +60,15 @@ def test_small_files_come_from_the_hub_itself_and_each_folder_is_listed_once(hub
     assert len(hub.resolves) == len({request.path for request in hub.resolves})
 
 
+def test_a_watcher_lists_a_commit_only_once(hub, model, watch):
+    watching = watch(model.url, "--interval", "50ms")
+    watching.wait(lambda: sum("/revision/" in path for path in hub.api_calls) >= 4)
+    assert sum("/tree/" in path for path in hub.api_calls) == 1
+    (model.folder / "config.json").write_text("[1]")
+    hub.publish()
+    assert contents(watching.folders(2)[1]) == contents(model.folder)
+
+
 @pytest.mark.parametrize("kind", ["serves the files", "redirects to the hub", "refuses HEAD"])
 def test_a_mirror_is_asked_no_more_than_the_hub(hub, store, model, kind):
     answer = hub.answer

@@ -47,6 +47,8 @@ pub(crate) struct Accounts {
     pub s3: OnceCell<Arc<s3::Account>>,
     google: OnceCell<Arc<google::Account>>,
     azure: OnceCell<Arc<azure::Account>>,
+    /// What is known of the hub's commits. Its login is quick to find, and may be renewed, so that is not kept.
+    hub: Arc<hub::Listings>,
 }
 
 /// The schemes of all stores.
@@ -70,7 +72,7 @@ pub(crate) async fn locate(session: &Session, accounts: &Accounts, url: &str) ->
         "webhdfs" => shared(webhdfs::Cluster::locate(settings, false, rest)?),
         "swebhdfs" => shared(webhdfs::Cluster::locate(settings, true, rest)?),
         "http" | "https" => shared(web::Site::locate(url)?),
-        "hf" => shared(hub::Repository::locate(settings, rest)?),
+        "hf" => shared(hub::Repository::locate(settings, &accounts.hub, rest)?),
         _ => {
             let hint = "use a path or an s3://, gs://, az://, http(s)://, hf:// or webhdfs:// URL";
             return Err(Error::new(ErrorKind::Unsupported, format!("`{scheme}://` URLs are not supported"), hint));

@@ -49,7 +49,7 @@ impl Address {
             kind if OTHER_KINDS.contains(&kind) => Self::parse_repository(&format!("{kind}/"), rest),
             _ => Self::parse_repository("", text),
         };
-        parsed.ok_or_else(|| invalid("write it like hf://[datasets/]org/name[@revision][/path]"))
+        parsed.ok_or_else(|| invalid("write it like hf://org/name[@revision][/path]"))
     }
 
     /// Parses `org/name[@revision][/path]`, and puts `prefix` before the repository's name.

@@ -74,7 +74,7 @@ pub(super) fn rate_limit_error(refusal: &Refusal<'_>, who: &str, has_token: bool
 
 impl Repository {
     /// The repository and the path that `text` names, which is a URL without its `hf://`.
-    pub fn locate(settings: &Settings, text: &str) -> Result<(Self, String)> {
+    pub fn locate(settings: &Settings, listings: &Arc<Listings>, text: &str) -> Result<(Self, String)> {
         let Address { repository: name, revision, path } = Address::parse(text)?;
         let login = Login::find(settings);
         let mut credentials = HeaderMap::new();
@@ -93,7 +93,7 @@ impl Repository {
             login,
             credentials,
             is_logged_out: AtomicBool::new(false),
-            listings: Arc::default(),
+            listings: listings.clone(),
             offline_variable: offline_variable(),
         };
         Ok((repository, path))
