@@ -19,8 +19,8 @@ from support.users import GROUP
 from support.watching import Watch
 
 URL = "s3://models/llama/"
-# They need packages of their own, which scripts/test-vllm and scripts/test-published install.
-collect_ignore = ["engines/test_vllm.py", "engines/test_published.py"]
+# They need packages of their own, which scripts/test-published, scripts/test-sglang and scripts/test-vllm install.
+collect_ignore = [f"engines/test_{name}.py" for name in ("published", "sglang", "vllm", "vllm_engine")]
 # What `--quick` runs: fast files that import no package but NumPy, less the tests that need one of these fixtures.
 QUICK_FILES = {
     "cache/test_cache.py",

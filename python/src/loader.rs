@@ -262,9 +262,17 @@ impl Loader {
     ///
     /// With `with_companions`, a source that is one file comes with the config and tokenizer files beside it.
     /// `is_base` says that it is the base of the caller's adapter, to which the caller's revision does not apply.
-    #[pyo3(signature = (source, *, with_companions, is_base=false))]
-    fn hold(&self, py: Python<'_>, source: PathBuf, with_companions: bool, is_base: bool) -> Result<Folder> {
+    #[pyo3(signature = (source, *, with_companions, without_shards=false, is_base=false))]
+    fn hold(
+        &self,
+        py: Python<'_>,
+        source: PathBuf,
+        with_companions: bool,
+        without_shards: bool,
+        is_base: bool,
+    ) -> Result<Folder> {
         let mut options = PrefetchOptions::default();
+        options.without_shards = without_shards;
         options.verify = self.read_options.verify;
         let revision = self.revision.as_deref().filter(|_| !is_base);
         let source = Source::from(source).narrowed(self.variant.as_deref(), revision);

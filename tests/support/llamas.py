@@ -1,28 +1,55 @@
 """Llamas that are tiny and seeded, and yet whole enough for other people's programs to run."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 
 WORDS = ["<unk>", "<s>", "</s>", *(f"w{number}" for number in range(61))]
 
 
-def write_llama(folder, seed=0):
-    """For transformers and vLLM: shards with tied embeddings, a config, a generation config and a tokenizer."""
+def write_llama(folder, seed=0, shard_size="100KB", has_own_head=False, **sizes):
+    """For transformers and vLLM: shards with tied embeddings, a config, a generation config and a tokenizer.
+
+    With `has_own_head`, the config still says that they are tied, but the weights have a different `lm_head`.
+    """
     import tokenizers
     import torch
     import transformers
 
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2} | sizes
     config = transformers.LlamaConfig(
-        vocab_size=len(WORDS), max_position_embeddings=128, tie_word_embeddings=True, **sizes
+        vocab_size=len(WORDS), max_position_embeddings=256, tie_word_embeddings=not has_own_head, **sizes
     )
     torch.manual_seed(seed)
     model = transformers.LlamaForCausalLM(config).eval()
     model.generation_config.repetition_penalty = 1.25
-    model.save_pretrained(folder, max_shard_size="100KB")
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    if has_own_head:
+        edit_config(folder, tie_word_embeddings=True)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
     return model
+
+
+def edit_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_lora(folder, width, seed=0):
+    """An adapter for the first layer of a Llama whose hidden size is `width`, as PEFT saves it."""
+    import safetensors.torch
+    import torch
+
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    torch.manual_seed(seed)
+    name = "base_model.model.model.layers.0.self_attn.o_proj"
+    tensors = {f"{name}.lora_A.weight": torch.randn(8, width), f"{name}.lora_B.weight": torch.randn(width, 8)}
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
 
 
 def write_gguf_llama(path):

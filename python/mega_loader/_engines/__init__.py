@@ -1,4 +1,4 @@
-"""Loading into the classes of transformers, diffusers and PEFT. It builds on `_core` and `_megatensors`.
+"""Loading into transformers, diffusers and PEFT, and into inference engines. It builds on `_core` and `_megatensors`.
 
-The plug-in for vLLM is the public module `mega_loader.vllm`.
+The plug-ins for the engines are the public modules `mega_loader.vllm` and `mega_loader.sglang`.
 """

@@ -118,12 +118,23 @@ impl Prefetch<'_> {
         names
     }
 
+    /// A part that is asked for is worth evicting for, however large the whole model is.
+    fn ignore_footprint(&self) {
+        for file in &self.files {
+            file.footprint.store(0, Relaxed);
+        }
+    }
+
     /// Brings the files into the cache, and seals them. Returns whether anything was fetched.
     async fn fetch(&mut self) -> Result<bool> {
         let (context, options) = (self.reader.context(), self.options);
         if context.options.trusted_roots.is_some() {
             // Only the shards have had their signatures checked.
             self.leave_out(|this, file| layout::holds_weights(&file.name) && !this.is_shard(file));
+        }
+        if options.without_shards {
+            self.leave_out(Self::is_shard);
+            self.ignore_footprint();
         }
         let spares_page_cache =
             options.is_for_later && options.to.is_none() && context.options.direct_io != DirectIo::Off;
@@ -145,10 +156,7 @@ impl Prefetch<'_> {
     /// Fetches only the tensors that `include` names, and leaves out the weight files that are not whole afterwards.
     async fn fetch_included(&mut self, releaser: Option<&Arc<PageCacheReleaser>>) -> Result<bool> {
         let model = &self.reader.model;
-        // A part that is asked for is worth evicting for, however large the whole model is.
-        for file in &self.files {
-            file.footprint.store(0, Relaxed);
-        }
+        self.ignore_footprint();
         let plans = plan_included(model, &self.options.include)?.into_iter().map(|plan| plan.releasing_pages(releaser));
         let recheck = if self.verify { Recheck::Unseen } else { Recheck::Unsealed };
         let fetched = transfer::run(&model.context, plans.collect(), Goal::Cache(recheck)).await?.fetched;
@@ -178,7 +186,7 @@ impl Prefetch<'_> {
         let mut shards = BTreeSet::new();
         for (number, shard) in model.shards.iter().enumerate() {
             let is_checkable = shard.file.is_remote() || local_folder.is_some();
-            if must_be_signed || (shard.file.is_on_disk() && is_checkable) {
+            if !self.options.without_shards && (must_be_signed || (shard.file.is_on_disk() && is_checkable)) {
                 shards.insert(number);
             }
         }

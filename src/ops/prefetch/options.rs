@@ -23,6 +23,9 @@ pub struct PrefetchOptions {
     pub verify: bool,
     /// Keep the model from eviction, until it is unpinned.
     pub pin: bool,
+    /// Leave the shards out of the folder, and fetch only their headers. For an engine that is going to stream them.
+    #[doc(hidden)]
+    pub without_shards: bool,
     /// Set if nothing is about to read the files, so they need not stay in the page cache.
     pub(crate) is_for_later: bool,
     /// Overrides whether the store must confirm the version as the latest, which by default `pin` and `to` demand. A
@@ -43,6 +46,7 @@ impl Default for PrefetchOptions {
             include: Vec::new(),
             verify: true,
             pin: false,
+            without_shards: false,
             is_for_later: false,
             needs_latest: None,
             verified: None,
