@@ -100,7 +100,8 @@ fn parse_line(line: &str) -> Result<Option<ListedModel>, &'static str> {
     while let Some(rest) = options.strip_prefix("--") {
         let option;
         (option, options) = rest.split_at(find_word(rest, "--"));
-        let words: Vec<_> = option.split([' ', '\t', '=']).filter(|word| !word.is_empty()).collect();
+        let words: Vec<_> =
+            option.split(|c: char| c.is_whitespace() || c == '=').filter(|word| !word.is_empty()).collect();
         match words[..] {
             ["variant", name] if model.variant.is_none() => model.variant = Some(unquoted(name).into()),
             ["revision", id] if model.revision.is_none() => model.revision = Some(unquoted(id).into()),

@@ -46,7 +46,7 @@ pub(super) fn replace_pinned(
     let mut fetched = Vec::new();
     for (model, folder) in list.iter().zip(&folders) {
         match folder.cache_id() {
-            Some(id) => fetched.push(id),
+            Some(id) => fetched.push((id, folder.pin_scope)),
             None => {
                 let source = printable(&model.shown());
                 print_line(&format!("warning: `{source}` is read in place, so it is not pinned; see --cache-local"));
@@ -54,7 +54,7 @@ pub(super) fn replace_pinned(
         }
     }
     invocation.console.wait_for(invocation.loader.cache().pin_versions(fetched.clone()))?;
-    unpin_others(invocation, list, fetched)?;
+    unpin_others(invocation, list, fetched.into_iter().map(|(id, _)| id).collect())?;
     Ok(folders)
 }
 

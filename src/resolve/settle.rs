@@ -105,7 +105,11 @@ async fn open_all(context: &Arc<Context>, source: &Source, selection: &Selection
     if let Some(revision) = &selection.revision {
         let version = joint_version(&snapshots);
         if !revision.matches(&version) && !snapshots.iter().all(|snapshot| snapshot.is_at(revision)) {
-            return Err(revision.not_found(&snapshots[0].files.folder, &version));
+            let folder = &snapshots[0].files.folder;
+            if snapshots.iter().any(|snapshot| snapshot.has_withdrawn(revision)) {
+                return Err(revision.withdrawn(folder, &version));
+            }
+            return Err(revision.not_found(folder, &version));
         }
     }
     Ok(snapshots)

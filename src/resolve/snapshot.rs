@@ -34,6 +34,8 @@ pub(crate) struct Snapshot {
     context: Arc<Context>,
     need: Need,
     pub variant: Option<String>,
+    /// What a pin of it keeps. After a rollback, the latest version must be able to make room for its successor.
+    pub pin_scope: PinScope,
     pub files: FileSet,
     /// `files.indexes`, parsed.
     indexes: Vec<Index>,
@@ -114,7 +116,10 @@ impl Snapshot {
         }
         // On the hub, the address has the revision now, so whatever is found there is what was asked for.
         let selection = Selection { revision: (!has_commits).then(|| revision.clone()), ..selection.clone() };
-        Self::open_current(context, at_revision, &selection, manifests).await
+        Self::open_current(context, at_revision, &selection, manifests).await.map_err(|error| {
+            let is_outage = matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Throttled);
+            if is_outage && !has_commits { revision.needs_store(error) } else { error }
+        })
     }
 
     async fn open_current(
@@ -198,6 +203,7 @@ impl Snapshot {
             context: context.clone(),
             need,
             variant: selection.variant.clone(),
+            pin_scope: if selection.revision.is_some() { PinScope::Version } else { PinScope::Source },
             files,
             indexes: Vec::new(),
             recorded: None,
@@ -223,6 +229,12 @@ impl Snapshot {
     /// Whether it is the version that `revision` asks for. The hub has resolved the revision itself.
     pub(super) fn is_at(&self, revision: &Revision) -> bool {
         self.discovery == Discovery::Revision || self.files.folder.has_commits() || is_called(&self.files, revision)
+    }
+
+    /// Whether the cache has the version that `revision` asks for, but has seen it deleted from the store.
+    pub(super) fn has_withdrawn(&self, revision: &Revision) -> bool {
+        let mut versions = self.recorded.iter().flat_map(|recorded| recorded.records.all());
+        versions.any(|version| version.is_withdrawn && version.named(revision).is_some())
     }
 
     /// Each index, as a file and parsed.
@@ -390,8 +402,8 @@ impl Snapshot {
             self.context.reporter.warn(&folder, message);
             return Ok(());
         };
-        let (cache, id) = (self.context.cache.clone(), recorded.id.clone());
-        Ok(blocking(move || cache.pin_with(&id, PinScope::Source, previous)).await?)
+        let (cache, id, scope) = (self.context.cache.clone(), recorded.id.clone(), self.pin_scope);
+        Ok(blocking(move || cache.pin_with(&id, scope, previous)).await?)
     }
 }
 

@@ -113,3 +113,20 @@ def test_a_pin_keeps_the_previous_version_while_there_is_room(release, publish, 
     assert len(listed()) == 3 and load("s3://models/m/", "--revision", versions[1], MEGA_OFFLINE=1)
     prefetch(publish("large", size=1_000_000).url)
     assert versions[1] not in states() and versions[2] in states()
+
+
+def test_after_a_rollback_the_bad_version_makes_room_for_its_successor(release, watch):
+    def follow(options, version):
+        Path("list").write_text(f"s3://models/m/ {options}")
+        watcher.wait(lambda: f"is at version {version}" in watcher.err[-1] or watcher.said("no room"))
+        assert not watcher.said("no room")
+
+    good = release(1)
+    Path("list").write_text("s3://models/m/")
+    watcher = watch("--list", "list", "--pin", *OFTEN, MEGA_CACHE_LIMIT="5MB")
+    watcher.folders(1)
+    follow("", release(2))
+    follow(f"--revision\N{NO-BREAK SPACE}{good}", good)
+    mended = release(3)
+    follow("", mended)
+    assert {model["version"]: model["pinned"] for model in listed()} == {mended: True, good: False}

@@ -109,7 +109,23 @@ def test_the_store_s_version_is_fetched_and_any_other_is_not_found(store, publis
 
 def test_an_outage_never_gives_another_version_than_the_one_asked_for(store, two_versions):
     store.set(down=True)
-    fails("unreachable", "load", two_versions[0].url, "--revision", "0" * 12, MEGA_RETRY_TIMEOUT=0.2)
+    message = fails("unreachable", "load", two_versions[0].url, "--revision", "0" * 12, MEGA_RETRY_TIMEOUT=0.2)
+    assert "the cache cannot supply version 000000000000" in message
+
+
+def test_a_version_that_was_deleted_from_the_store_is_refused_for_that_reason(publish):
+    model = publish("m")
+    deleted = load(model.url)["version"]
+    shutil.rmtree(model.folder)
+    fails("not_found", "load", model.url)
+    assert "deleted" in fails("not_found", "load", publish("m").url, "--revision", deleted)
+
+
+@pytest.mark.parametrize("options", [[], ["--unpin-others"]])
+def test_a_pin_with_a_revision_keeps_only_that_version(two_versions, options):
+    first, second = two_versions
+    prefetch(first.url, "--revision", first.version, "--pin", *options)
+    assert {model["version"]: model["pinned"] for model in listed()} == {first.version: True, second.version: False}
 
 
 @pytest.mark.parametrize("revision", ["", " ", "abc", "main"])
@@ -157,6 +173,7 @@ def test_on_the_hub_the_id_is_the_commit(hub, model, tmp_path):
     for revision in (first[:12], first):
         assert load(model.url, "--revision", revision)["tensors"] == digests and not hub.front.log
     fails("invalid_argument", "load", f"{model.url}@v1", "--revision", "v2")
+    fails("invalid_argument", "load", model.url, "--revision", "..")
 
 
 def test_the_ids_that_the_first_release_showed_are_still_accepted(cache):

@@ -1,6 +1,5 @@
 //! One check of one watched model: a prefetch, and if that brings another version, the report and the command.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -8,7 +7,7 @@ use mega_cache::PreviousVersion;
 use serde_json::json;
 
 use super::on_change::run_command;
-use super::state::{SharedModels, WatchedModel, needs_only_room};
+use super::state::{SharedModels, WatchedModel, is_change, needs_only_room};
 use crate::base::error::printable;
 use crate::base::runtime::locked;
 use crate::cli::args::{Common, Prefetch};
@@ -59,9 +58,7 @@ impl Watch<'_> {
         // The folder is recorded before it is printed, so that whoever reads the line finds the model ready.
         let record = |model: &mut WatchedModel| model.record_success(folder.clone(), was_verified, self.interval);
         let Some(before) = self.with_model(listed, record) else { return Ok(()) };
-        let identity = |folder: &HeldFolder| (PathBuf::from(folder.path()), folder.version().to_owned());
-        if before.as_ref().map(identity) != Some(identity(&folder)) {
-            self.with_model(listed, |model| model.owes_command = true);
+        if is_change(before.as_ref(), &folder) {
             self.report_change(listed, &loader, before.as_ref(), &folder)?;
         }
         // The earlier folder stays held until the command has moved its users to the new one.

@@ -90,6 +90,7 @@ impl WatchedModel {
             self.confirmed_at = Some(SystemTime::now());
         }
         self.was_pinned |= folder.is_pinned;
+        self.owes_command |= is_change(self.held.as_ref(), &folder);
         self.backoff = FIRST_BACKOFF;
         self.schedule_after(interval);
         self.held.replace(folder)
@@ -109,6 +110,11 @@ impl WatchedModel {
         // Vary the wait by 10%, so that nodes that started together do not keep asking the store at the same moment.
         self.due = Instant::now() + wait.mul_f64(0.9 + fastrand::f64() / 5.0);
     }
+}
+
+/// Whether `folder` is another folder, or has another version, than the one that was held `before`.
+pub(super) fn is_change(before: Option<&HeldFolder>, folder: &HeldFolder) -> bool {
+    before.is_none_or(|before| before.path() != folder.path() || before.version() != folder.version())
 }
 
 /// Whether every model is either cached or lacks only room.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mega_cache::{Hold, Key};
+use mega_cache::{Hold, Key, PinScope};
 
 use crate::file::SourceFile;
 use crate::format::layout;
@@ -24,6 +24,9 @@ pub struct HeldFolder {
     /// Whether the prefetch has pinned it, or would have if it were in the cache.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub(crate) is_pinned: bool,
+    /// What a pin of it keeps.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub(crate) pin_scope: PinScope,
     /// Identifies the versions of its files together. Unlike `version`, it covers exactly the files that it has.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub(crate) files_key: Key,
@@ -45,6 +48,7 @@ impl HeldFolder {
             is_stale: snapshot.is_stale(),
             version: snapshot.files.version.clone(),
             is_pinned: false,
+            pin_scope: snapshot.pin_scope,
             files_key,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use mega_cache::{Inventory, Key, ModelId, ModelVersion};
+use mega_cache::{Inventory, Key, ModelId, ModelVersion, PinScope, PreviousVersion};
 
 use super::cache::Cache;
 use super::select::is_version_of;
@@ -31,8 +31,14 @@ fn room_needed(inventory: &Inventory, listed: &[CacheName]) -> u64 {
 
 impl Cache {
     /// Pins each of `versions`.
-    pub(crate) async fn pin_versions(&self, versions: Vec<ModelId>) -> Result<()> {
-        self.run_blocking(Vec::new(), move |cache, _| Ok(versions.iter().try_for_each(|id| cache.pin(id))?)).await
+    pub(crate) async fn pin_versions(&self, versions: Vec<(ModelId, PinScope)>) -> Result<()> {
+        let pin = move |cache: &mega_cache::Cache, _| {
+            for (id, scope) in &versions {
+                cache.pin_with(id, *scope, PreviousVersion::Release)?;
+            }
+            Ok(())
+        };
+        self.run_blocking(Vec::new(), pin).await
     }
 
     /// Unpins every source that is neither `listed` nor that of one of the `held` versions.

@@ -98,12 +98,16 @@ impl Address {
         let Some(revision) = revision else { return Ok(self) };
         revision.check(self.has_commits())?;
         let Self::Remote(remote) = &self else { return Ok(self) };
+        if !remote.has_commits() {
+            return Ok(self);
+        }
         let [_, own_revision] = remote.identity();
-        if remote.has_commits() && !revision.is_commit() && !["main", revision.as_str()].contains(&&*own_revision) {
+        if !revision.is_commit() && !["main", revision.as_str()].contains(&&*own_revision) {
             let message = format!("`{self}` has a revision of its own, which is not `{revision}`");
             return Err(Error::argument(message, "give one of the two"));
         }
-        Ok(remote.at_revision(revision.as_str()).map_or(self, Self::Remote))
+        let invalid = || Error::argument(format!("`{revision}` is no revision"), "give a branch, a tag or a commit");
+        remote.at_revision(revision.as_str()).map(Self::Remote).ok_or_else(invalid)
     }
 
     /// Whether this is more likely a file than a folder. A remote address is judged by its name alone.

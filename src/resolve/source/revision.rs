@@ -61,6 +61,21 @@ impl Revision {
         let hint = "`mega cache ls` lists the cached versions; or push that version again";
         Error::new(ErrorKind::NotFound, message, hint)
     }
+
+    /// The error for a `source` that is at the version `current`, when this one is cached but was deleted from it.
+    pub fn withdrawn(&self, source: impl std::fmt::Display, current: &str) -> Error {
+        let message = format!(
+            "`{source}` is at version {current}, and the cached version {self} is not used, since the model was \
+             deleted from its store after that was cached"
+        );
+        Error::new(ErrorKind::NotFound, message, "push that version again; `mega push` replaces a model without a gap")
+    }
+
+    /// `outage`, with the reason why the cache could not stand in for the store.
+    pub fn needs_store(&self, outage: Error) -> Error {
+        let hint = format!("`mega cache ls` lists the versions that need no store; or {}", outage.hint());
+        outage.with_suffix(&format!("; the cache cannot supply version {self}")).with_hint(&hint)
+    }
 }
 
 impl std::fmt::Display for Revision {
