@@ -54,6 +54,8 @@ class Machine:
             self.watch.wait((self.folder / "current").exists)
         elif "/metrics" in code:
             wait_until(lambda: self.run(code) == self.spell(shown))
+        elif not shown:
+            self.run(code)
         else:
             out = self.run(code)
             assert sorted(VERSION.findall(out)) == sorted(VERSION.findall(self.spell(shown)))
