@@ -56,7 +56,8 @@ def test_without_the_store_a_whole_old_version_beats_part_of_a_new_one(store, mo
 
 
 def test_a_version_that_was_never_confirmed_is_not_loaded_offline(store, model):
-    store.script = lambda handler: handler.asked.is_listing and len(store.log) > 1 and handler.refuse(500, "Oops")
+    listings = itertools.count()
+    store.script = lambda handler: "list-type" in handler.path and next(listings) > 0 and handler.refuse(500, "Oops")
     fails("unreachable", "load", model.url, MEGA_RETRY_TIMEOUT=0.3)
     assert "cut off" in fails("offline", "load", model.url, MEGA_OFFLINE=1)
     store.script = None

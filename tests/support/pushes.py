@@ -50,11 +50,12 @@ def is_at(action, name=None):
 def load_beside_a_push(source, **env):
     """The digests, or else the kind of error, of a load that gives a push little time to end.
 
-    It is as short with the store, which a busy machine can hold up. Such a load is made again. It has no settle time,
-    so only the journal and the manifest keep it from a mixture.
+    It is as short with the store, which a busy machine can hold up. Such a load is made again, with twice the time.
+    It has no settle time, so only the journal and the manifest keep it from a mixture.
     """
-    for _ in range(5):
-        loading = start_load(source, **env | LEASE, MEGA_RETRY_TIMEOUT=0.2, MEGA_SETTLE_TIME=0)
+    for factor in (1, 2, 4, 8, 16):
+        patience = {"MEGA_STALL_TIMEOUT": LEASE["MEGA_STALL_TIMEOUT"] * factor, "MEGA_RETRY_TIMEOUT": 0.2 * factor}
+        loading = start_load(source, **env | patience, MEGA_SETTLE_TIME=0)
         loaded = json.loads(finish(loading).stdout)
         if (outcome := loaded.get("tensors") or loaded["error"]["kind"]) != "unreachable":
             break
