@@ -142,7 +142,8 @@ def _prepare(engine_args: Any) -> list[Outline]:
     outlines = rewrite_arguments(engine_args, options)
     for outline in outlines:
         if outline.origin.version:
-            log.info("Using version %s of %s", outline.origin.version, outline)
+            # A handler may keep the record, which must not keep the model in use.
+            log.info("Using version %s of %s", outline.origin.version, str(outline))
     return outlines
 
 
@@ -190,7 +191,7 @@ def _collective_rpc(
     origin = _origin_to_reload(core, options, asked.get("weights_path"), asked.pop("revision", None))
     new = Outline(origin, options.reading)
     # These calls have no timeout, and do not raise: either would leave replies in the queues that later calls read.
-    failures = [error for error in original(core, _stage, None, (new.origin, new.path)) if error is not None]
+    failures = [error for errors in original(core, _stage, None, (new.origin, new.path)) for error in errors]
     original(core, _unstage, None, (not failures,))
     if failures:
         raise failures[0]
@@ -200,7 +201,7 @@ def _collective_rpc(
     # What has been computed with the old weights must not be reused. Requests under way are computed again.
     core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
     core.reset_encoder_cache()
-    log.info("Reloaded %s%s", new, f" at version {new.origin.version}" if new.origin.version else "")
+    log.info("Reloaded %s%s", str(new), f" at version {new.origin.version}" if new.origin.version else "")
     return results
 
 
@@ -213,8 +214,11 @@ def _origin_to_reload(core: Any, options: Options, path: str | None, revision: s
     return dataclasses.replace(served, version=None, revision=served.revision if revision is None else revision)
 
 
-def _stage(worker: Any, origin: Origin, path: str) -> Exception | None:
-    """Runs in each worker. Fetches and checks the new model, and returns what is wrong with it."""
+def _stage(worker: Any, origin: Origin, path: str) -> list[Exception]:
+    """Runs in each worker. Fetches and checks the new model, and returns what is wrong with it.
+
+    The error is in a list, since vLLM treats an exception that is returned like one that is raised.
+    """
     global _staged
     try:
         config = worker.vllm_config
@@ -228,11 +232,11 @@ def _stage(worker: Any, origin: Origin, path: str) -> Exception | None:
         check_can_replace(served, _staged)
         held.release()
     except MegaError as error:
-        return error
+        return [error]
     except Exception as error:
         log.exception("Cannot prepare the reload")
-        return RuntimeError(f"{type(error).__name__}: {error}")
-    return None
+        return [RuntimeError(f"{type(error).__name__}: {error}")]
+    return []
 
 
 def _unstage(worker: Any, is_accepted: bool) -> None:
