@@ -260,7 +260,8 @@ impl Loader {
 
     /// Brings a model's folder into the cache, and keeps it from eviction until the result is released.
     ///
-    /// With `with_companions`, a source that is one file comes with the config and tokenizer files beside it.
+    /// With `with_companions`, a source that is one file comes with the config and tokenizer files beside it. With
+    /// `without_shards`, the folder lacks the chosen weights, of which only the headers are fetched.
     /// `is_base` says that it is the base of the caller's adapter, to which the caller's revision does not apply.
     #[pyo3(signature = (source, *, with_companions, without_shards=false, is_base=false))]
     fn hold(

@@ -20,11 +20,11 @@ import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import _native
 from .._core.arguments import Settings
-from .._core.errors import InvalidArgumentError, MegaError, NotFoundError
+from .._core.errors import InvalidArgumentError, MegaError, NoSpaceError, NotFoundError
 from .._core.loading import iter_tensors, stream_tensors
 from .._core.local import local_path
 from .._core.session import Session
@@ -32,6 +32,10 @@ from .._core.urls import below, name_of, scheme_of, without_secrets
 from .outline_folder import OutlineFolder
 
 _log = logging.getLogger("mega_loader")
+_T = TypeVar("_T")
+
+# Bounds the cache that takes configs and tokenizers when mega's own has no room for them.
+_SPARE_CACHE_LIMIT = "4GB"
 
 # Mistral publishes its own layout under these names, beside that of transformers. `params.json` is its config.
 _CONSOLIDATED = ("consolidated.safetensors.index.json", "consolidated.safetensors")
@@ -72,6 +76,14 @@ class Reading:
     def session(self, origin: Origin, verify: bool) -> Session:
         revision = None if origin.is_local else origin.version or origin.revision
         return Session(self.settings | {"revision": revision}, verify=verify)
+
+    def with_room(self, fetch: Callable[[Reading], _T]) -> _T:
+        """Runs `fetch`, for small files that an engine must find on disk even if the weights cannot be cached."""
+        try:
+            return fetch(self)
+        except NoSpaceError:
+            spare: Settings = {"cache_dir": self.root.with_name("mega-companions"), "cache_limit": _SPARE_CACHE_LIMIT}
+            return fetch(dataclasses.replace(self, settings=self.settings | spare))
 
 
 class Outline:
@@ -131,7 +143,7 @@ class Outline:
             try:
                 loader.hold(self.origin.source, with_companions=not self.origin.config_source).release()
             except MegaError as error:
-                _log.warning("`%s` is not fetched ahead, but while it loads: %s", self, error.message)
+                _log.warning("`%s` is not fetched ahead, but while it loads: %s", str(self), error.message)
 
         threading.Thread(target=download, name="mega-download", daemon=True).start()
 
@@ -173,8 +185,12 @@ def fetch_whole(origin: Origin, reading: Reading, verify: bool) -> _native.Folde
 
 def fetch_companions(source: str, reading: Reading, revision: str | None = None) -> Path:
     """A local folder with the config and tokenizer files of `source`."""
-    with Session(reading.settings | {"revision": revision}) as loader:
-        return loader.companions(source)
+
+    def fetch(reading: Reading) -> Path:
+        with Session(reading.settings | {"revision": revision}) as loader:
+            return loader.companions(source)
+
+    return reading.with_room(fetch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,8 +230,11 @@ class _Companions:
 
     @classmethod
     def _fetch(cls, origin: Origin, reading: Reading) -> _Companions:
-        with reading.session(origin, verify=True) as loader:
-            held = loader.hold(origin.source, with_companions=True, without_shards=True)
+        def hold(reading: Reading) -> _native.Folder:
+            with reading.session(origin, verify=True) as loader:
+                return loader.hold(origin.source, with_companions=True, without_shards=True)
+
+        held = reading.with_room(hold)
         return cls(dataclasses.replace(origin, version=held.version), held.path, held)
 
 
