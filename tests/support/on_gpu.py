@@ -87,7 +87,8 @@ def tensors_of(source):
 def export(source):
     """Hashes each tensor through its capsule, after the loader, the cache and the tensor itself are gone."""
     capsules = [(tensor.info, tensor.__dlpack__(stream=STREAM.value)) for tensor in load(source)]
-    shutil.rmtree(os.environ["MEGA_CACHE_DIR"])
+    # Files may still be sealed in the background, so the folder is moved out of their way first.
+    shutil.rmtree(shutil.move(os.environ["MEGA_CACHE_DIR"], os.environ["MEGA_CACHE_DIR"] + ".removed"))
     return {info.name: hashlib.sha256(download(address_of(held), info.size)).hexdigest() for info, held in capsules}
 
 
