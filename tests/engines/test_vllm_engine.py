@@ -110,8 +110,11 @@ def test_an_engine_starts_from_a_url_and_reloads(site, local, expected, serve, t
         assert in_use() == {first}
 
         for path, message in broken.items():
-            with pytest.raises(Refused, match=re.escape(message)):
+            logged = server.log.stat().st_size
+            with pytest.raises(Refused, match=r"^500"):
                 server.reload(weights_path=path)
+            # vLLM takes the names of files out of its replies.
+            assert message.encode() in server.log.read_bytes()[logged:]
             assert server.answer() == expected["first"]
 
         server.reload(weights_path=f"{site.source}next/")
@@ -181,6 +184,8 @@ def test_each_node_of_a_pipeline_fetches_only_its_layers(site, local, expected, 
     with contextlib.ExitStack() as nodes:
         nodes.enter_context(running(follower, tmp_path / "follower.log", env | caches[1]))
         server = nodes.enter_context(serve(site.source, *flags, **caches[0]))
+        # With any loader, an eager engine on the CPU skips the warm-up in which a stage makes its input buffers.
+        server.ask("/collective_rpc", {"method": "execute_dummy_batch"})
         assert server.answer() == expected["first"]
     for cache in caches:
         [model] = listed(**cache)

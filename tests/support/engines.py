@@ -30,7 +30,7 @@ ENV = {
 }
 VLLM_FLAGS = ["--dtype", "bfloat16", "--enforce-eager", "--max-model-len", "256", "--max-num-seqs", "4"]
 SGLANG_FLAGS = ["--device", "cpu", "--dtype", "bfloat16", "--max-total-tokens", "1024", "--grammar-backend", "none"]
-SGLANG_FLAGS += ["--disable-overlap-schedule", "--skip-server-warmup"]
+SGLANG_FLAGS += ["--disable-overlap-schedule", "--skip-server-warmup", "--admin-api-key", "made-up"]
 # Longer than a block of the KV cache, so that the prefix cache keeps some of it.
 PROMPT = [3 + (7 * position) % 61 for position in range(150)]
 START_TIMEOUT = 900
@@ -45,9 +45,9 @@ class Server:
     url: str
     log: Path
 
-    def ask(self, path, body=None):
+    def ask(self, path, body=None, **headers):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json", **headers})
         try:
             with urllib.request.urlopen(request, timeout=300) as reply:
                 return reply.read()
@@ -75,7 +75,7 @@ class SglangServer(Server):
         return json.loads(self.ask("/generate", body))["meta_info"]["output_top_logprobs"]
 
     def reload(self, path):
-        self.ask("/update_weights_from_disk", {"model_path": str(path)})
+        self.ask("/update_weights_from_disk", {"model_path": str(path)}, Authorization="Bearer made-up")
 
 
 @contextlib.contextmanager
