@@ -59,6 +59,14 @@ def test_such_a_folder_is_pushed_checked_and_served_over_plain_http(site, store,
     assert largest in fails("corrupt", "verify", folder)
 
 
+def test_a_converted_folder_keeps_its_config_over_plain_http(store, folder, tmp_path):
+    """Its manifest lists only the weights."""
+    write_files(tmp_path / "local", MODEL)
+    mega("convert", tmp_path / "local", folder, "--format", "safetensors")
+    files, left_out = handed(f"{store.url}/models/m/")
+    assert (sorted(files), left_out) == (sorted(MODEL), [])
+
+
 @pytest.mark.parametrize(
     ("layout", "kind", "words"),
     [

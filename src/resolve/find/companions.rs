@@ -110,8 +110,15 @@ fn handover_rule<'a>(
     }
     rule.named_size = files.shards.first().map_or(0, |shard| shard.size);
     let has_usual_companion = top.names().iter().any(|name| layout::USUAL_COMPANIONS.contains(name));
-    rule.is_in_mixed_folder = rule.named.is_some() && top.is_listed() && !has_usual_companion;
+    rule.is_in_mixed_folder = rule.named.is_some() && lists_companions(top) && !has_usual_companion;
     rule
+}
+
+/// Whether the names in `folder` include its companions. The manifest that a conversion writes has only the weights.
+fn lists_companions(folder: &Folder) -> bool {
+    let is_of_the_weights = |name: &&str| layout::holds_weights(name) || layout::is_any_index(name);
+    let has_only_weights = || folder.prefix.is_empty() && folder.names().iter().all(is_of_the_weights);
+    folder.is_listed_by_store() || (folder.is_listed() && !has_only_weights())
 }
 
 /// Whether the weights in `files` are those that would have been chosen without the user's patterns.
@@ -151,6 +158,8 @@ impl Walk<'_> {
     /// Takes or leaves each file of `folder`, and queues the subfolders that are wanted.
     async fn visit(&mut self, folder: &Folder) -> Result<()> {
         let choice = &self.selection.choice;
+        let is_complete = lists_companions(folder);
+        let is_guess = |path: &str| !folder.is_listed() || !(is_complete || folder.manifest.lists(path));
         let mut wanted = Vec::new();
         for name in self.names_in(folder) {
             let path = folder.path_of(&name);
@@ -161,8 +170,8 @@ impl Walk<'_> {
             let is_folder = name.ends_with('/');
             let is_wanted = if is_folder { choice.enters(&path, by_default) } else { choice.takes(&path, by_default) };
             if !is_wanted || !can_be_on_disk(folder, &name) {
-                // Without a listing, the name is only a guess, and there may be no such file.
-                if folder.is_listed() {
+                // If the name is only a guess, there may be no such file.
+                if !is_guess(&path) {
                     self.left_out.push(path);
                 }
             } else if is_folder {
@@ -176,7 +185,7 @@ impl Walk<'_> {
         for (name, opened) in wanted.iter().zip(folder.files(&wanted).await?) {
             match opened {
                 Ok(file) => self.taken.push(file),
-                Err(_) if !folder.is_listed() => {}
+                Err(_) if is_guess(&folder.path_of(name)) => {}
                 Err(error) => {
                     check_dispensable(folder, name, error)?;
                     self.left_out.push(folder.path_of(name));
@@ -202,7 +211,7 @@ impl Walk<'_> {
     /// The names that `folder` holds, or without a listing may hold.
     fn names_in(&self, folder: &Folder) -> Vec<String> {
         let mut names = folder.names();
-        if !folder.is_listed() {
+        if !lists_companions(folder) {
             names.extend(layout::USUAL_COMPANIONS);
             if folder.prefix.is_empty() {
                 let is_pipeline = self.rule.largest_component.is_some();
