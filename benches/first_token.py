@@ -47,7 +47,8 @@ def run(work: Path) -> None:
     first_token(work, folder)
     start = first_token(work, folder)
 
-    with Store(work / "store", latency_ms=30, link_mbps=size / 1e6 / start) as store:
+    # On so slow a link, large turns would leave each connection silent for seconds, unlike on a real one.
+    with Store(work / "store", latency_ms=30, link_mbps=size / 1e6 / start, slice_bytes=8192) as store:
         os.environ.update(store.s3_env(), RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
         download, _ = measure([MEGA, "prefetch", URL], {})
         longer = max(start, download)
