@@ -207,6 +207,7 @@ impl Context {
         Stats {
             bytes_fetched: traffic.bytes,
             bytes_from_cache: self.reporter.bytes_from_cache(),
+            bytes_saved: self.reporter.bytes_saved(),
             requests: traffic.requests,
             retries: traffic.retries,
             seconds: self.reporter.began.elapsed().as_secs_f64(),
@@ -215,6 +216,7 @@ impl Context {
             disk_reads: meters.disk_reads.read().into(),
             disk_writes: meters.disk_writes.read().into(),
             hashing: meters.hashing.read().into(),
+            decoding: meters.decoding.read().into(),
             copies: meters.copies.read().into(),
             limit: None,
         }

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use crate::base::runtime::locked;
 use crate::context::Context;
 use crate::model::OpenModel;
+use crate::ops::push::Pushable;
 use crate::read::{self, ModelReader, ReadLog};
 use crate::resolve::{self, Purpose};
 use crate::{
@@ -173,9 +174,20 @@ impl Loader {
         destination: impl Into<Source>,
         options: PushOptions,
     ) -> Result<Pushed> {
-        self.context
-            .call("push", ops::push::push(self.context.clone(), source.into(), destination.into(), options))
-            .await
+        let source = Pushable::Source(source.into());
+        self.context.call("push", ops::push::push(self.context.clone(), source, destination.into(), options)).await
+    }
+
+    /// Publishes `tensors`, wherever they are, as [`push`](Self::push) would their safetensors files, after all earlier
+    /// work on their GPUs. The destination's other files stay. A new one gets the config and tokenizer of the base.
+    pub async fn push_tensors(
+        &self,
+        tensors: Vec<Tensor>,
+        destination: impl Into<Source>,
+        options: PushOptions,
+    ) -> Result<Pushed> {
+        let source = Pushable::Tensors(tensors);
+        self.context.call("push", ops::push::push(self.context.clone(), source, destination.into(), options)).await
     }
 
     /// Reads a model in a folder or a bucket, and writes its checksums beside it. Returns the manifest's path or URL,

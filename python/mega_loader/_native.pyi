@@ -5,6 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypedDict, final
 
+from ._core.folders import PushOptions
+
 VERSION: str
 
 # A dictionary with the fields of the command's JSON.
@@ -201,18 +203,8 @@ class Loader:
         verify: bool,
         pin: bool,
     ) -> Folder: ...
-    def push(
-        self,
-        folder: str,
-        to: str,
-        *,
-        base: str | None,
-        dry_run: bool,
-        choice: _FileChoice,
-        delete: bool,
-        force: bool,
-        follow_links: bool,
-    ) -> _Report: ...
+    def push(self, folder: str, to: str, options: PushOptions) -> _Report: ...
+    def push_tensors(self, tensors: Sequence[_Memory], to: str, options: PushOptions) -> _Report: ...
     def companions(self, source: str) -> Path: ...
     def convert(
         self,

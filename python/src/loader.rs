@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use mega_loader::{Chooser, Compression, ConvertOptions, Options, PrefetchOptions, PushOptions, ReadOptions, Source};
+use mega_loader::{Chooser, Compression, ConvertOptions, Options, PrefetchOptions, ReadOptions, Source};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -17,7 +17,7 @@ use crate::memory::{Allocator, Memory, lend};
 use crate::model::Model;
 use crate::peer::PeerModel;
 use crate::tensor::{Tensor, TensorInfo};
-use crate::values::{FileChoice, Report, patterns, report};
+use crate::values::{FileChoice, PushOptions, Report, patterns, report};
 use crate::waiting::{wait, wait_and_log};
 
 /// The library's loader, with the options for every read that is made through it.
@@ -287,28 +287,21 @@ impl Loader {
     }
 
     /// Publishes a model, and returns the JSON of `mega push`.
-    #[pyo3(signature = (folder, to, *, base, dry_run, choice, delete, force, follow_links))]
-    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
-    fn push<'py>(
+    fn push<'py>(&self, py: Python<'py>, folder: PathBuf, to: PathBuf, options: PushOptions) -> Result<Report<'py>> {
+        let pushed = wait(py, self.loader.push(self.source(vec![folder]), to, options.parse()?))?;
+        report(py, pushed.to_json(self.loader.stats()))
+    }
+
+    /// Publishes tensors, and returns the JSON of `mega push`.
+    fn push_tensors<'py>(
         &self,
         py: Python<'py>,
-        folder: PathBuf,
+        tensors: Vec<Memory>,
         to: PathBuf,
-        base: Option<PathBuf>,
-        dry_run: bool,
-        choice: FileChoice,
-        delete: bool,
-        force: bool,
-        follow_links: bool,
+        options: PushOptions,
     ) -> Result<Report<'py>> {
-        let mut options = PushOptions::default();
-        options.base = base.map(Into::into);
-        options.choice = choice.parse()?;
-        options.dry_run = dry_run;
-        options.delete = delete;
-        options.force = force;
-        options.follow_links = follow_links;
-        let pushed = wait(py, self.loader.push(self.source(vec![folder]), to, options))?;
+        let options = options.parse()?;
+        let pushed = lend(py, tensors, |tensors| self.loader.push_tensors(tensors, to, options))?;
         report(py, pushed.to_json(self.loader.stats()))
     }
 

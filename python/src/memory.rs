@@ -42,9 +42,13 @@ impl Memory {
 /// Runs `work` on a tensor for each of `memories`, and returns only when no thread can touch them any more.
 ///
 /// That holds after a failure or Ctrl-C too, unless a further signal ends the wait.
-pub(crate) fn lend<F>(py: Python<'_>, memories: Vec<Memory>, work: impl FnOnce(Vec<Tensor>) -> F + Send) -> Result<()>
+pub(crate) fn lend<T: Send, F>(
+    py: Python<'_>,
+    memories: Vec<Memory>,
+    work: impl FnOnce(Vec<Tensor>) -> F + Send,
+) -> Result<T>
 where
-    F: Future<Output = mega_loader::Result<()>> + Send,
+    F: Future<Output = mega_loader::Result<T>> + Send,
 {
     // Nothing is sent. The channel closes when the last tensor has been dropped.
     let (loan, loans) = mpsc::channel();

@@ -1,5 +1,7 @@
 //! Conversions of arguments and results that several classes share.
 
+use std::path::PathBuf;
+
 use mega_loader::Pattern;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -31,6 +33,36 @@ impl FileChoice {
         choice.files = patterns(&self.files)?;
         choice.exclude_files = patterns(&self.exclude_files)?;
         Ok(choice)
+    }
+}
+
+/// The `PushOptions` of `_core/folders.py`.
+#[derive(FromPyObject)]
+pub(crate) struct PushOptions {
+    base: Option<PathBuf>,
+    choice: FileChoice,
+    dry_run: bool,
+    delete: bool,
+    force: bool,
+    follow_links: bool,
+    pack: bool,
+    patch_only: bool,
+    no_patch: bool,
+}
+
+impl PushOptions {
+    pub fn parse(self) -> Result<mega_loader::PushOptions> {
+        let mut options = mega_loader::PushOptions::default();
+        options.base = self.base.map(Into::into);
+        options.choice = self.choice.parse()?;
+        options.dry_run = self.dry_run;
+        options.delete = self.delete;
+        options.force = self.force;
+        options.follow_links = self.follow_links;
+        options.pack = self.pack;
+        options.patch_only = self.patch_only;
+        options.no_patch = self.no_patch;
+        Ok(options)
     }
 }
 

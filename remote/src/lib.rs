@@ -37,7 +37,7 @@ pub use checksum::{Algorithm, Assumption, Checksum, Published};
 pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
 pub use meter::{Meter, Operation, Reading, Span};
-pub use net::link::{Link, Slot};
+pub use net::link::{Link, Slot, busy_time};
 pub use net::outage::OutageAlarm;
 pub use net::reply::is_html;
 pub use net::window::Traffic;

@@ -105,6 +105,34 @@ impl StorePath {
         Self { path: format!("{}{slash}{name}", self.path), ..self.clone() }
     }
 
+    /// What the `relative` path leads to from this folder. It may start with `../`. `None` if that leaves the store.
+    pub fn resolve(&self, mut relative: &str) -> Option<Self> {
+        let mut folder = self.clone();
+        while let Some(rest) = relative.strip_prefix("../") {
+            folder = folder.as_file().split()?.0;
+            relative = rest;
+        }
+        Some(folder.join(relative))
+    }
+
+    /// The path that [leads](Self::resolve) from `folder` to this one. `None` if they are in different buckets, or if
+    /// no such path could be told from a step up.
+    pub fn relative_to(&self, folder: &Self) -> Option<String> {
+        if self.store.identity("") != folder.store.identity("") {
+            return None;
+        }
+        let mut above = folder.join("");
+        let mut steps_up = String::new();
+        loop {
+            if let Some(rest) = self.path.strip_prefix(&above.path) {
+                let is_plain = rest.split_terminator('/').all(|part| !matches!(part, "" | "." | ".."));
+                return is_plain.then(|| steps_up + rest);
+            }
+            above = above.as_file().split()?.0;
+            steps_up += "../";
+        }
+    }
+
     /// This path, for asking about files that are seldom there.
     ///
     /// Some gateways answer 500 or 502 for any name that they do not know. So, except in a bucket, a request through

@@ -106,6 +106,12 @@ impl ObjectInfo {
         Self { name, size, version, modified, seen_at: Some(SystemTime::now()), checksum: Published::Nothing }
     }
 
+    /// A file that the store has not been asked about, because its reader checks it by hashes. `sha256` is that of the
+    /// whole, in hexadecimal.
+    pub fn hashed(name: String, size: u64, sha256: String) -> Self {
+        Self { seen_at: None, ..Self::new(name, size, Version::Hashed { sha256, clue: String::new() }, None) }
+    }
+
     /// This version of the file, under the path `name`.
     pub fn named(self, name: String) -> Self {
         Self { name, ..self }

@@ -9,6 +9,7 @@ pub(crate) mod os;
 pub(crate) mod ranges;
 pub(crate) mod reporter;
 pub(crate) mod runtime;
+pub(crate) mod sha256;
 pub(crate) mod stats;
 pub(crate) mod text;
 mod trace;

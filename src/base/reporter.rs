@@ -38,6 +38,8 @@ pub enum Phase {
     Comparing,
     /// Uploading or copying files.
     Sending,
+    /// Making and uploading patches and packs.
+    Encoding,
 }
 
 impl std::fmt::Display for Phase {
@@ -46,6 +48,7 @@ impl std::fmt::Display for Phase {
             Self::Hashing => "hashing",
             Self::Comparing => "comparing",
             Self::Sending => "sending",
+            Self::Encoding => "encoding",
         })
     }
 }
@@ -62,6 +65,7 @@ pub(crate) struct Reporter {
     /// The current phase, with `done` and `total` as they were when it began.
     phase_start: Mutex<Option<Progress>>,
     bytes_from_cache: AtomicU64,
+    bytes_saved: AtomicU64,
     /// Damaged blocks that were fetched again, since the last [`Reporter::take_repairs`].
     repairs: AtomicU64,
     has_used_stale_version: AtomicBool,
@@ -108,6 +112,7 @@ impl Reporter {
             total: AtomicU64::new(0),
             phase_start: Mutex::default(),
             bytes_from_cache: AtomicU64::new(0),
+            bytes_saved: AtomicU64::new(0),
             repairs: AtomicU64::new(0),
             has_used_stale_version: AtomicBool::new(false),
             version: Mutex::default(),
@@ -219,6 +224,15 @@ impl Reporter {
 
     pub fn bytes_from_cache(&self) -> u64 {
         self.bytes_from_cache.load(Relaxed)
+    }
+
+    /// Counts bytes that a patch or a pack has spared the network.
+    pub fn add_saved(&self, bytes: u64) {
+        self.bytes_saved.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn bytes_saved(&self) -> u64 {
+        self.bytes_saved.load(Relaxed)
     }
 
     /// Counts a damaged block that was fetched again.

@@ -25,6 +25,8 @@ pub struct Stats {
     pub bytes_fetched: u64,
     /// Bytes that were wanted and that the cache had.
     pub bytes_from_cache: u64,
+    /// Bytes that did not have to be fetched, because patches or packs stood in for them.
+    pub bytes_saved: u64,
     /// Requests sent, redirects and retries included.
     pub requests: u64,
     /// Requests that were sent again.
@@ -41,6 +43,8 @@ pub struct Stats {
     pub disk_writes: Activity,
     /// Checks of CRCs and hashes.
     pub hashing: Activity,
+    /// Decoding of patches and packs.
+    pub decoding: Activity,
     /// Copies into tensors, on the host or to a GPU.
     pub copies: Activity,
     /// The stage that was the bottleneck. `None` if no work was done.
@@ -78,6 +82,8 @@ pub enum Stage {
     DiskWrites,
     /// See [`Stats::hashing`].
     Hashing,
+    /// See [`Stats::decoding`].
+    Decoding,
     /// See [`Stats::copies`].
     Copies,
 }
@@ -104,6 +110,7 @@ impl Stats {
             Stage::DiskReads => self.disk_reads,
             Stage::DiskWrites => self.disk_writes,
             Stage::Hashing => self.hashing,
+            Stage::Decoding => self.decoding,
             Stage::Copies => self.copies,
         }
     }
@@ -116,7 +123,7 @@ impl Stats {
     /// A request stays open while its bytes are worked on, so the network is busy throughout any download. It is the
     /// bottleneck only if the local work left the cores time to spare, and no local stage was busy nearly as long.
     fn bottleneck(&self, cores: usize) -> Option<Stage> {
-        let local = [Stage::DiskReads, Stage::DiskWrites, Stage::Hashing, Stage::Copies];
+        let local = [Stage::DiskReads, Stage::DiskWrites, Stage::Hashing, Stage::Decoding, Stage::Copies];
         let work = |stage: &Stage| self.of(*stage).work_seconds;
         let download = self.network.busy_seconds;
         let cores_had_time = local.iter().map(work).sum::<f64>() < SATURATED * download * cores as f64;
@@ -136,6 +143,7 @@ pub(crate) struct Meters {
     pub disk_reads: Arc<Meter>,
     pub disk_writes: Arc<Meter>,
     pub hashing: Arc<Meter>,
+    pub decoding: Arc<Meter>,
     pub copies: Arc<Meter>,
 }
 
@@ -149,6 +157,7 @@ impl Meters {
             disk_reads: meter(),
             disk_writes: meter(),
             hashing: meter(),
+            decoding: meter(),
             copies: meter(),
         })
     }
@@ -175,6 +184,7 @@ impl Meters {
             ("disk reads", &*self.disk_reads),
             ("disk writes", &*self.disk_writes),
             ("hashing", &*self.hashing),
+            ("decoding", &*self.decoding),
             ("copies", &*self.copies),
         ];
         trace::write(&stages, to)
@@ -194,6 +204,7 @@ mod tests {
         Stats {
             bytes_fetched: 0,
             bytes_from_cache: 0,
+            bytes_saved: 0,
             requests: 0,
             retries: 0,
             seconds: 10.0,
@@ -202,6 +213,7 @@ mod tests {
             disk_reads: idle,
             disk_writes: idle,
             hashing,
+            decoding: idle,
             copies: idle,
             limit: None,
         }

@@ -216,9 +216,18 @@ pub(super) struct Push {
     /// The destination: a folder at s3://, gs:// or az://, or a path
     #[arg(value_name = "DEST")]
     pub destination: PathBuf,
-    /// An earlier version in the same store, to copy unchanged data from
+    /// An earlier version in the same store, to copy unchanged data from and to make patches against
     #[arg(long, value_name = "FOLDER")]
     pub base: Option<PathBuf>,
+    /// Also write the weights entropy-coded, so that a cold node fetches about a third less
+    #[arg(long)]
+    pub pack: bool,
+    /// Write the weights only as patches, which only mega can read, and cache them as the next base
+    #[arg(long, conflicts_with = "no_patch")]
+    pub patch_only: bool,
+    /// Write no patches
+    #[arg(long)]
+    pub no_patch: bool,
     /// Write nothing, and show what would be new, replaced and deleted
     #[arg(long)]
     pub dry_run: bool,

@@ -96,6 +96,7 @@ fn bottleneck_line(stats: &Stats, device: Device) -> String {
         Stage::DiskReads => "reading from the disk or the page cache",
         Stage::DiskWrites => "writing to the cache",
         Stage::Hashing => "hashing",
+        Stage::Decoding => "decoding patches and packs",
         Stage::Copies if device == Device::Cpu => "copying into memory",
         Stage::Copies => "copying to the GPU",
     };

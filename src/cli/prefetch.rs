@@ -3,12 +3,13 @@
 use serde_json::{Value, json};
 
 use super::args::Prefetch;
+use super::console::print_line;
 use super::invocation::Invocation;
 use super::model_list::{ListedModel, listed_models};
 use super::output::Output;
 use super::pins::replace_pinned;
 use super::sharing::warn_if_private;
-use super::text::{HOW_TO_CHOOSE_FILES, print_left_out};
+use super::text::{HOW_TO_CHOOSE_FILES, print_left_out, traffic_line};
 use crate::{Error, HeldFolder, Result};
 
 pub(super) fn prefetch(invocation: &mut Invocation<'_>, arguments: &Prefetch) -> Result<Output> {
@@ -41,7 +42,11 @@ pub(super) fn prefetch(invocation: &mut Invocation<'_>, arguments: &Prefetch) ->
         models.push(folder_json(model, folder));
         text += &format!("{}\n", folder.path().display());
     }
-    Ok(Output::new(json!({"models": models, "stats": invocation.loader.stats()}), text))
+    let stats = invocation.loader.stats();
+    if stats.bytes_saved > 0 {
+        print_line(&format!("mega: {}", traffic_line(&stats).trim_end()));
+    }
+    Ok(Output::new(json!({"models": models, "stats": stats}), text))
 }
 
 /// One item of `models` in the JSON output.

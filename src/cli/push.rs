@@ -5,7 +5,7 @@ use super::invocation::Invocation;
 use super::output::Output;
 use super::text::{counted, print_left_out};
 use crate::base::error::{printable, size};
-use crate::{PushChange, PushOptions, Result};
+use crate::{PushChange, PushOptions, PushedFile, Result};
 
 pub(super) fn push(invocation: &mut Invocation<'_>, arguments: &Push) -> Result<Output> {
     let options = PushOptions {
@@ -14,6 +14,9 @@ pub(super) fn push(invocation: &mut Invocation<'_>, arguments: &Push) -> Result<
         delete: arguments.delete,
         force: arguments.force,
         follow_links: arguments.follow_links,
+        pack: arguments.pack,
+        patch_only: arguments.patch_only,
+        no_patch: arguments.no_patch,
         choice: arguments.files.choice(),
     };
     let source = invocation.common.source(&arguments.source);
@@ -24,15 +27,33 @@ pub(super) fn push(invocation: &mut Invocation<'_>, arguments: &Push) -> Result<
     let mut unchanged = 0;
     for file in &pushed.files {
         let name = printable(&file.name);
-        let mut amounts = size(file.bytes_uploaded).to_string();
-        if file.bytes_reused > 0 {
-            amounts += &format!(", reusing {}", size(file.bytes_reused));
-        }
+        let amounts = amounts(file);
         match file.change {
-            PushChange::Unchanged => unchanged += 1,
-            PushChange::New => text += &format!("new      {name}  {amounts}\n"),
-            PushChange::Replaced => text += &format!("replace  {name}  {amounts}\n"),
-            PushChange::Deleted => text += &format!("delete   {name}\n"),
+            PushChange::Unchanged if file.bytes_uploaded == 0 => unchanged += 1,
+            PushChange::Unchanged => {
+                text += &format!(
+                    "encode   {name}  {amounts}
+"
+                )
+            }
+            PushChange::New => {
+                text += &format!(
+                    "new      {name}  {amounts}
+"
+                )
+            }
+            PushChange::Replaced => {
+                text += &format!(
+                    "replace  {name}  {amounts}
+"
+                )
+            }
+            PushChange::Deleted => {
+                text += &format!(
+                    "delete   {name}
+"
+                )
+            }
         }
     }
     let advice = if arguments.files.choice().may_remove() { "" } else { "; --all takes them too" };
@@ -53,4 +74,21 @@ pub(super) fn push(invocation: &mut Invocation<'_>, arguments: &Push) -> Result<
         text += &format!("sent {sent} and reused {reused} in {:.2} s; {unchanged} unchanged\n", stats.seconds);
     }
     Ok(Output::new(pushed.to_json(stats), text))
+}
+
+/// Such as "33.6 MB, reusing 235.5 MB, a patch of 1.1 MB".
+fn amounts(file: &PushedFile) -> String {
+    let mut parts = Vec::new();
+    if !file.patch_only && file.change != PushChange::Unchanged {
+        parts.push(size(file.bytes_uploaded - file.patch_bytes - file.pack_bytes).to_string());
+        if file.bytes_reused > 0 {
+            parts.push(format!("reusing {}", size(file.bytes_reused)));
+        }
+    }
+    for (kind, bytes) in [("patch", file.patch_bytes), ("pack", file.pack_bytes)] {
+        if bytes > 0 {
+            parts.push(format!("a {kind} of {}", size(bytes)));
+        }
+    }
+    if parts.is_empty() { "from an earlier version".into() } else { parts.join(", ") }
 }

@@ -39,7 +39,12 @@ pub(super) fn traffic_line(stats: &Stats) -> String {
     }
     let retries = if stats.retries > 0 { format!(" ({} repeated)", stats.retries) } else { String::new() };
     let (fetched, cached) = (size(stats.bytes_fetched), size(stats.bytes_from_cache));
-    format!("{fetched} fetched in {}{retries}, {cached} from the cache\n", counted(stats.requests, "request"))
+    let mut line =
+        format!("{fetched} fetched in {}{retries}, {cached} from the cache", counted(stats.requests, "request"));
+    if stats.bytes_saved > 0 {
+        line += &format!(", {} saved by patches and packs", size(stats.bytes_saved));
+    }
+    line + "\n"
 }
 
 /// Such as "1 file" and "2 files".

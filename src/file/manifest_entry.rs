@@ -63,7 +63,10 @@ impl ManifestEntry {
         let mut link_parts = Vec::new();
         let mut passed_crcs = Vec::new();
         if let Some((folder, version)) = remote {
-            if manifest.location == Some(folder.join("").to_string()) {
+            if manifest.is_patch_only(name) {
+                // It has no object that could have been replaced.
+                has_recorded_etag = Some(true);
+            } else if manifest.location == Some(folder.join("").to_string()) {
                 has_recorded_etag = checksums.etag.as_ref().map(|etag| version.tag() == Some(etag));
             }
             link_parts.extend(folder.join(name).identity());
@@ -143,7 +146,7 @@ impl ManifestEntry {
     }
 
     /// Closes the delta sources, so that they can be evicted.
-    pub fn close_delta_sources(&self) {
+    pub(super) fn close_delta_sources(&self) {
         *locked(&self.delta_sources) = None;
     }
 }

@@ -11,16 +11,19 @@
 //! | [`Verifier`](verify::Verifier) | which bytes have been compared with a published checksum |
 //! | [`HeaderNotes`] | the bytes that the header was parsed from, as the cache keeps them |
 //! | [`DeltaSources`] | other files in the cache that have some of the same chunks |
+//! | [`Encoded`](encoded::Encoded) | the patches and packs that its blocks can be decoded from |
 //! | [`Presence`](mega_cache::Presence) | whether other loaders are reading the same model |
 //!
 //! This layer schedules nothing and fills no cache. `transfer` does that, and shows each block to these checks.
 
 mod cache_handle;
 mod delta_sources;
+pub(crate) mod encoded;
 mod errors;
 mod header_notes;
 mod local;
 mod manifest_entry;
+mod memory;
 mod own_checksums_mark;
 mod peers;
 mod source_file;
@@ -37,6 +40,7 @@ pub(crate) use self::errors::offline_error;
 pub(crate) use self::header_notes::{HeaderNotes, forget_header};
 pub(crate) use self::local::LocalFile;
 pub(crate) use self::manifest_entry::{BlockCheck, MAX_TRIES, ManifestEntry};
+pub(crate) use self::memory::MemoryFile;
 pub(crate) use self::own_checksums_mark::{OwnChecksumsMark, block_crcs};
 pub(crate) use self::peers::{announce_reading, share_presence};
 pub(crate) use self::source_file::{Origin, SourceFile, is_within_limit};

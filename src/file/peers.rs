@@ -19,7 +19,7 @@ pub(crate) fn share_presence(files: &[Arc<SourceFile>]) {
     let (folder, key) = match &largest.origin {
         Origin::Local(local) => (local.path.parent().unwrap_or(&local.path), Key::of([&local.stamp])),
         Origin::Cached(..) => (cache.root(), largest.key.clone()),
-        Origin::Direct(_) => return,
+        Origin::Direct(_) | Origin::Memory(_) => return,
     };
     let presence = Arc::new(Presence::new(folder, &key, cache.descriptors()));
     for slot in files.iter().filter_map(|file| presence_slot(file)) {
@@ -38,6 +38,6 @@ fn presence_slot(file: &SourceFile) -> Option<&OnceLock<Arc<Presence>>> {
     match &file.origin {
         Origin::Local(local) => Some(&local.presence),
         Origin::Cached(_, handle) => Some(&handle.presence),
-        Origin::Direct(_) => None,
+        Origin::Direct(_) | Origin::Memory(_) => None,
     }
 }

@@ -13,9 +13,11 @@ use mega_remote::{Object, ObjectInfo, StorePath, Version};
 use tokio::sync::OnceCell;
 
 use super::cache_handle::{CacheHandle, CachedBlocks, OpenEntry};
+use super::encoded::Encoded;
 use super::errors::differs_from_manifest;
 use super::local::LocalFile;
 use super::manifest_entry::{EntryChoice, ManifestEntry};
+use super::memory::MemoryFile;
 use super::verify::Verifier;
 use crate::context::Context;
 use crate::format::layout::is_document;
@@ -37,6 +39,8 @@ pub(crate) enum Origin {
     Cached(Arc<Object>, CacheHandle),
     /// A store, with the cache neither read nor written. This is for checking what the store really has.
     Direct(Arc<Object>),
+    /// The caller's memory. Such a file is only ever pushed, and no transfer reads it.
+    Memory(MemoryFile),
 }
 
 /// One version of one file of a source.
@@ -64,6 +68,7 @@ pub(crate) struct SourceFile {
     /// Why the file is known to be wrong. Tensors that were read before may be wrong too, so every later read fails.
     rejection: OnceLock<Error>,
     manifest_entry: Option<ManifestEntry>,
+    encoded: Option<Arc<Encoded>>,
 }
 
 /// Opening a file.
@@ -96,8 +101,23 @@ impl SourceFile {
         let name = info.name.clone();
         let label = folder.join(&name).to_string();
         let origin = Origin::Cached(Arc::new(folder.object(info)), CacheHandle::default());
-        let file = Self::new(context, name, label, origin)?;
-        Ok(Arc::new(file.with_manifest_entry(manifest_entry)))
+        let mut file = Self::new(context, name, label, origin)?.with_manifest_entry(manifest_entry);
+        if file.manifest_entry.is_some() {
+            file.encoded = manifest.and_then(|manifest| Encoded::new(context, folder, manifest, &file.name));
+        }
+        Ok(Arc::new(file))
+    }
+
+    /// The file `name` of `manifest`, which is that of `folder`, without asking the store whether it has an object.
+    pub fn listed(context: &Arc<Context>, folder: &StorePath, manifest: &Manifest, name: &str) -> Result<Arc<Self>> {
+        let checksums = &manifest.files[name];
+        let info = ObjectInfo::hashed(name.into(), checksums.size, checksums.sha256.to_string());
+        Self::remote(context, folder, info, Some(manifest))
+    }
+
+    /// The file `name` that has `contents`.
+    pub fn in_memory(context: &Arc<Context>, name: &str, contents: MemoryFile) -> Result<Arc<Self>> {
+        Self::new(context, name.into(), format!("{name} in memory"), Origin::Memory(contents)).map(Arc::new)
     }
 
     /// The object `info` in `folder`, to be read from its store alone.
@@ -110,13 +130,15 @@ impl SourceFile {
     /// The same version of this file, but read from its store alone. A local file is returned as it is.
     pub fn bypassing_cache(self: &Arc<Self>) -> Result<Arc<Self>> {
         let Origin::Cached(object, _) = &self.origin else { return Ok(self.clone()) };
-        Self::new(&self.context, self.name.clone(), self.label.clone(), Origin::Direct(object.clone())).map(Arc::new)
+        let direct = Self::new(&self.context, self.name.clone(), self.label.clone(), Origin::Direct(object.clone()))?;
+        Ok(Arc::new(Self { encoded: self.patch_only().cloned(), ..direct }))
     }
 
     fn new(context: &Arc<Context>, name: String, label: String, origin: Origin) -> Result<Self> {
         let (size, key) = match &origin {
             Origin::Local(local) => (local.size, Key::of([&label, &local.stamp])),
             Origin::Cached(object, _) | Origin::Direct(object) => (object.info().size, Key::of(object.identity())),
+            Origin::Memory(contents) => (contents.size(), Key::of([fastrand::u128(..).to_string()])),
         };
         if !is_within_limit(size) {
             let message = format!("`{label}` has {size} bytes, past the limit of 8 TiB for one file");
@@ -124,7 +146,7 @@ impl SourceFile {
         }
         let verifier = match &origin {
             Origin::Cached(object, _) => Verifier::by_store(object),
-            Origin::Local(_) | Origin::Direct(_) => Verifier::default(),
+            Origin::Local(_) | Origin::Direct(_) | Origin::Memory(_) => Verifier::default(),
         };
         Ok(Self {
             context: context.clone(),
@@ -141,6 +163,7 @@ impl SourceFile {
             header_bytes: OnceLock::new(),
             rejection: OnceLock::new(),
             manifest_entry: None,
+            encoded: None,
         })
     }
 
@@ -160,8 +183,9 @@ impl SourceFile {
 
 /// Its origin and version.
 impl SourceFile {
+    /// Whether its bytes are on this machine, in a file or in memory.
     pub fn is_local(&self) -> bool {
-        matches!(self.origin, Origin::Local(_))
+        matches!(self.origin, Origin::Local(_) | Origin::Memory(_))
     }
 
     pub fn is_remote(&self) -> bool {
@@ -181,7 +205,7 @@ impl SourceFile {
     /// The object in the store, for a remote file.
     pub fn object(&self) -> Option<&Object> {
         match &self.origin {
-            Origin::Local(_) => None,
+            Origin::Local(_) | Origin::Memory(_) => None,
             Origin::Cached(object, _) | Origin::Direct(object) => Some(object),
         }
     }
@@ -211,6 +235,7 @@ impl SourceFile {
         match &self.origin {
             Origin::Local(local) => local.modified(),
             Origin::Cached(object, _) | Origin::Direct(object) => object.info().modified,
+            Origin::Memory(_) => None,
         }
     }
 
@@ -325,6 +350,39 @@ impl SourceFile {
     /// Whether it is an object that may have been replaced since its manifest was written.
     pub fn is_suspected(&self) -> bool {
         self.is_remote() && self.entry_choice().is_some_and(|choice| choice.is_suspected)
+    }
+
+    /// Its patches and packs, if they are to be used. A file that may have been replaced must come from its own object,
+    /// to show whether it has.
+    pub fn encoded(&self) -> Option<&Arc<Encoded>> {
+        self.encoded.as_ref().filter(|encoded| encoded.is_promising() && !self.is_suspected())
+    }
+
+    /// Says when its manifest was written. If that has no ETag for it, only the times can show that it has not been
+    /// replaced since, which its patches and packs would hide.
+    pub fn compare_with_manifest_time(&self, written: Option<u64>) {
+        let is_older = self.modified().zip(written).is_some_and(|(ours, theirs)| ours <= theirs);
+        if let Some(encoded) = &self.encoded
+            && self.first_version_link().is_some()
+            && !is_older
+        {
+            encoded.set_aside();
+        }
+    }
+
+    /// Its patches and packs, if it has no object of its own.
+    pub fn patch_only(&self) -> Option<&Arc<Encoded>> {
+        self.encoded.as_ref().filter(|encoded| encoded.is_patch_only)
+    }
+
+    /// Closes the entries of the cache that it can be built from, so that they can be evicted.
+    pub fn close_delta_sources(&self) {
+        if let Some(manifest) = &self.manifest_entry {
+            manifest.close_delta_sources();
+        }
+        if let Some(encoded) = &self.encoded {
+            encoded.close_bases();
+        }
     }
 
     /// Whether it has, or may have, a published checksum that neither this run nor another has compared it with.

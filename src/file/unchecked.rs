@@ -33,7 +33,11 @@ impl HashedBlock {
 impl SourceFile {
     /// Fills `into` from `offset`, on the calling thread. The file must be local.
     pub fn read_local(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        let Origin::Local(local) = &self.origin else { unreachable!("the file is remote") };
+        let local = match &self.origin {
+            Origin::Local(local) => local,
+            Origin::Memory(contents) => return contents.read(offset, into),
+            Origin::Cached(..) | Origin::Direct(_) => unreachable!("the file is remote"),
+        };
         let file = local.file()?;
         let read = self.context.reporter.meters.disk_reads.attempt(into.len(), || read_exact(&file, into, offset));
         self.check_unwritten()?;
@@ -49,6 +53,9 @@ impl SourceFile {
         };
         if self.context.options.offline {
             return Err(offline_error([&self.label]));
+        }
+        if let Some(encoded) = self.patch_only() {
+            return encoded.read(range).await;
         }
         let slot = self.context.client.link().slot_for(length(&range)).await;
         // A single stream is paced as it arrives instead.

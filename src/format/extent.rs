@@ -87,18 +87,3 @@ impl Extent {
         (len == out.len()).then_some(())
     }
 }
-
-/// Puts the bytes of each element back together. `planes` has all first bytes, then all second bytes, and so on.
-pub(crate) fn unshuffle(width: usize, planes: &[u8], out: &mut [u8]) {
-    /// It works on this many elements at a time, so that they stay in the core's cache from one plane to the next.
-    const TILE: usize = 4096;
-    let count = out.len() / width;
-    for (first, tile) in (0..).step_by(TILE).zip(out.chunks_mut(TILE * width)) {
-        for byte in 0..width {
-            let plane = &planes[byte * count + first..];
-            for (element, value) in tile.chunks_exact_mut(width).zip(plane) {
-                element[byte] = *value;
-            }
-        }
-    }
-}

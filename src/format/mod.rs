@@ -1,5 +1,5 @@
-//! File formats: the parsers and writers of weight files, of indexes, and of mega's manifest and journal, and the rules
-//! that tell from names alone which files of a folder make up a model (`layout`).
+//! File formats: the parsers and writers of weight files, of indexes, of patches and packs, and of mega's manifest and
+//! journal, and the rules that tell from names alone which files of a folder make up a model (`layout`).
 //!
 //! Nothing here does I/O. A parser is given the parts of a file that have been read, as [`HeaderBytes`]. It returns a
 //! [`Header`], which says where each tensor lies, or a [`Stop`], which asks for more bytes or refuses the file. Files
@@ -18,6 +18,7 @@
 
 mod checksum;
 mod cursor;
+pub(crate) mod encoding;
 mod extent;
 mod gguf;
 mod header;
@@ -38,7 +39,8 @@ mod tensor_info;
 mod view;
 
 pub(crate) use self::checksum::{Checker, Checksum, crc32};
-pub(crate) use self::extent::{Codec, Extent, unshuffle};
+pub(crate) use self::encoding::planes::unshuffle;
+pub(crate) use self::extent::{Codec, Extent};
 pub(crate) use self::header::{Header, TensorLayout};
 pub(crate) use self::header_bytes::HeaderBytes;
 pub(crate) use self::header_cache::HeaderCache;

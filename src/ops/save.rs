@@ -20,7 +20,7 @@ use crate::base::runtime::stoppable;
 use crate::context::Context;
 use crate::memory::host::Buffer;
 use crate::memory::region::Memory;
-use crate::{Backend, Device, Error, ErrorKind, Result, Tensor, format};
+use crate::{Backend, Device, Error, ErrorKind, Result, Tensor, TensorInfo, format};
 
 const DRAFT_PREFIX: &str = ".mega-save-";
 /// A draft that nobody has locked is removed once it has not been written for this long.
@@ -63,9 +63,8 @@ fn write(
     gds: Option<&DeviceBackends>,
     stop: &AtomicBool,
 ) -> Result<Backend> {
-    // Wide elements first, so that every tensor is aligned in the file.
     let mut tensors: Vec<_> = tensors.iter().collect();
-    tensors.sort_by_key(|tensor| (Reverse(tensor.info.dtype.alignment()), &tensor.info.name));
+    tensors.sort_by_key(|tensor| file_order(&tensor.info));
     let header = format::write_safetensors_header(tensors.iter().map(|tensor| &tensor.info), metadata)?;
     let header = Memory::Host(Buffer::copy_of(&header)?);
     let contents = Contents::new([&header].into_iter().chain(tensors.iter().map(|tensor| &tensor.data)));
@@ -109,8 +108,13 @@ fn write(
     Ok(backend)
 }
 
+/// Sorts the tensors of a file. Wide elements come first, so that every tensor is aligned.
+pub(super) fn file_order(info: &TensorInfo) -> (Reverse<u64>, &str) {
+    (Reverse(info.dtype.alignment()), &info.name)
+}
+
 /// Waits for all work on the GPUs that hold `tensors`, since the caller's kernels may still be writing them.
-fn wait_for_gpus(tensors: &[&Tensor]) -> Result<()> {
+pub(super) fn wait_for_gpus(tensors: &[&Tensor]) -> Result<()> {
     let mut waited_for = HashSet::new();
     for tensor in tensors {
         if let Memory::Gpu(memory) = &tensor.data

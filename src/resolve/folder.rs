@@ -18,7 +18,7 @@ use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::layout;
-use crate::format::manifest::MANIFEST;
+use crate::format::manifest::{MANIFEST, Manifest};
 use crate::{Error, ErrorKind, Result};
 
 /// The names in a folder. Those of subfolders end in a slash. A store's listing gives each file's size and version too.
@@ -144,6 +144,18 @@ impl Folder {
             let entries = manifest.names(&self.prefix).map(|name| (name.into(), None)).collect();
             self.contents = Contents::FromManifest(Arc::new(entries));
         }
+        self.with_patch_only_files()
+    }
+
+    /// Adds to a store's listing the files that have no object of their own. An object that has such a name all the
+    /// same is left from an earlier version.
+    fn with_patch_only_files(mut self) -> Self {
+        if let (Contents::FromStore(entries), Some(manifest)) = (&mut self.contents, &self.manifest.parsed) {
+            let below = manifest.patch_only_files().filter_map(|(path, _)| path.strip_prefix(&self.prefix));
+            for name in below.filter_map(|path| path.split_inclusive('/').next()) {
+                Arc::make_mut(entries).insert(name.into(), None);
+            }
+        }
         self
     }
 
@@ -215,6 +227,9 @@ impl Folder {
     /// Opens the current version of the file `name`. No bytes are read.
     pub(super) async fn file(&self, name: &str) -> Result<Arc<SourceFile>> {
         let manifest = self.manifest.parsed.clone();
+        if let Some(manifest) = manifest.as_ref().filter(|manifest| manifest.is_patch_only(&self.path_of(name))) {
+            return self.patch_only_file(manifest, &self.path_of(name));
+        }
         match &self.root {
             Address::Local(root) => {
                 let (context, root, path) = (self.context.clone(), root.clone(), self.path_of(name));
@@ -223,12 +238,22 @@ impl Folder {
             Address::Remote(root) => {
                 let info = self.object_info(root, name).await?;
                 if self.bypasses_cache {
-                    SourceFile::direct(&self.context, root, info)
-                } else {
-                    SourceFile::remote(&self.context, root, info, manifest.as_deref())
+                    return SourceFile::direct(&self.context, root, info);
                 }
+                let file = SourceFile::remote(&self.context, root, info, manifest.as_deref())?;
+                file.compare_with_manifest_time(self.manifest.file.as_ref().and_then(|it| it.modified()));
+                Ok(file)
             }
         }
+    }
+
+    fn patch_only_file(&self, manifest: &Manifest, path: &str) -> Result<Arc<SourceFile>> {
+        let Address::Remote(root) = &self.root else {
+            let message = format!("`{path}` in `{}` was pushed with --patch-only, so it is no file", self.root);
+            return Err(Error::new(ErrorKind::Unsupported, message, "load it from its store, or pass --cache-local"));
+        };
+        let file = SourceFile::listed(&self.context, root, manifest, path)?;
+        if self.bypasses_cache { file.bypassing_cache() } else { Ok(file) }
     }
 
     /// The size and version of the remote file `name`: from the store's listing if possible, or else by a request.

@@ -57,7 +57,7 @@ impl Comparison {
             let range = block_range(self.original.size, block);
             let expected = match &self.original.origin {
                 Origin::Local(local) => read_crc(&*local.file()?, &local.reader, &range, &mut scratch),
-                Origin::Cached(..) | Origin::Direct(_) => self.cached.get(block).map(|fill| fill.crc),
+                _ => self.cached.get(block).map(|fill| fill.crc),
             };
             all_match &=
                 expected.is_some() && read_crc(&self.copy, &self.copy_reader, &range, &mut scratch) == expected;

@@ -52,17 +52,11 @@ pub(super) fn index_chunks(file: &SourceFile) {
     }
 }
 
-/// Whether other entries have all chunks of `block`. The first call opens them, until [`close_sources`].
+/// Whether other entries have all chunks of `block`. The first call opens them, until
+/// [`SourceFile::close_delta_sources`].
 pub(super) fn can_build(file: &SourceFile, block: usize) -> bool {
     let Some(manifest) = file.manifest_entry() else { return false };
     sources(file, manifest).covering(&block_range(file.size, block)).is_some()
-}
-
-/// Closes the entries that `file` can be built from, which cannot be evicted while they are open.
-pub(super) fn close_sources(file: &SourceFile) {
-    if let Some(manifest) = file.manifest_entry() {
-        manifest.close_delta_sources();
-    }
 }
 
 /// Builds `block` in `scratch`, and writes it to the cache. With `spare_page_cache`, the sources are read without being

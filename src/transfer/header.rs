@@ -211,6 +211,10 @@ async fn read_unchecked(file: &Arc<SourceFile>, range: Range<u64>) -> Result<Vec
             return Ok(bytes);
         }
     }
+    if file.uses_cache() && file.patch_only().is_some() {
+        // Only whole blocks can be built, and a transfer builds them from what the cache has.
+        return Ok(read_range(file, range).await?.0.to_vec());
+    }
     file.read_at_source(range).await
 }
 

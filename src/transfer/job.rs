@@ -42,6 +42,8 @@ pub(crate) struct Job {
     pub cache_failures: u8,
     /// How often the block has arrived from the store and failed its check.
     pub mismatches: u8,
+    /// How many of the routes to its bytes have been tried or passed over. See `network/route.rs`.
+    pub routes_tried: u8,
     /// Whether the cache had the block, but damaged.
     pub is_repair: bool,
     /// Whether the block is first to be built from other files in the cache.
@@ -66,6 +68,7 @@ impl Job {
             progress_bytes: 0,
             cache_failures: 0,
             mismatches: 0,
+            routes_tried: 0,
             is_repair: false,
             needs_building: false,
             finished_read: None,

@@ -13,6 +13,7 @@
 //!    reads it into the destination and checks it on the way.
 //! 5. **A missing block** waits in `network/queue.rs`, which claims it in the cache and joins it with its neighbours in
 //!    one request. `network/request.rs` checks each piece of the reply, and copies it to the cache and the destination.
+//!    `network/route.rs` says whether the bytes come from the file's own object, or are decoded from patches or a pack.
 //! 6. `job.rs`: `Job::finish` counts the progress, and lets go of the destination.
 //! 7. `run.rs`: when no job is left, each file that has become complete is compared with its checksum (`checksum/`).
 //!    Only then does the caller get its buffer back. The file's entry is sealed in the background (`seal.rs`).
@@ -36,6 +37,7 @@
 //! | `peer` | gives blocks to other nodes, and caches theirs |
 //! | `scan` | reads a file at its source from front to back, bypassing the cache |
 //! | `whole` | reads a file that is whole in the cache from front to back |
+//! | `keep` | caches a file that has just been pushed, as the base of the next patch |
 //! | `copies` | checks a copy of a file that lies outside the cache |
 
 mod checksum;
@@ -46,6 +48,7 @@ mod document;
 mod goal;
 mod header;
 mod job;
+mod keep;
 mod network;
 mod page_cache;
 pub(crate) mod peer;
@@ -65,10 +68,11 @@ pub(crate) use self::copies::is_intact_copy;
 pub(crate) use self::document::{read_document, reread_document};
 pub(crate) use self::goal::{Goal, Recheck, is_cache_failure};
 pub(crate) use self::header::{HEADERS_AT_ONCE, may_be_foreign, read_header, reread_header};
+pub(crate) use self::keep::{Keeper, drop_kept};
 pub(crate) use self::page_cache::PageCacheReleaser;
 pub(crate) use self::plan::Plan;
 pub(crate) use self::run::cache_and_seal;
-pub(crate) use self::run::{read_range, run};
+pub(crate) use self::run::{read_range, read_without_caching, run};
 pub(crate) use self::scan::{
     Blocks, READ_AHEAD_BLOCKS, blocks_at_source, blocks_read_twice, files_at_once, read_ahead, scan,
 };

@@ -16,9 +16,14 @@ use super::{delta, space};
 use crate::base::ranges::length;
 use crate::base::runtime::blocking;
 use crate::file::SourceFile;
+use crate::file::encoded::Start;
 use crate::format::manifest::Sha;
 use crate::memory::host::Buffer;
 use crate::{Error, ErrorKind, Result, Tensor};
+
+/// Every node fetches patches of up to this share of a file for itself. Larger ones would add up to too much for the
+/// store, so one node applies them and passes the result on.
+const SMALL_PATCH: f64 = 0.05;
 
 /// Some whole blocks of a file, for another node.
 pub(crate) struct Piece {
@@ -56,12 +61,15 @@ pub(crate) fn can_share(file: &SourceFile) -> bool {
     file.uses_cache() && !file.lacks_etag() && file.check_not_rejected().is_ok()
 }
 
-/// For each block of `file`, whether this node can get it without the network.
+/// For each block of `file`, whether this node has it, or can make it for less than another node could send it.
 pub(crate) fn available_blocks(file: &SourceFile) -> Vec<bool> {
     let cached = file.cached_blocks();
-    let is_available = |block| cached.contains(block) || delta::can_build(file, block);
+    let is_cheap_to_patch = file.encoded().is_some_and(|encoded| {
+        encoded.has_whole_bases() && encoded.cost(Start::Cache).is_some_and(|share| share <= SMALL_PATCH)
+    });
+    let is_available = |block| cached.contains(block) || is_cheap_to_patch || delta::can_build(file, block);
     let available = (0..block_count(file.size)).map(is_available).collect();
-    delta::close_sources(file);
+    file.close_delta_sources();
     available
 }
 

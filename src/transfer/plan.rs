@@ -22,12 +22,20 @@ pub(crate) struct Plan {
     /// The way to the targets, if they are on a GPU.
     pub(super) uploader: Option<Arc<GpuUploader>>,
     pub(super) page_releaser: Option<Arc<PageCacheReleaser>>,
+    /// Whether the cache gets what is fetched, and may evict for it.
+    pub(super) fills_cache: bool,
 }
 
 impl Plan {
     /// A plan that wants nothing yet.
     pub fn new(file: &Arc<SourceFile>) -> Self {
-        Self { file: file.clone(), wanted: WantedBlocks::default(), uploader: None, page_releaser: None }
+        Self {
+            file: file.clone(),
+            wanted: WantedBlocks::default(),
+            uploader: None,
+            page_releaser: None,
+            fills_cache: true,
+        }
     }
 
     /// A plan that caches all of `file`.

@@ -78,9 +78,18 @@ async fn move_blocks(context: &Arc<Context>, plans: Vec<Plan>, goal: Goal) -> Re
 
 /// Reads `range` of `file` through the cache, with the checks of any transfer. It does not count towards progress.
 pub(crate) async fn read_range(file: &Arc<SourceFile>, range: Range<u64>) -> Result<(Buffer, Report)> {
+    read_into_buffer(file, range, true).await
+}
+
+/// Reads as [`read_range`] does, but adds nothing to the cache, and so evicts nothing.
+pub(crate) async fn read_without_caching(file: &Arc<SourceFile>, range: Range<u64>) -> Result<Buffer> {
+    Ok(read_into_buffer(file, range, false).await?.0)
+}
+
+async fn read_into_buffer(file: &Arc<SourceFile>, range: Range<u64>, fills_cache: bool) -> Result<(Buffer, Report)> {
     let mut filling = PendingMemory::new(Memory::Host(Buffer::with_len(length(&range))?));
     let plan = Plan::into_memory(file, vec![Target { offset: range.start, window: filling.window() }], None);
-    let report = run(&file.context, vec![plan.uncounted()], Goal::Memory).await?;
+    let report = run(&file.context, vec![Plan { fills_cache, ..plan.uncounted() }], Goal::Memory).await?;
     Ok((filling.finish().into_host(), report))
 }
 

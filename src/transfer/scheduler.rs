@@ -29,7 +29,7 @@ use super::delta;
 use super::disk::{ReaderPool, ReaderReport};
 use super::goal::{Goal, Report};
 use super::job::{Job, MAX_CACHE_FAILURES, ServedBy};
-use super::network::{FetchQueue, StalledBlocks};
+use super::network::{FetchQueue, Route, StalledBlocks, send};
 use super::plan::{CacheState, Plan, Step};
 use crate::Result;
 use crate::base::os;
@@ -45,6 +45,7 @@ enum Event {
     ReaderStopped(ReaderReport),
     RequestEnded {
         file_index: usize,
+        route: Route,
         unfinished: Vec<Job>,
     },
     /// An entry that a stopped process was holding has been replaced, so these jobs can claim their blocks again.
@@ -164,8 +165,8 @@ impl Transfer {
                 self.readers.reader_stopped(&report);
                 self.fetch_queue.push_all(report.to_fetch);
             }
-            Event::RequestEnded { file_index, unfinished } => {
-                self.fetch_queue.request_ended(file_index);
+            Event::RequestEnded { file_index, route, unfinished } => {
+                self.fetch_queue.request_ended(file_index, route);
                 self.fetch_queue.push_all(unfinished);
             }
             Event::EntryReplaced(jobs) => self.fetch_queue.push_all(jobs),
@@ -181,8 +182,9 @@ impl Transfer {
             // Charged here rather than in the task, so that a cap on bandwidth holds the very next slot back.
             slot.charge(request.bytes_to_charge());
             self.tasks.spawn(async move {
-                let unfinished = request.send(slot).await?;
-                Ok(Event::RequestEnded { file_index, unfinished })
+                let route = request.route();
+                let unfinished = send(request, slot).await?;
+                Ok(Event::RequestEnded { file_index, route, unfinished })
             });
         }
         Ok(())
@@ -218,7 +220,7 @@ impl Drop for Transfer {
         // Reader threads cannot be aborted, but they stop when they find no job.
         self.readers.queue().clear();
         for file in self.fetch_queue.files() {
-            delta::close_sources(file);
+            file.close_delta_sources();
         }
     }
 }

@@ -14,11 +14,12 @@ use crate::base::error::size;
 use crate::base::runtime::blocking;
 use crate::context::Context;
 use crate::file::SourceFile;
+use crate::file::encoded::Start;
 use crate::{Error, ErrorKind, Result};
 
 /// Reserves room for the blocks that `plans` will fetch. Returns, for each plan, whether those may go into the cache.
 pub(super) async fn reserve(context: &Arc<Context>, plans: &[Plan], goal: Goal) -> Result<Vec<bool>> {
-    let mut may_cache = vec![true; plans.len()];
+    let mut may_cache: Vec<_> = plans.iter().map(|plan| plan.fills_cache).collect();
     let mut plan_indexes = Vec::new();
     let mut needs = Vec::new();
     for (index, plan) in plans.iter().enumerate() {
@@ -54,7 +55,7 @@ pub(super) async fn reserve(context: &Arc<Context>, plans: &[Plan], goal: Goal) 
 /// The blocks that `plan` will add to the cache.
 fn blocks_to_reserve(plan: &Plan) -> Vec<usize> {
     let file = &plan.file;
-    if !file.uses_cache() || file.is_offline() {
+    if !file.uses_cache() || file.is_offline() || !plan.fills_cache {
         return Vec::new();
     }
     let cached = file.cached_blocks();
@@ -78,6 +79,7 @@ fn reserve_blocks(
     let mut has_delta_sources = false;
     for (file, blocks) in needs {
         has_delta_sources |= blocks.iter().any(|block| delta::can_build(&file, *block));
+        has_delta_sources |= file.encoded().is_some_and(|encoded| encoded.cost(Start::Cache).is_some());
         wants.push(SpaceRequest { entry: file.create_entry()?, blocks });
         files.push(file);
     }
@@ -86,7 +88,7 @@ fn reserve_blocks(
         return Ok(None);
     }
     for file in &files {
-        delta::close_sources(file);
+        file.close_delta_sources();
     }
     cache.reserve(&wants, footprint, !goal.needs_cache()).map_err(|error| {
         let bytes = wants.iter().map(SpaceRequest::bytes).sum();

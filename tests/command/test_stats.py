@@ -11,7 +11,7 @@ import pytest
 from mega_loader import NotFoundError, load_state_dict, mega_open
 from support.command import fails, mega, run
 
-STAGES = ["calls", "network", "disk_reads", "disk_writes", "hashing", "copies"]
+STAGES = ["calls", "network", "disk_reads", "disk_writes", "hashing", "decoding", "copies"]
 SIZE = 400_000
 
 

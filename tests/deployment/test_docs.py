@@ -12,7 +12,7 @@ import zarr
 from support.command import PROGRAM, ROOT, mega, run
 from support.llamas import write_gguf_llama, write_llama
 
-JOBS = ["install", "checking", "serving", "files", "diagnosing", "migrating"]
+JOBS = ["install", "checking", "serving", "files", "diagnosing", "migrating", "patches"]
 BLOCK = re.compile(r"^(?P<skip><!-- not run -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

@@ -29,6 +29,7 @@ from support import ranks as harness
 from support.command import load, mega
 from support.models import BLOCK, read_digests, size_of, write_model
 from support.ranks import COUNT, Each
+from support.training import Trainer
 from support.writers import blocks, digests, layers, noise, save, write_as, write_gguf
 
 # The most that a group may take from the store, in models.
@@ -253,6 +254,23 @@ def test_a_manifest_lets_objects_without_an_etag_be_shared(ranks, store, model):
     store.set(no_etag=True)
     read_exactly(ranks, f"{store.url}/models/llama/", model.digests)
     assert store.moved <= TRAFFIC * model.size
+
+
+def test_a_pack_is_taken_once(ranks, store, folder, tmp_path):
+    trainer = Trainer(tmp_path / "model", elements=2_500_000)
+    mega("push", trainer.folder, folder, "--pack")
+    read_exactly(ranks, "s3://models/m/", trainer.digests)
+    assert store.moved <= 0.67 * TRAFFIC * trainer.size
+
+
+def test_each_warm_rank_takes_a_small_patch_itself(ranks, site, tmp_path):
+    trainer = Trainer(tmp_path / "model")
+    mega("push", trainer.folder, site.source, "--patch-only")
+    read_exactly(ranks, site.source, trainer.digests)
+    mega("push", trainer.step().folder, site.source, "--patch-only")
+    site.reset()
+    outcomes = read_exactly(ranks, site.source, trainer.digests)
+    assert site.down < 0.02 * trainer.size and stats(outcomes, "bytes_received") == [0] * COUNT
 
 
 def test_each_rank_reads_a_local_folder_itself(ranks, model):

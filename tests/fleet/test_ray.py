@@ -24,7 +24,7 @@ from mega_loader import (
 from servers import stores
 from servers.cluster import Cluster
 from servers.simstore import etag_of
-from support.command import fails, listed, load, mega, prefetch, wait_until
+from support.command import ROOT, fails, listed, load, mega, prefetch, wait_until
 from support.models import BLOCK, cached_files, contents, flip_byte, read_digests, write_model
 
 pytestmark = pytest.mark.alone
@@ -262,6 +262,17 @@ def test_with_a_manifest_a_new_version_moves_only_what_changed(nodes, store, mod
     assert store.moved <= by_one_machine + LITTLE <= 2 * (BLOCK + LITTLE)
     assert total(reports, "bytes_received") <= PIECE
     assert_ready(nodes[1:], reports, model)
+
+
+def test_warm_nodes_each_take_a_small_patch(nodes, store):
+    shutil.copytree(ROOT / "tests/fixtures/encodings-v1", store.root / "models", dirs_exist_ok=True)
+    for node in nodes[1:]:
+        prefetch("s3://models/step-0/", MEGA_CACHE_DIR=node.cache)
+    store.reset()
+    reports = of(nodes[1:], fleet.prefetch("s3://models/step-2/", labels=TWO))
+    assert store.moved < 20_000 and total(reports, "bytes_received") < 100
+    expected = json.loads((store.root / "models/digests.json").read_text())["step-2"]
+    assert [read_digests(Path(report["path"])) for report in reports] == [expected] * 2
 
 
 def test_a_piece_that_is_damaged_on_the_way_is_refused(nodes, model):

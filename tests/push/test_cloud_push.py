@@ -12,6 +12,7 @@ from servers.wire import INDEX, JOURNAL, MANIFEST, PART, flipped, once
 from support.command import fails, finish, load, mega, start, wait_until
 from support.models import flip_byte, read_digests, tree, write_model
 from support.pushes import LEASE, SHARD, is_at, load_beside_a_push, moved
+from support.training import Trainer
 
 both = each("gs", "az")
 
@@ -289,3 +290,15 @@ def test_a_manifest_written_in_the_bucket_spares_the_first_push(cloud, dest, fol
     assert mega("manifest", dest)["path"] == dest + MANIFEST
     assert_published(cloud, folder)
     assert moved(mega("push", folder, dest)) == {}
+
+
+@both
+def test_steps_are_pushed_as_patches(cloud, tmp_path):
+    trainer = Trainer(tmp_path / "trained", tensors=1, elements=200_000, shards=1)
+    live, next_one = cloud.url("live/"), cloud.url("next/")
+    mega("push", trainer.folder, live)
+    mega("push", trainer.step().folder, live, "--patch-only")
+    pushed = mega("push", trainer.step().folder, next_one, "--base", live, "--patch-only")
+    assert pushed["stats"]["bytes_uploaded"] < 0.01 * trainer.size
+    assert load(next_one, MEGA_CACHE_DIR="new")["tensors"] == trainer.digests
+    assert mega("verify", next_one)["verified"]

@@ -15,6 +15,7 @@ from servers.wire import INDEX, JOURNAL, MANIFEST, PART, Site, flipped, once
 from support.command import fails, finish, load, mega, result, start, wait_until, warnings
 from support.models import flip_byte, shard_name, tree, write_model
 from support.pushes import LEASE, SHARD, is_at, load_beside_a_push
+from support.training import Node, Trainer
 
 
 @dataclasses.dataclass
@@ -74,7 +75,8 @@ class Fault:
 
     def __call__(self, exchange):
         with self.lock:
-            key = exchange.action, exchange.name
+            # Patches and packs have random names.
+            key = exchange.action, re.sub("[0-9a-f]{32}", "", exchange.name)
             self.counts[key] += 1
             if (*key, self.counts[key]) == self.step:
                 self.has_struck = True
@@ -135,6 +137,39 @@ def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(m
     missed = [step for step, done in cases.items() if not done.result().has_struck and step[:2] != ("put", JOURNAL)]
     # Beside the others, a push with little patience may give up before its step. Such a case is run again, alone.
     assert not [step for step in missed if not case(step).has_struck]
+
+
+@pytest.mark.parametrize("flags", [["--pack"], ["--patch-only"]])
+def test_a_push_of_encodings_killed_at_each_write_mixes_nothing_and_leaves_nothing(minio, tmp_path, flags):
+    old, new = (Trainer(tmp_path / name, tensors=1, elements=150_000, shards=1) for name in ("old", "new"))
+    new.step()
+
+    def case(step):
+        with Site(minio) as site:
+            pusher, follower, cold = (Node(site, tmp_path / site.prefix / name) for name in ("a", "b", "c"))
+            pusher.push(old, site.source, *["--pack"] * (flags == ["--pack"]))
+            follower.load(site.source)
+            site.script = fault = Fault("killed", step)
+            fault.process = start_push(site, new.folder, "--base", site.source, *flags, **pusher.env | LEASE)
+            finish(fault.process)
+            site.settle()
+            site.script = None
+            assert load_beside_a_push(site.source, **cold.env) in (old.digests, new.digests, "changed")
+            pusher.push(new, site.source, *flags, **LEASE)
+            assert follower.load(site.source)["tensors"] == cold.load(site.source)["tensors"] == new.digests
+            # A push that follows a killed one may leave its objects to the next.
+            pusher.push(new, site.source, *flags)
+            listed = re.findall(r'"path":"(.*?)"', site.get(MANIFEST).decode())
+            files = {"config.json", MANIFEST, *["model.safetensors"] * (flags == ["--pack"])}
+            assert site.names() == files | set(listed) and not site.uploads()
+            return fault
+
+    counts = case(None).counts
+    steps = [(*key, n + 1) for key, count in counts.items() for n in range(count) if key[0] not in ("get", "list")]
+    assert {name for _, name, _ in steps} >= {".patch", ".pack" if flags == ["--pack"] else ".whole"}
+    with ThreadPoolExecutor(8) as pool:
+        faults = dict(zip(steps, pool.map(case, steps), strict=True))
+    assert not [step for step, fault in faults.items() if not fault.has_struck and step[:2] != ("put", JOURNAL)]
 
 
 @pytest.mark.parametrize("earlier", ["pushed", "copied"])

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .arguments import Settings, Source, file_choice, globs, one_source
+from .arguments import FileChoice, Settings, Source, file_choice, globs, one_source
+from .errors import InvalidArgumentError
+from .memory import laid_out
 from .session import Session
 
 if TYPE_CHECKING:
@@ -54,11 +57,29 @@ def prefetch(
     return folder.path
 
 
+@dataclasses.dataclass(frozen=True)
+class PushOptions:
+    """The keywords of `push`, as the library takes them."""
+
+    base: str | None
+    choice: FileChoice
+    dry_run: bool
+    delete: bool
+    force: bool
+    follow_links: bool
+    pack: bool
+    patch_only: bool
+    no_patch: bool
+
+
 def push(
-    folder: Source,
+    folder: Source | Mapping[str, Any],
     dest: Source,
     *,
     base: Source | None = None,
+    pack: bool = False,
+    patch_only: bool = False,
+    no_patch: bool = False,
     dry_run: bool = False,
     all: bool = False,
     files: str | Iterable[str] = (),
@@ -73,22 +94,33 @@ def push(
     `folder` is any source: a local folder, a repository on the hub, or a folder in a store. Of a local folder, hidden
     files and training leftovers are left out. A remote one with a manifest goes whole, and of any other source, what
     `prefetch` takes. `all` takes everything; `files` and `exclude_files` hold globs of the paths to take and to leave
-    out. `base` is an earlier version in the store to copy unchanged data from. `delete` removes what an earlier push
-    wrote and the source lacks. `force` replaces files that the manifest does not know as they are now. `follow_links`
-    follows links that lead out of a local folder. Returns the JSON of `mega push`.
+    out. `folder` may also be a state dict on any device, which is pushed as safetensors files.
+
+    `base` is an earlier version in the store, to copy unchanged data from and to make patches against. `pack` also
+    writes the weights entropy-coded. `patch_only` writes them only as patches, and `no_patch` writes no patches.
+    `delete` removes what an earlier push wrote and the source lacks. `force` replaces files that the manifest does not
+    know as they are now. `follow_links` follows links that lead out of a local folder. Returns the JSON of `mega push`.
     """
-    source = one_source(folder)
+    options = PushOptions(
+        base=None if base is None else one_source(base),
+        choice=file_choice(all, files, exclude_files),
+        dry_run=bool(dry_run),
+        delete=bool(delete),
+        force=bool(force),
+        follow_links=bool(follow_links),
+        pack=bool(pack),
+        patch_only=bool(patch_only),
+        no_patch=bool(no_patch),
+    )
     session = Session(settings)
+    if isinstance(folder, Mapping):
+        if any(not isinstance(name, str) for name in folder):
+            raise InvalidArgumentError("the names of tensors must be strings", "convert them with str()")
+        memories = [laid_out(name, tensor) for name, tensor in folder.items()]
+        with session as loader:
+            return loader.push_tensors(memories, one_source(dest), options)
+    source = one_source(folder)
     with session as loader:
-        report = loader.push(
-            source,
-            one_source(dest),
-            base=None if base is None else one_source(base),
-            dry_run=bool(dry_run),
-            choice=file_choice(all, files, exclude_files),
-            delete=bool(delete),
-            force=bool(force),
-            follow_links=bool(follow_links),
-        )
+        report = loader.push(source, one_source(dest), options)
     session.note_left_out(source, report["left_out"])
     return report

@@ -74,6 +74,9 @@ def locate(name: str, tensor: Any, writing: bool) -> Memory | None:
 
 def laid_out(name: str, tensor: Any) -> Memory:
     """Where a tensor's bytes are, or those of a copy that is laid out as in a file."""
+    # The native module reads only the host's and CUDA's memory.
+    if is_a(tensor, "torch", "Tensor") and tensor.device.type not in ("cpu", "cuda", "meta"):
+        tensor = tensor.cpu()
     while (memory := locate(name, tensor, writing=False)) is None:
         if is_a(tensor, "torch", "Tensor"):
             tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -120,7 +120,7 @@ impl Drop for Slot {
 }
 
 /// How long each thread of the current runtime has been at work, on average.
-fn busy_time() -> Duration {
+pub fn busy_time() -> Duration {
     let Ok(metrics) = tokio::runtime::Handle::try_current().map(|runtime| runtime.metrics()) else {
         return Duration::ZERO;
     };

@@ -42,7 +42,7 @@ const LARGEST_CONFIG: u64 = 64 << 20;
 /// The dot files of a torch.distributed.checkpoint and of a Zarr array, without which their data cannot be read.
 const NEEDED_DOT_FILES: [&str; 5] = [".metadata", ".zarray", ".zattrs", ".zgroup", ".zmetadata"];
 /// The files and folders, apart from the manifest and the journal, that mega keeps in a folder that it writes.
-const BOOKKEEPING_NAMES: [&str; 3] = [".mega-files.json", ".mega-staging", ".mega-push"];
+const BOOKKEEPING_NAMES: [&str; 4] = [".mega-encodings", ".mega-files.json", ".mega-staging", ".mega-push"];
 
 const LEFTOVER_FOLDERS: [&str; 6] = ["runs", "logs", "wandb", "lightning_logs", "tensorboard", "tb_logs"];
 /// The stems of the files that trainers save in order to resume. A rank's number may follow.

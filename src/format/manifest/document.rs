@@ -9,6 +9,7 @@ use mega_cache::is_safe_name;
 use serde::{Deserialize, Serialize};
 
 use super::checksums::FileChecksums;
+use super::encodings::Encodings;
 use super::hash::Sha;
 use super::journal::JOURNAL;
 use super::provenance::Provenance;
@@ -21,6 +22,9 @@ pub(crate) const MANIFEST: &str = "mega.manifest.json";
 pub(crate) const MAX_MANIFEST_SIZE: u64 = 256 << 20;
 const FORMAT: &str = "mega-manifest";
 const VERSION: u32 = 1;
+/// The version of a manifest with files that have no object of their own. A release that knows only the first version
+/// then refuses to push over it, and so cannot lose those files.
+const PATCH_ONLY_VERSION: u32 = 2;
 
 /// The checksums of files, by their paths from the manifest's folder.
 pub(crate) type Entries = BTreeMap<String, Arc<FileChecksums>>;
@@ -44,6 +48,11 @@ pub(crate) struct Manifest {
     /// and of the file's `sha256`. By it, the next push knows the object without reading it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub copied: BTreeMap<String, Sha>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    encodings: Option<Arc<Encodings>>,
+    /// The hash of `encodings`. It is not part of `checksum`, which releases that know no encodings compute too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    encodings_checksum: Option<Sha>,
 }
 
 impl Manifest {
@@ -59,7 +68,38 @@ impl Manifest {
             pushed: Some(BTreeSet::new()),
             provenance: None,
             copied: BTreeMap::new(),
+            encodings: None,
+            encodings_checksum: None,
         }
+    }
+
+    /// Its patches and packs, if it has any.
+    pub fn encodings(&self) -> Option<&Arc<Encodings>> {
+        self.encodings.as_ref()
+    }
+
+    pub fn set_encodings(&mut self, encodings: Encodings) {
+        self.version = if encodings.only.is_empty() { VERSION } else { PATCH_ONLY_VERSION };
+        self.encodings = (encodings != Encodings::default()).then(|| Arc::new(encodings));
+        self.encodings_checksum = self.encodings.as_ref().map(hash_of);
+    }
+
+    /// The files that have no object of their own, and so can only be decoded from patches and packs.
+    pub fn patch_only_files(&self) -> impl Iterator<Item = (&String, &Arc<FileChecksums>)> {
+        let names = self.encodings.iter().flat_map(|encodings| &encodings.only);
+        names.filter_map(|name| self.files.get_key_value(name))
+    }
+
+    /// Whether `name` is one of the [`patch_only_files`](Self::patch_only_files).
+    pub fn is_patch_only(&self, name: &str) -> bool {
+        self.encodings.as_ref().is_some_and(|encodings| encodings.only.contains(name))
+    }
+
+    /// The paths of the objects that its [`patch_only_files`](Self::patch_only_files) are built from.
+    pub fn needed_paths(&self) -> BTreeSet<String> {
+        let contents = self.patch_only_files().map(|(_, sums)| sums.content_key());
+        let needed = self.encodings.as_ref().map(|encodings| encodings.needed_for(contents)).unwrap_or_default();
+        needed.paths().cloned().collect()
     }
 
     /// Whether a push is known to have written the file `name`, with the content that is listed.
@@ -93,7 +133,7 @@ impl Manifest {
             |kind, what: &str| Error::new(kind, format!("`{label}` {what}"), "write it again with `mega manifest`");
         let text = decode_text(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes).into());
         match serde_json::from_str::<Self>(&text) {
-            Ok(manifest) if manifest.format == FORMAT && manifest.version == VERSION => match manifest.damage() {
+            Ok(manifest) if manifest.format == FORMAT && manifest.has_known_version() => match manifest.damage() {
                 None => Ok(manifest),
                 Some(damage) => Err(refuse(ErrorKind::Corrupt, &format!("is damaged: {damage}"))),
             },
@@ -107,10 +147,21 @@ impl Manifest {
         }
     }
 
+    /// Whether it has the version that this release would give it.
+    fn has_known_version(&self) -> bool {
+        let is_patch_only = self.encodings.as_ref().is_some_and(|encodings| !encodings.only.is_empty());
+        self.version == if is_patch_only { PATCH_ONLY_VERSION } else { VERSION }
+    }
+
     /// What is wrong with it, if anything is.
     fn damage(&self) -> Option<String> {
-        if self.checksum != checksum(&self.location, &self.files) {
+        if self.checksum != checksum(&self.location, &self.files)
+            || self.encodings_checksum != self.encodings.as_ref().map(hash_of)
+        {
             return Some("it fails its own checksum".into());
+        }
+        if self.encodings.as_ref().is_some_and(|encodings| !encodings.is_consistent(&self.files)) {
+            return Some("its list of patches and packs is not valid".into());
         }
         let is_valid = |name: &str, checksums: &FileChecksums| {
             is_safe_name(name) && ![MANIFEST, JOURNAL].contains(&name) && checksums.is_consistent()
@@ -128,7 +179,11 @@ impl Manifest {
 }
 
 fn checksum(location: &Option<String>, files: &Entries) -> Sha {
-    Sha::of(&serde_json::to_vec(&(location, files)).expect("a manifest is plain data"))
+    hash_of(&(location, files))
+}
+
+fn hash_of(value: &impl Serialize) -> Sha {
+    Sha::of(&serde_json::to_vec(value).expect("a manifest is plain data"))
 }
 
 /// Whether `text` is a manifest of a later version, whatever its other fields are.
@@ -138,5 +193,6 @@ fn is_of_later_version(text: &str) -> bool {
         format: String,
         version: u32,
     }
-    serde_json::from_str::<Preamble>(text).is_ok_and(|preamble| preamble.format == FORMAT && preamble.version > VERSION)
+    let is_later = |preamble: Preamble| preamble.format == FORMAT && preamble.version > PATCH_ONLY_VERSION;
+    serde_json::from_str(text).is_ok_and(is_later)
 }

@@ -6,6 +6,7 @@
 
 mod checksums;
 mod document;
+mod encodings;
 mod hash;
 mod journal;
 mod provenance;
@@ -14,6 +15,9 @@ pub(crate) use self::checksums::FileChecksums;
 pub(crate) use self::checksums::chunk_ranges;
 pub(crate) use self::document::MAX_MANIFEST_SIZE;
 pub(crate) use self::document::{Entries, MANIFEST, Manifest};
+pub(crate) use self::encodings::{
+    Content, ENCODINGS_FOLDER, Encoding, Encodings, HiddenKind, MAX_CHAIN_LENGTH, WholeObject,
+};
 pub(crate) use self::hash::{ChunkHash, Hash, Sha};
 pub(crate) use self::journal::{JOURNAL, Journal};
 pub(crate) use self::journal::{PushState, StagedFile};

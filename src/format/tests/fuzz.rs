@@ -5,11 +5,13 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
 use super::parse;
+use crate::format::encoding::{Decoder, Encoder, FrameReader, Piece, Segment, Table};
 use crate::format::{HeaderBytes, TensorLayout, parse_index, unshuffle};
 
 const SAMPLES: [&str; 14] = [
@@ -53,6 +55,10 @@ unsafe impl GlobalAlloc for Watched {
 
 #[global_allocator]
 static ALLOCATOR: Watched = Watched;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap())
+}
 
 /// Damages `file` in one place: cuts it, moves bytes, or writes extreme numbers into it.
 fn mutate(rng: &mut Rng, file: &mut Vec<u8>) {
@@ -105,7 +111,6 @@ fn exercise(file: &[u8]) -> usize {
 
 #[test]
 fn a_damaged_file_is_refused_or_read_inside_its_bounds() {
-    let setting = |name: &str| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let read = |name| std::fs::read(format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let (samples, mut rng) = (SAMPLES.map(read), Rng::with_seed(setting("MEGA_FUZZ_SEED").unwrap_or(1)));
     assert!(samples.iter().all(|sample| exercise(sample) > 0));
@@ -124,5 +129,47 @@ fn a_damaged_file_is_refused_or_read_inside_its_bounds() {
         rounds += 1;
     }
     println!("{} damaged files, of which {} were still read", rounds * SAMPLES.len(), accepted.iter().sum::<usize>());
+    assert!(accepted.iter().all(|count| (20..rounds).contains(count)), "{accepted:?}");
+}
+
+const ENCODED_LEN: usize = 3001;
+
+/// Decodes `bytes` as a record in both ways, and as a table. Returns whether any of that has worked.
+fn exercise_encoding(decoder: &mut Decoder, bytes: &[u8]) -> bool {
+    let (mut frames, mut rest) = (FrameReader::default(), bytes);
+    while frames.next(&mut rest).is_some_and(|frame| decoder.decode(frame).is_some()) {}
+    let pieces = [Piece { from: 7..ENCODED_LEN as u64, to: 1 }];
+    let is_record = decoder.xor_record(bytes, ENCODED_LEN as u64, &pieces, &mut [0; ENCODED_LEN]).is_some();
+    let table = Table::parse(bytes, 30, 5 << 20, &[1000]);
+    if let Some(table) = &table {
+        assert!((0..2).filter_map(|block| table.record(block)).all(|record| record.end <= 30));
+        assert!(Segment::within(&table.segments, 0..5 << 20).all(|it| it.base == 0 && it.base_offset + it.len <= 1000));
+    }
+    is_record || table.is_some()
+}
+
+#[test]
+fn a_damaged_patch_or_pack_is_refused_or_decoded_inside_its_bounds() {
+    let mut rng = Rng::with_seed(setting("MEGA_FUZZ_SEED").unwrap_or(1));
+    let mut record = |rarity: u8| {
+        let bytes: Vec<_> = (0..ENCODED_LEN).map(|_| if rng.u8(..rarity) == 0 { rng.u8(..4) } else { 0 }).collect();
+        Encoder::new().record(&bytes, |_| 2)
+    };
+    let segment = |offset| Segment { offset, len: 100, base: 0, base_offset: offset };
+    let samples = [record(1), record(30), Table::encode(vec![10, 20], vec![segment(0), segment(500)])];
+    assert!(samples.iter().all(|sample| exercise_encoding(&mut Decoder::new(), sample)));
+    let deadline = Instant::now() + Duration::from_secs(setting("MEGA_FUZZ_SECONDS").unwrap_or(0));
+    let (mut rounds, mut accepted, mut decoder) = (0, [0; 3], Decoder::new());
+    while rounds < 5000 || Instant::now() < deadline {
+        for (number, sample) in samples.iter().enumerate() {
+            let mut bytes = sample.clone();
+            (0..rng.usize(1..3)).for_each(|_| mutate(&mut rng, &mut bytes));
+            LARGEST.set(0);
+            let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| exercise_encoding(&mut decoder, &bytes)));
+            assert!(outcome.is_ok() && LARGEST.get() <= LARGEST_ALLOCATION, "damaged to {}", hex::encode(&bytes));
+            accepted[number] += usize::from(outcome.unwrap_or_default());
+        }
+        rounds += 1;
+    }
     assert!(accepted.iter().all(|count| (20..rounds).contains(count)), "{accepted:?}");
 }

@@ -9,6 +9,7 @@ use super::options::{Compression, ConvertOptions, Format};
 use super::plan::NewShard;
 use crate::base::os;
 use crate::base::ranges::length;
+use crate::format::encoding::planes;
 use crate::format::{Checksum, Codec, Extent, crc32, write_mega, write_safetensors_header};
 use crate::memory::host::Buffer;
 use crate::ops::destination::LockedDestination;
@@ -19,17 +20,22 @@ pub(super) struct EncodedPiece {
     plain: Buffer,
     /// A buffer that starts with the compressed bytes, and their length. `None` if they would be too many.
     compressed: Option<(Buffer, usize)>,
+    /// The width of the elements, if they were split into planes before they were compressed.
+    shuffle: Option<u32>,
 }
 
 pub(super) fn encode(tensor: Tensor, compression: Option<Compression>) -> Result<EncodedPiece> {
+    let width = tensor.info.dtype.alignment() as usize;
     let plain = tensor.data.into_host();
     let Some(Compression { level, min_ratio }) = compression else {
-        return Ok(EncodedPiece { plain, compressed: None });
+        return Ok(EncodedPiece { plain, compressed: None, shuffle: None });
     };
-    // Not a `Vec`, whose pages the allocator would keep. What does not fit is not worth compressing.
+    // Not `Vec`s, whose pages the allocator would keep. What does not fit is not worth compressing.
+    let mut split = Buffer::with_len(plain.len() as u64)?;
     let mut buffer = Buffer::with_len((plain.len() as f64 * min_ratio.min(2.0)) as u64)?;
-    let len = zstd::bulk::compress_to_buffer(&plain, &mut buffer, level).ok();
-    Ok(EncodedPiece { plain, compressed: len.map(|len| (buffer, len)) })
+    planes::split(width, &plain, &mut split);
+    let len = planes::compressor(level).and_then(|mut it| it.compress_to_buffer(&split, &mut buffer[..])).ok();
+    Ok(EncodedPiece { plain, compressed: len.map(|len| (buffer, len)), shuffle: (width > 1).then_some(width as u32) })
 }
 
 /// Writes one shard. The header's length is known from the start, so the tensors are written first and the header last.
@@ -110,7 +116,8 @@ impl Writer {
             let at = number.checked_sub(1).map_or(0, |before| extents[before].decoded().end);
             let codec = if compressed.is_some() { Codec::Zstd } else { Codec::None };
             self.end = self.end.next_multiple_of(if is_mega { self.options.alignment } else { 1 });
-            extents[number] = Extent { at, codec, ..Extent::plain(self.end, 0) };
+            let shuffle = piece.shuffle.filter(|_| compressed.is_some());
+            extents[number] = Extent { at, codec, shuffle, ..Extent::plain(self.end, 0) };
             self.crc = crc32();
         }
         os::write_at(&self.file, bytes, self.start + self.end)

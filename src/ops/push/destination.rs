@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use mega_remote::Uploader;
 
 use crate::context::Context;
+use crate::format::manifest::Manifest;
 use crate::resolve::Address;
 use crate::{Error, ErrorKind, Result, Source};
 
@@ -60,4 +61,14 @@ pub(super) async fn locate(context: &Context, address: Source, role: &str) -> Re
         }
         _ => error,
     })
+}
+
+/// Fails if `manifest`, which is that of `folder`, has files without an object of their own. This is for work that
+/// would leave them out of the next manifest, and so lose them.
+pub(super) fn refuse_if_patch_only(manifest: &Manifest, folder: &impl std::fmt::Display) -> Result<()> {
+    if manifest.patch_only_files().next().is_none() {
+        return Ok(());
+    }
+    let message = format!("`{folder}` holds a version that was pushed with --patch-only, which this would lose");
+    Err(Error::new(ErrorKind::Conflict, message, "only a push to its bucket can change it"))
 }

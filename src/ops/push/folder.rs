@@ -13,9 +13,11 @@ use std::sync::Arc;
 
 use mega_cache::Cache;
 
-use super::destination::another_push_is_writing;
+use super::destination::{another_push_is_writing, refuse_if_patch_only};
+use super::encode;
 use super::file_to_publish::FileToPublish;
 use super::identify::{ComparisonCache, OpenFiles, folders_of, identify, relevant_names};
+use super::local_packs::{self, LocalPacks};
 use super::options::PushOptions;
 use super::plan::{DestinationState, ExistingFile, JournalStatus, PushPlan, Versions, is_index};
 use super::reading::{Reading, read_checked};
@@ -25,6 +27,7 @@ use crate::base::os;
 use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::file::SourceFile;
+use crate::format::layout;
 use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, StagedFile};
 use crate::ops::stage::StagingFolder;
 use crate::resolve::local_names;
@@ -47,46 +50,69 @@ pub(super) async fn push(
         let message = format!("the destination `{}` cannot be a folder: `{}` is a file", to.display(), file.display());
         return Err(Error::new(ErrorKind::Conflict, message, "push to another folder"));
     }
-    if source.local().is_some() {
+    if source.remote().is_none() {
         FileToPublish::hash_in_phase(context, source.files.iter().collect()).await?;
     }
     // Locking creates a missing folder. A refused push still leaves nothing behind: an empty folder causes no refusal.
     let locked = if options.dry_run { None } else { Some(LockedFolder::new(context, to)?) };
     let destination = LocalDestination::new(to, source);
     let (mut state, open_files) = destination.read_state(context)?;
+    if let Some(manifest) = &state.manifest {
+        refuse_if_patch_only(manifest, &to.display())?;
+    }
     identify(context, source, &mut state, &open_files, &mut ComparisonCache::new()).await?;
     let is_there = |file: &&FileToPublish| file.known_sha256().is_some_and(|hash| state.has_content(file.name(), hash));
     let (unchanged, written): (Vec<_>, Vec<_>) = source.files.iter().partition(is_there);
     written.iter().try_for_each(|file| destination.check_writable(file.name()))?;
     let plan = PushPlan::new(source.summary(), state, options)?;
+    if !options.force && plan.doomed().into_iter().any(layout::is_weight_file) && local_packs::has_markers(to) {
+        let message = format!("a version that was pushed with --patch-only may be built on `{}`", to.display());
+        return Err(Error::new(ErrorKind::Conflict, message, "push to its bucket, which can tell; or use --force"));
+    }
     for warning in &plan.warnings {
         context.reporter.warn(warning, warning);
     }
     let sent = written.iter().map(|file| (file.name(), file.size())).collect();
-    let Some(locked) = locked else { return Ok(source.report(&plan, &sent, true)) };
+    let mut packs = LocalPacks::find(to, plan.destination.manifest.as_ref());
+    let Some(locked) = locked else {
+        if options.pack {
+            packs.add_missing(source, None).await?;
+        }
+        return Ok(source.report(&plan, &sent, &packs.sizes, true));
+    };
 
     FileToPublish::hash_in_phase(context, unchanged).await?;
     context.reporter.begin_phase(Phase::Sending);
     context.reporter.add_total(written.iter().map(|file| file.size()).sum());
     let staging = written.iter().map(|file| stage(&locked, source, file));
     all(staging.collect(), files_at_once(context)).await?;
+    if options.pack {
+        packs.add_missing(source, Some(&locked.staging)).await?;
+    }
 
     // Staging takes a while, so check that neither folder has changed meanwhile.
     source.check_unchanged().await?;
     written.iter().try_for_each(|file| destination.check_writable(file.name()))?;
+    packs.staged.iter().try_for_each(|path| destination.check_writable(path))?;
     plan.check_still_holds(&destination.list(plan.destination.manifest.as_ref()))?;
 
     let journal = destination.next_journal(&locked, &plan, &written);
     let entries = FileToPublish::manifest_entries(&source.files);
     let mut manifest = plan.manifest(&entries, None, &written.iter().map(|file| (file.name(), None)).collect());
     source.note_provenance(&mut manifest, plan.destination.manifest.as_ref());
+    manifest.set_encodings(encode::list::for_manifest(&packs.pool, &manifest.files, BTreeSet::new()));
+    let obsolete_packs = local_packs::obsolete(to, &manifest);
     // Whenever a file is written, write the manifest too, even if it is the same. A file that is newer than its
     // manifest counts as edited, so later damage to it would go unnoticed.
     let is_current = written.is_empty() && plan.destination.manifest.as_ref() == Some(&manifest);
     let manifest = if is_current { None } else { Some(manifest.to_checked_bytes()?) };
-    let staged: Vec<_> = written.iter().map(|file| file.name().to_owned()).collect();
-    blocking(move || locked.commit(&journal, &staged, manifest)).await?;
-    Ok(source.report(&plan, &sent, false))
+    let staged: Vec<_> = packs.staged.into_iter().chain(written.iter().map(|file| file.name().to_owned())).collect();
+    let commit = move || {
+        locked.commit(&journal, &staged, manifest)?;
+        obsolete_packs.iter().try_for_each(|path| locked.remove(path))
+    };
+    blocking(commit).await?;
+    Ok(source.report(&plan, &sent, &packs.sizes, false))
 }
 
 /// Copies `file` into the staging folder and syncs it. Afterwards the file is hashed, and the copy has those hashes.
@@ -281,7 +307,10 @@ impl<'a> LocalDestination<'a> {
             }
             let is_protected = self.is_in_source(&name) || folders_above(self.path, &name).any(|it| it.is_symlink());
             let journal_status = self.journal_status(&name, &version);
-            files.insert(name, ExistingFile { version, sha256: None, journal_status, is_protected });
+            files.insert(
+                name,
+                ExistingFile { version, sha256: None, journal_status, is_protected, is_patch_only: false },
+            );
         }
         let label = self.path.display().to_string();
         Ok((DestinationState { label, manifest, files, indexes: BTreeMap::new() }, open_files))

@@ -68,7 +68,7 @@ pub(super) async fn identify(
         source.learn_from(manifest);
     }
     let mut alike = Vec::new();
-    if source.local().is_none() {
+    if source.remote().is_some() {
         alike.extend(
             source.files.iter().filter(|file| open_files.get(file.name()).is_some_and(|it| it.size == file.size())),
         );

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use mega_remote::Uploader;
 
 use super::bucket::{ConditionalWriter, StoredManifest};
-use super::destination::{Destination, another_push_is_writing};
+use super::destination::{Destination, another_push_is_writing, refuse_if_patch_only};
+use super::encode::list;
 use super::file_to_publish::FileToPublish;
 use super::folder::{self, LockedFolder};
 use super::provenance;
@@ -14,7 +15,7 @@ use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::format::manifest::{JOURNAL, MANIFEST, Manifest};
 use crate::model::OpenModel;
-use crate::resolve::{Folder, Need, Purpose, check_unchanged};
+use crate::resolve::{Folder, ManifestLookup, Need, Purpose, check_unchanged};
 use crate::{ErrorKind, Result, Source};
 
 /// Writes the manifest of `source`. Returns the manifest's path or URL, and the names of the files that it lists.
@@ -29,7 +30,17 @@ pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Res
     {
         refuse_if_pushed(&context, to).await?;
     }
-    let model = OpenModel::open(context.clone(), source, Purpose::NewManifest).await?;
+    let model = match OpenModel::open(context.clone(), source, Purpose::NewManifest).await {
+        Ok(model) => model,
+        Err(error) => {
+            // Such a folder seems to lack its weights.
+            let found = ManifestLookup::default().find(&Folder::unlisted(&context, address.clone())).await;
+            if let Some(manifest) = found.ok().and_then(|found| found.parsed) {
+                refuse_if_patch_only(&manifest, &address)?;
+            }
+            return Err(error);
+        }
+    };
     match Destination::at(&model.files().folder)? {
         Destination::Folder(path) => {
             let locked = LockedFolder::new(&context, &path)?;
@@ -69,6 +80,9 @@ async fn build_manifest(
     old: Option<Manifest>,
     location: Option<String>,
 ) -> Result<Manifest> {
+    if let Some(old) = &old {
+        refuse_if_patch_only(old, &model.files().folder)?;
+    }
     let mut names: BTreeSet<_> = old.iter().flat_map(|old| old.files.keys().cloned()).collect();
     names.extend(model.needed(Need::Everything).iter().map(|file| file.name.clone()));
     let folder = Folder::unlisted(context, model.files().folder.clone()).list().await?.bypassing_cache();
@@ -91,6 +105,9 @@ async fn build_manifest(
         pushed.retain(|name| manifest.files.contains_key(name) && hash_in(&manifest, name) == hash_in(&old, name));
         manifest.pushed = Some(pushed);
         provenance::carry_over(&old, &mut manifest);
+        if let Some(pool) = old.encodings() {
+            manifest.set_encodings(list::for_manifest(pool, &manifest.files, BTreeSet::new()));
+        }
     }
     Ok(manifest)
 }

@@ -6,7 +6,8 @@ use crate::{FileChoice, Source};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PushOptions {
-    /// Another folder in the same store, which has a manifest. Unchanged data is copied from it instead of being sent.
+    /// Another folder in the same store, which has a manifest. Unchanged data is copied from it instead of being sent,
+    /// and patches are made against it.
     pub base: Option<Source>,
     /// Write nothing, and report what would move.
     pub dry_run: bool,
@@ -16,6 +17,12 @@ pub struct PushOptions {
     pub force: bool,
     /// Follow symbolic links that lead out of a local source, wherever they point.
     pub follow_links: bool,
+    /// Also write the weights entropy-coded, so that a node with an empty cache fetches about a third less.
+    pub pack: bool,
+    /// Write the weights only as patches, and now and then as a pack. Only mega can read such a version.
+    pub patch_only: bool,
+    /// Write no patches.
+    pub no_patch: bool,
     /// Which of the source's files to push, if not the default ones.
     pub choice: FileChoice,
 }

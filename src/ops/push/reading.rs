@@ -6,9 +6,10 @@
 use std::ops::Range;
 
 use futures_util::StreamExt;
-use mega_cache::{BLOCK_SIZE, block_range};
+use mega_cache::{BLOCK_SIZE, Crc, block_range};
 
 use super::file_to_publish::FileToPublish;
+use crate::base::ranges::length;
 use crate::base::runtime::blocking;
 use crate::file::{HashedBlock, MAX_TRIES};
 use crate::format::manifest::{ChunkHash, Sha};
@@ -98,6 +99,32 @@ pub(super) async fn read_checked(file: &FileToPublish, range: Range<u64>) -> Res
         }
     }
     Ok(bytes)
+}
+
+/// Reads one `block` of a file that has been hashed, and checks it.
+pub(super) async fn read_block(file: &FileToPublish, block: usize) -> Result<Vec<u8>> {
+    let range = block_range(file.size(), block);
+    let Some(crc) = file.hashes().block_crcs.get(block).copied().filter(|_| file.handle.is_local()) else {
+        return read_checked(file, range).await;
+    };
+    // The CRC shows a change since the file was hashed, in a tenth of the time.
+    let handle = file.handle.clone();
+    blocking(move || {
+        let mut bytes = vec![0; length(&range) as usize];
+        handle.read_local(range.start, &mut bytes)?;
+        if Crc::of(&bytes) == crc { Ok(bytes) } else { Err(Error::changed(&handle.label)) }
+    })
+    .await
+}
+
+/// Reads a short `range` of a file, unchecked.
+pub(super) async fn peek(file: &FileToPublish, range: Range<u64>) -> Result<Vec<u8>> {
+    let handle = &file.handle;
+    if is_in_cache(handle) {
+        Ok(read_range(handle, range).await?.0.to_vec())
+    } else {
+        handle.read_at_source(range).await
+    }
 }
 
 async fn read_until_right(file: &FileToPublish, block: usize) -> Result<HashedBlock> {

@@ -3,6 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::encode::EncodedSizes;
 use crate::{Provenance, Stats};
 
 /// What a push did with a file.
@@ -43,10 +44,16 @@ pub struct PushedFile {
     pub action: PushAction,
     /// How that changed the destination.
     pub change: PushChange,
-    /// How many of its bytes were sent, not counting retries.
+    /// How many bytes were sent for it, with its patch and its pack, not counting retries.
     pub bytes_uploaded: u64,
-    /// How many of its bytes the store already had.
+    /// How many of its bytes did not have to be sent.
     pub bytes_reused: u64,
+    /// The size of the patch that was sent for it. A dry run estimates this and the next.
+    pub patch_bytes: u64,
+    /// The size of the pack that was sent for it.
+    pub pack_bytes: u64,
+    /// Whether it has no object of its own, so that only mega can read it.
+    pub patch_only: bool,
 }
 
 /// What a push did, or in a dry run would do.
@@ -97,6 +104,26 @@ impl PushedFile {
             PushChange::Unchanged => PushAction::Unchanged,
             PushChange::Deleted => PushAction::Deleted,
         };
-        Self { name: name.into(), action, change, bytes_uploaded: sent, bytes_reused: size - sent }
+        Self {
+            name: name.into(),
+            action,
+            change,
+            bytes_uploaded: sent,
+            bytes_reused: size - sent,
+            patch_bytes: 0,
+            pack_bytes: 0,
+            patch_only: false,
+        }
+    }
+
+    /// Adds the encodings that were sent for it.
+    pub(super) fn add_encodings(&mut self, EncodedSizes { patch, pack }: EncodedSizes, patch_only: bool) {
+        self.patch_bytes = patch;
+        self.pack_bytes = pack;
+        self.patch_only = patch_only;
+        self.bytes_uploaded += patch + pack;
+        if patch_only {
+            self.bytes_reused = self.bytes_reused.saturating_sub(patch + pack);
+        }
     }
 }

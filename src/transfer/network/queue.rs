@@ -9,10 +9,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use mega_cache::{Claim, block_count};
+use mega_cache::{BLOCK_SIZE, Claim, block_count};
 
 use super::request::RangeRequest;
+use super::route::{PackPolicy, Route};
 use crate::Result;
+use crate::context::Context;
+use crate::file::encoded::batch_size;
 use crate::file::{OpenEntry, SourceFile};
 use crate::transfer::disk::DiskQueue;
 use crate::transfer::goal::Goal;
@@ -21,6 +24,9 @@ use crate::transfer::seal::lock_deadline;
 
 /// How often to try to claim busy blocks, in case their process has died. This costs several system calls a block.
 const RECLAIM_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The most blocks that one request builds from patches. It has them to itself, on one core.
+const MAX_PATCHED_BLOCKS: usize = 16;
 
 /// The jobs of a transfer that wait for the network, file by file.
 pub(crate) struct FetchQueue {
@@ -35,6 +41,9 @@ pub(crate) struct FetchQueue {
     missing_count: usize,
     busy_count: usize,
     last_reclaim: Instant,
+    packs: PackPolicy,
+    /// How many requests are applying patches. Each holds a batch of them in memory.
+    patching: usize,
 }
 
 /// The waiting jobs of one file.
@@ -68,6 +77,8 @@ impl FetchQueue {
             missing_count: 0,
             busy_count: 0,
             last_reclaim: Instant::now(),
+            packs: PackPolicy::new(),
+            patching: 0,
         }
     }
 
@@ -122,7 +133,10 @@ impl FetchQueue {
             return None;
         }
         let is_ready = |queue: &FileQueue| {
-            !queue.missing.is_empty() && (queue.requests_in_flight == 0 || !queue.file.needs_one_stream())
+            let Some((_, first)) = queue.missing.first_key_value() else { return false };
+            let is_patched = matches!(Route::next(first, false), Some((Route::Patches(_), _)));
+            let has_room = !is_patched || self.patching < max_patching(&queue.file.context);
+            has_room && (queue.requests_in_flight == 0 || !queue.file.needs_one_stream())
         };
         let count = self.files.len();
         (self.turn..self.turn + count).map(|index| index % count).find(|index| is_ready(&self.files[*index]))
@@ -144,11 +158,18 @@ impl FetchQueue {
         }
 
         let queue = &mut self.files[file_index];
-        let mut request = RangeRequest::new(&file, self.goal, one_stream);
+        let Some((_, first)) = queue.missing.first_key_value() else { return Ok(None) };
+        let same_history = first.routes_tried;
+        let Some((route, routes_tried)) = Route::next(first, self.packs.is_worthwhile()) else {
+            return Err(file.patch_only().expect("any other file has a route").cannot_be_built());
+        };
+        let max_blocks = patched_blocks(&file, route).unwrap_or(max_blocks);
+        let mut request = RangeRequest::new(&file, self.goal, route, one_stream);
         while let Some(next) = queue.missing.first_entry() {
             let block = *next.key();
             let follows = if one_stream { None } else { request.last_block() };
-            if follows.is_some_and(|last| last + 1 != block || request.block_count() >= max_blocks) {
+            let is_alike = one_stream || file.encoded().is_none() || next.get().routes_tried == same_history;
+            if follows.is_some_and(|last| last + 1 != block || request.block_count() >= max_blocks || !is_alike) {
                 break;
             }
             let mut claim = None;
@@ -164,8 +185,8 @@ impl FetchQueue {
             let job = next.remove();
             self.missing_count -= 1;
             match claim {
-                None => request.push(job, None),
-                Some(Claim::Won(writer)) => request.push(job, Some(writer)),
+                None => request.push(Job { routes_tried, ..job }, None),
+                Some(Claim::Won(writer)) => request.push(Job { routes_tried, ..job }, Some(writer)),
                 Some(Claim::Present) => self.disk_queue.push_back(job),
                 Some(Claim::Busy) => {
                     queue.busy.push(job);
@@ -176,6 +197,11 @@ impl FetchQueue {
         if request.block_count() == 0 {
             return Ok(None);
         }
+        match route {
+            Route::File => {}
+            Route::Pack => self.packs.note_request(request.block_count()),
+            Route::Patches(_) => self.patching += 1,
+        }
         queue.requests_in_flight += 1;
         queue.has_sent_request = true;
         file.request_count.fetch_add(1, Relaxed);
@@ -183,8 +209,11 @@ impl FetchQueue {
     }
 
     /// Records that a request from [`next_request`](Self::next_request) has ended.
-    pub fn request_ended(&mut self, file_index: usize) {
+    pub fn request_ended(&mut self, file_index: usize, route: Route) {
         self.files[file_index].requests_in_flight -= 1;
+        if matches!(route, Route::Patches(_)) {
+            self.patching -= 1;
+        }
     }
 
     /// Adds a job for every block of a file that is neither cached nor queued. When each request has to start at the
@@ -245,12 +274,24 @@ impl FetchQueue {
     }
 }
 
+/// How many requests may apply patches at once, within half of the memory budget.
+fn max_patching(context: &Context) -> usize {
+    (context.budget / 2 / (batch_size(context) + 2 * BLOCK_SIZE)).max(1) as usize
+}
+
+/// How many blocks of `file` a request takes on `route`, if that applies patches: about as many as make one batch.
+fn patched_blocks(file: &SourceFile, route: Route) -> Option<usize> {
+    let Route::Patches(start) = route else { return None };
+    let bytes_for_a_block = file.encoded()?.cost(start)? * BLOCK_SIZE as f64;
+    Some(((batch_size(&file.context) as f64 / bytes_for_a_block) as usize).clamp(1, MAX_PATCHED_BLOCKS))
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
     use std::ops::Range;
 
-    use mega_cache::{BLOCK_SIZE, Writer};
+    use mega_cache::Writer;
     use mega_remote::Version;
 
     use super::*;
@@ -378,7 +419,7 @@ mod tests {
 
         queue.push(Job::new(&file, 0, 2));
         assert_eq!(queue.next_file(), None);
-        queue.request_ended(0);
+        queue.request_ended(0, Route::File);
         assert_eq!(requests(&mut queue, 1), [(0, 2..3)]);
     }
 }

@@ -3,21 +3,22 @@
 //! Each piece of the reply is hashed, written to the cache and copied to its targets as it arrives, so a request holds
 //! no more memory than its connection does. A block that fails its check is emptied in the cache, and its job is given
 //! back to be fetched again, which overwrites its targets.
+//!
+//! On a [route](super::route) other than the file's own object, `decode.rs` supplies the pieces.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
 use mega_cache::{Crc, Writer};
-use mega_remote::Slot;
-use sha2::{Digest, Sha256};
 
+use super::route::Route;
 use crate::Result;
-use crate::base::os;
+use crate::base::ranges::length;
+use crate::base::sha256::PairedHasher;
 use crate::file::{BlockCheck, BlockHasher, MAX_TRIES, SourceFile};
+use crate::format::encoding::TILE;
 use crate::format::manifest::Hash;
-use crate::memory::host::HUGE_PAGE;
 use crate::memory::target::scatter_non_temporal;
 use crate::memory::upload::PendingUpload;
 use crate::transfer::goal::Goal;
@@ -27,12 +28,15 @@ use crate::transfer::job::{Job, ServedBy};
 pub(crate) struct RangeRequest {
     file: Arc<SourceFile>,
     goal: Goal,
+    route: Route,
     /// Whether the reply is read from the file's first byte. There may then be gaps between the blocks.
     one_stream: bool,
     /// The blocks that have yet to arrive in full, in file order.
     blocks: VecDeque<IncomingBlock>,
-    /// The jobs whose blocks have failed their check.
+    /// The jobs whose blocks have failed their check, or cannot be had by this route.
     rejected: Vec<Job>,
+    /// The size of the blocks that have been finished.
+    finished_bytes: u64,
 }
 
 /// A block that is arriving.
@@ -44,8 +48,8 @@ struct IncomingBlock {
     offset: u64,
     /// Bytes for a GPU that wait for more, to be sent together.
     unsent: Option<PendingUpload>,
-    /// The hash of its bytes so far, if the file has a manifest.
-    sha256: Option<Sha256>,
+    /// The hash of its bytes so far, if it has yet to be compared with a manifest.
+    sha256: Option<PairedHasher>,
     /// Its share of the store's checksum of the file.
     hasher: Option<BlockHasher>,
     /// The CRC of its bytes so far, if the verifier wants it and there is no writer to compute it.
@@ -53,14 +57,44 @@ struct IncomingBlock {
 }
 
 impl RangeRequest {
-    pub(super) fn new(file: &Arc<SourceFile>, goal: Goal, one_stream: bool) -> Self {
-        Self { file: file.clone(), goal, one_stream, blocks: VecDeque::new(), rejected: Vec::new() }
+    pub(super) fn new(file: &Arc<SourceFile>, goal: Goal, route: Route, one_stream: bool) -> Self {
+        Self {
+            file: file.clone(),
+            goal,
+            route,
+            one_stream,
+            blocks: VecDeque::new(),
+            rejected: Vec::new(),
+            finished_bytes: 0,
+        }
+    }
+
+    pub(super) fn file(&self) -> &Arc<SourceFile> {
+        &self.file
+    }
+
+    pub fn route(&self) -> Route {
+        self.route
+    }
+
+    pub(super) fn finished_bytes(&self) -> u64 {
+        self.finished_bytes
+    }
+
+    /// The blocks that have yet to arrive.
+    pub(super) fn block_numbers(&self) -> Vec<usize> {
+        self.blocks.iter().map(|block| block.job.block).collect()
+    }
+
+    /// Where the first of them lies in the file.
+    pub(super) fn first_range(&self) -> Option<Range<u64>> {
+        self.blocks.front().map(|block| block.job.range())
     }
 
     /// Adds a block after those that it has. `writer` is the claim on the block in the cache.
     pub(super) fn push(&mut self, job: Job, writer: Option<Box<Writer>>) {
         let offset = job.range().start;
-        let sha256 = self.file.manifest_entry().map(|_| Sha256::new());
+        let sha256 = self.file.manifest_entry().map(|_| PairedHasher::new());
         self.blocks.push_back(IncomingBlock { job, writer, offset, unsent: None, sha256, hasher: None, crc: None });
     }
 
@@ -72,33 +106,71 @@ impl RangeRequest {
         self.blocks.back().map(|block| block.job.block)
     }
 
-    /// What it takes of a cap on bandwidth before it is sent. A single stream is paced as it arrives instead.
+    /// What it takes of a cap on bandwidth before it is sent. A single stream is paced as it arrives instead, and
+    /// patches as they are requested.
     pub fn bytes_to_charge(&self) -> u64 {
-        if self.one_stream { 0 } else { self.blocks.iter().map(|block| block.job.range().end - block.offset).sum() }
+        let lacking: u64 = self.blocks.iter().map(|block| block.job.range().end - block.offset).sum();
+        match self.route {
+            Route::File if self.one_stream => 0,
+            Route::File => lacking,
+            Route::Pack => {
+                let pack_size = self.file.encoded().and_then(|encoded| encoded.pack()).map_or(0, |(pack, _)| pack.size);
+                (lacking as f64 * pack_size as f64 / self.file.size as f64) as u64
+            }
+            Route::Patches(_) => 0,
+        }
     }
 
-    /// Sends the request and takes its reply, holding `_slot` meanwhile. Returns the jobs that it could not finish:
-    /// those whose blocks were damaged, or all of them if the server turns out to ignore ranges.
-    pub async fn send(mut self, _slot: Slot) -> Result<Vec<Job>> {
-        self.resume_begun_blocks()?;
+    /// The addresses of its targets that are in host memory.
+    pub(super) fn host_addresses(&self) -> Vec<Range<usize>> {
+        let targets = self.blocks.iter().flat_map(|block| &block.job.targets);
+        targets.filter_map(|target| target.window.host_addresses()).collect()
+    }
+
+    /// The jobs that it has not finished.
+    pub(super) fn into_unfinished(mut self) -> Vec<Job> {
+        self.blocks.drain(..).map(|block| block.job).chain(self.rejected.drain(..)).collect()
+    }
+
+    /// Takes the blocks from the file's own object.
+    pub(super) async fn fetch_from_file(&mut self) -> Result<()> {
         let file = self.file.clone();
         let (Some(object), Some(first), Some(last)) = (file.object(), self.blocks.front(), self.blocks.back()) else {
-            return Ok(Vec::new());
+            return Ok(());
         };
         let range = first.offset..last.job.range().end;
-        let one_stream = self.one_stream;
-        let targets = self.blocks.iter().flat_map(|block| &block.job.targets);
-        let prefault = prefault(targets.filter_map(|target| target.window.host_addresses()).collect());
-        tokio::select! {
-            biased;
-            fetched = object.fetch(range, one_stream, |offset, bytes| self.receive(offset, bytes)) => fetched?,
-            never = prefault => match never {},
-        };
-        Ok(self.blocks.drain(..).map(|block| block.job).chain(self.rejected.drain(..)).collect())
+        object.fetch(range, self.one_stream, |offset, bytes| self.receive(offset, bytes)).await.map(drop)
+    }
+
+    /// Gives up on the first block, which has been given no bytes.
+    pub(super) fn set_aside_first(&mut self) {
+        self.rejected.extend(self.blocks.pop_front().map(|block| block.job));
+    }
+
+    /// Takes all `bytes` of the first block, which the caller has compared with the manifest.
+    pub(super) fn receive_checked(&mut self, bytes: &[u8]) -> Result<()> {
+        let block = self.blocks.front_mut().expect("there is a block");
+        block.sha256 = None;
+        // What an earlier run has left of the block has not been compared, so it is replaced.
+        if let Some(writer) = &mut block.writer
+            && self.goal.tolerate(&self.file.context, writer.restart())?.is_none()
+        {
+            block.writer = None;
+        }
+        let start = block.offset;
+        // A tile at a time, so that each is written and copied while it is in the core's cache.
+        (start..).step_by(TILE).zip(bytes.chunks(TILE)).try_for_each(|(offset, tile)| self.receive(offset, tile))
+    }
+
+    /// Gives up on the blocks that are not `available`. None has been given bytes yet.
+    pub(super) fn set_aside_unless(&mut self, available: impl Fn(usize) -> bool) {
+        let (staying, leaving): (_, VecDeque<_>) = self.blocks.drain(..).partition(|block| available(block.job.block));
+        self.blocks = staying;
+        self.rejected.extend(leaving.into_iter().map(|block| block.job));
     }
 
     /// Delivers the starts of blocks that an earlier run has left in the cache, so that they need not be fetched.
-    fn resume_begun_blocks(&mut self) -> Result<()> {
+    pub(super) fn resume_begun_blocks(&mut self) -> Result<()> {
         for block in &mut self.blocks {
             let Some(writer) = &mut block.writer else { continue };
             let Some(start) = self.goal.tolerate(&self.file.context, writer.resume())? else {
@@ -113,7 +185,7 @@ impl RangeRequest {
     }
 
     /// Takes the next piece of the reply, which lies at `offset` in the file and may span several blocks.
-    fn receive(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub(super) fn receive(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.file.check_against_header(offset, bytes)?;
         let end = offset + bytes.len() as u64;
         while let Some(block) = self.blocks.front_mut()
@@ -125,7 +197,7 @@ impl RangeRequest {
             block.hash(part);
             // This comes before the last bytes are written, or another process could take a bad block for a whole one.
             if completes_block {
-                let check = block.check_against_manifest();
+                let check = block.check_against_manifest(self.route);
                 if check != BlockCheck::Passed {
                     self.reject_first()?;
                     if check == BlockCheck::GiveUp {
@@ -156,20 +228,23 @@ impl RangeRequest {
         if let Some(writer) = writer.filter(|_| matches!(self.goal, Goal::Cache(_))) {
             self.file.context.reporter.meters.disk_writes.time(0, || writer.start_writeback());
         }
+        self.finished_bytes += length(&job.range());
         job.finish(ServedBy::Source);
         Ok(())
     }
 
     /// Empties the first block in the cache, and sets its job aside to be fetched again.
-    fn reject_first(&mut self) -> Result<()> {
+    pub(super) fn reject_first(&mut self) -> Result<()> {
         let IncomingBlock { mut job, writer, .. } = self.blocks.pop_front().expect("there is a block");
         let context = &self.file.context;
         if let Some(mut writer) = writer {
             self.goal.tolerate(context, writer.restart())?;
         }
-        let message = format!("part of `{}` arrived damaged, and is fetched again", self.file.label);
-        context.reporter.warn("mismatch", message);
-        job.mismatches += 1;
+        if self.route == Route::File {
+            let message = format!("part of `{}` arrived damaged, and is fetched again", self.file.label);
+            context.reporter.warn("mismatch", message);
+            job.mismatches += 1;
+        }
         self.rejected.push(job);
         Ok(())
     }
@@ -182,17 +257,6 @@ impl Drop for RangeRequest {
             self.file.discard();
         }
     }
-}
-
-/// Has the kernel allocate the pages of `targets` while the request waits for its reply, and then waits for ever.
-///
-/// Zeroing the pages of tensors is a sixth of a load's work. This yields to all other tasks before each target.
-async fn prefault(targets: Vec<Range<usize>>) -> Infallible {
-    for addresses in targets.into_iter().filter(|addresses| addresses.len() >= HUGE_PAGE / 2) {
-        tokio::task::yield_now().await;
-        os::make_pages(addresses);
-    }
-    std::future::pending().await
 }
 
 impl IncomingBlock {
@@ -220,12 +284,18 @@ impl IncomingBlock {
         }
     }
 
-    /// Compares the block, which has been hashed to its end, with the manifest. Without one, it passes.
-    fn check_against_manifest(&mut self) -> BlockCheck {
+    /// Compares the block, which has been hashed to its end, with the manifest. If there is no hash to
+    /// compare, it passes.
+    fn check_against_manifest(&mut self, route: Route) -> BlockCheck {
         let (Some(manifest), Some(sha256)) = (self.job.file.manifest_entry(), self.sha256.take()) else {
             return BlockCheck::Passed;
         };
-        manifest.check_block(self.job.block, Hash(sha256.finalize().into()), self.job.mismatches + 1)
+        let hash = Hash(sha256.finish());
+        // A bad patch or pack says nothing against the file.
+        if route != Route::File && hash != manifest.checksums.blocks[self.job.block] {
+            return BlockCheck::TryAgain;
+        }
+        manifest.check_block(self.job.block, hash, self.job.mismatches + 1)
     }
 
     /// Gives the block's next bytes to the cache. If that fails and `goal` allows it, the block goes on without the

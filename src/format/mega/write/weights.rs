@@ -9,8 +9,8 @@ use crate::format::cursor::Metadata;
 use crate::format::limits::check_header_len;
 use crate::format::mega::fields::ChecksumField;
 use crate::format::mega::spec::{
-    ALIGNMENT, ALL_FIELDS, CHUNK_TABLE, CHUNKED, COMPRESSED, DIRECTORY_FORMAT, NO_CODEC, TABLE_FORMAT, TRAILER_SIZE,
-    WEIGHTS_MAGIC, WHOLE, ZSTD, is_structural,
+    ALIGNMENT, ALL_FIELDS, CHUNK_TABLE, CHUNKED, COMPRESSED, DIRECTORY_FORMAT, NO_CODEC, SHUFFLED, TABLE_FORMAT,
+    TRAILER_SIZE, WEIGHTS_MAGIC, WHOLE, ZSTD, is_structural,
 };
 use crate::format::tensor_info::check_tensors;
 use crate::format::{Codec, Extent, limits};
@@ -72,7 +72,7 @@ fn write_record(out: &mut Encoder, info: &TensorInfo, extents: &[Extent]) {
         _ => (CHUNKED, &Extent::default()),
     };
     let (flags, codec) = flags_and_codec(extent);
-    let shuffle_width = 0;
+    let shuffle_width = extents.iter().find_map(|extent| extent.shuffle).unwrap_or(0);
     let checksum = ChecksumField::of(extent.checksum);
     out.str32(&info.name).u32(ALL_FIELDS).dimensions(info.shape.iter().rev().copied()).str32(info.dtype.name());
     out.u64(extent.range.start).str32(storage).u64(length(&extent.range));
@@ -89,5 +89,6 @@ fn write_chunk(out: &mut Encoder, tensor: u32, chunk: u32, extent: &Extent) {
 }
 
 fn flags_and_codec(extent: &Extent) -> (u32, u32) {
-    if extent.codec == Codec::Zstd { (COMPRESSED, ZSTD) } else { (0, NO_CODEC) }
+    let shuffled = if extent.shuffle.is_some() { SHUFFLED } else { 0 };
+    if extent.codec == Codec::Zstd { (COMPRESSED | shuffled, ZSTD) } else { (shuffled, NO_CODEC) }
 }

@@ -153,6 +153,11 @@ impl<'a> Lease<'a> {
         self.write(&mut state).await
     }
 
+    /// Changes the journal, and leaves the writing to the next renewal.
+    pub async fn amend(&self, change: impl FnOnce(&mut Journal)) {
+        change(&mut self.state.lock().await.journal);
+    }
+
     /// Renews the lease. Fails with a conflict if it has been lost.
     pub async fn renew(&self) -> Result<()> {
         self.update(|_| {}).await
@@ -197,7 +202,7 @@ impl<'a> Lease<'a> {
     async fn remove(&self, state: &mut LeaseState) -> Result<()> {
         state.has_ended = true;
         // The delete is conditional, so that a retry of it cannot remove the next push's journal.
-        let is_ours = |now: Document| now.bytes == state.journal.to_bytes();
+        let is_ours = |now: Document| Journal::parse(&now.bytes).is_some_and(|it| it.owner == state.journal.owner);
         if !self.writer.to.delete_if(JOURNAL, &state.etag).await?
             && self.writer.read(JOURNAL).await?.is_some_and(is_ours)
         {

@@ -98,7 +98,8 @@ impl BucketListing {
         let Some(manifest) = &listing.manifest else {
             return Err(Error::new(ErrorKind::NotFound, format!("the base `{base}` has no manifest"), hint));
         };
-        let unknown: Vec<_> = manifest.files.keys().filter(|name| !listing.known.contains_key(*name)).collect();
+        let is_unknown = |name: &&String| !listing.known.contains_key(*name) && !manifest.is_patch_only(name);
+        let unknown: Vec<_> = manifest.files.keys().filter(is_unknown).collect();
         if !unknown.is_empty() {
             context.reporter.warn(
                 "base",

@@ -9,6 +9,9 @@
 
 mod conditional;
 mod copies;
+mod dependents;
+mod encodings;
+mod hidden;
 mod lease;
 mod listing;
 mod parts;
@@ -23,11 +26,15 @@ use mega_remote::{ObjectInfo, Part, Uploader};
 
 pub(super) use self::conditional::ConditionalWriter;
 use self::copies::{KnownObjects, StoredObject, can_copy_between, copy_rest_from_original};
+pub(super) use self::dependents::is_marker;
+use self::encodings::{Encoded, EncodingPush, HiddenState};
+use self::hidden::HiddenWriter;
 use self::lease::{ExpectedManifest, Lease};
 pub(super) use self::listing::StoredManifest;
 use self::listing::{BucketListing, REQUESTS_AT_ONCE, list_objects};
 use self::upload::{FileUpload, StoredPart, resend_lost_parts, store_parts};
 use super::destination::another_push_is_writing;
+use super::encode::{keep_in_cache, list};
 use super::file_to_publish::{FileToPublish, etag_of};
 use super::identify::{ComparisonCache, OpenFiles, identify, relevant_names};
 use super::options::PushOptions;
@@ -55,6 +62,13 @@ pub(super) async fn push(
         Some(base) => Some(BucketListing::of_base(context, base).await?),
         None => None,
     };
+    if let Some((base, _)) = &base
+        && options.patch_only
+        && base.place().relative_to(to.place()).is_none()
+    {
+        let message = format!("--patch-only cannot build `{}` on `{}`", to.place(), base.place());
+        return Err(Error::argument(message, "keep both in one bucket, or leave --patch-only out"));
+    }
     if let Some(manifest) = base.as_ref().and_then(|(_, listing)| listing.manifest.as_ref()) {
         source.learn_from(manifest);
     }
@@ -68,7 +82,8 @@ pub(super) async fn push(
     let inherited = journal.and_then(|found| Journal::parse(&found.bytes));
     let upload_plan = push.plan(inherited.as_ref(), &mut comparisons).await?;
     if options.dry_run {
-        return Ok(push.report(&upload_plan, upload_plan.uploads.iter().map(FileUpload::bytes_to_send)));
+        let encoded = push.encode(None, &upload_plan).await?;
+        return Ok(push.report(&upload_plan, upload_plan.uploads.iter().map(FileUpload::bytes_to_send), &encoded));
     }
     drop(upload_plan);
     let lease = Lease::take(context, &to).await?;
@@ -102,10 +117,26 @@ struct BucketPush<'a> {
 /// A [`PushPlan`], and the uploads that carry it out.
 struct UploadPlan<'a> {
     plan: PushPlan,
-    /// The ETag of the destination's manifest, if it has one.
-    manifest_etag: Option<String>,
+    /// What the destination holds.
+    listing: BucketListing,
+    hidden: HiddenState,
     uploads: Vec<FileUpload<'a>>,
     known_objects: KnownObjects,
+}
+
+impl UploadPlan<'_> {
+    /// Whether it writes or deletes any object outside the hidden folder, apart from the manifest.
+    fn touches_files(&self) -> bool {
+        !self.uploads.is_empty() || !self.plan.obsolete().is_empty()
+    }
+}
+
+/// Notes `uploads` in `journal`, and if they have all their parts, the hashes of their files.
+fn record_uploads(journal: &mut Journal, uploads: &[FileUpload<'_>], have_all_parts: bool) {
+    for upload in uploads {
+        let sha256 = have_all_parts.then(|| upload.file.sha256());
+        journal.files.insert(upload.file.name().into(), StagedFile { upload: upload.multipart.clone(), sha256 });
+    }
 }
 
 /// Why a push failed.
@@ -133,16 +164,43 @@ fn version_of(info: &ObjectInfo) -> String {
 
 impl<'a> BucketPush<'a> {
     /// The result of `upload_plan`. `sent` has the number of bytes sent for each of its uploads.
-    fn report(&self, upload_plan: &UploadPlan<'_>, sent: impl Iterator<Item = u64>) -> Pushed {
-        let names = upload_plan.uploads.iter().map(|upload| upload.file.name());
-        self.source.report(&upload_plan.plan, &names.zip(sent).collect(), self.options.dry_run)
+    fn report(&self, upload_plan: &UploadPlan<'_>, sent: impl Iterator<Item = u64>, encoded: &Encoded) -> Pushed {
+        let UploadPlan { plan, uploads, .. } = upload_plan;
+        let names = uploads.iter().map(|upload| upload.file.name());
+        let sent = names.zip(sent).chain(self.new_patch_only_files(plan).map(|name| (name, 0))).collect();
+        self.source.report(plan, &sent, &encoded.sizes, self.options.dry_run)
+    }
+
+    /// The names of the files that the push brings, and writes only as patches or packs.
+    fn new_patch_only_files(&self, plan: &PushPlan) -> impl Iterator<Item = &str> {
+        self.source
+            .names()
+            .iter()
+            .map(String::as_str)
+            .filter(|name| plan.is_patch_only(name) && !plan.is_unchanged(name))
+    }
+
+    /// Writes the patches and packs, or without a `lease` only estimates them.
+    async fn encode(&self, lease: Option<&Lease<'_>>, upload_plan: &UploadPlan<'_>) -> Result<Encoded> {
+        let UploadPlan { plan, listing, hidden, .. } = upload_plan;
+        let BucketPush { context, source, options, to, .. } = *self;
+        // A dry run does not download a remote source to hash it.
+        if lease.is_some() || source.remote().is_none() {
+            let is_needed = lease.is_some() || options.pack || options.patch_only;
+            FileToPublish::hash_in_phase(context, source.weights().filter(|_| is_needed).collect()).await?;
+        }
+        let base = self.base.as_ref().map_or((to, listing), |(folder, listing)| (folder, listing));
+        let writer = lease.map(|lease| HiddenWriter { context, lease });
+        let originals = self.originals.as_ref();
+        EncodingPush { context, source, options, plan, to, listing, hidden, base, originals, writer }.run().await
     }
 
     /// Plans the push again under the lease, and carries it out.
     async fn run(&self, lease: &Lease<'_>, comparisons: &mut ComparisonCache) -> Result<Pushed, Failure> {
         self.abort_outdated(lease).await?;
         let mut upload_plan = self.plan(lease.inherited.as_ref(), comparisons).await?;
-        let expected = upload_plan.manifest_etag.clone().map_or(ExpectedManifest::Absent, ExpectedManifest::Etag);
+        let expected =
+            upload_plan.listing.manifest_etag.clone().map_or(ExpectedManifest::Absent, ExpectedManifest::Etag);
         lease.expect_manifest(expected).await;
         // A file that a killed push has put in place is known only by its SHA-256 so far.
         let unchanged = self.source.files.iter().filter(|file| upload_plan.plan.is_unchanged(file.name()));
@@ -150,10 +208,18 @@ impl<'a> BucketPush<'a> {
         let unhashed = unchanged.filter(|file| !file.is_hashed() && !is_written(file)).collect();
         FileToPublish::hash_in_phase(self.context, unhashed).await?;
         let parts = self.stage(lease, &mut upload_plan).await?;
+        let encoded = self.encode(Some(lease), &upload_plan).await?;
+        self.begin_commit(lease, &upload_plan, &parts).await?;
         let completed = self.complete_all(lease, &upload_plan.uploads, &parts).await;
         let etags = completed.map_err(|error| Failure { error, is_in_completion: true })?;
-        self.publish(lease, &upload_plan, etags).await?;
-        Ok(self.report(&upload_plan, parts.iter().map(|parts| parts.iter().map(|part| part.bytes_sent).sum())))
+        let manifest = self.publish(lease, &upload_plan, etags, &encoded).await?;
+        if self.options.patch_only {
+            let base = self.base.as_ref().map_or(&upload_plan.listing, |(_, listing)| listing).manifest.as_ref();
+            let files: Vec<_> = self.source.weights().filter(|file| manifest.is_patch_only(file.name())).collect();
+            keep_in_cache(self.context, &files, (self.to.place(), &manifest), base).await;
+        }
+        let sent = parts.iter().map(|parts| parts.iter().map(|part| part.bytes_sent).sum());
+        Ok(self.report(&upload_plan, sent, &encoded))
     }
 
     /// Asks the store which of the uploads in the `inherited` journal were completed. The result is by file name.
@@ -189,7 +255,28 @@ impl<'a> BucketPush<'a> {
                 open_files.insert(name.clone(), file);
             }
             let is_protected = self.source.remote().is_some_and(|remote| remote.contains(name));
-            files.insert(name.clone(), ExistingFile { version, sha256, journal_status, is_protected });
+            files.insert(
+                name.clone(),
+                ExistingFile { version, sha256, journal_status, is_protected, is_patch_only: false },
+            );
+        }
+        for (name, sums) in listing.manifest.iter().flat_map(Manifest::patch_only_files) {
+            // An object of this name is no part of the model. It matters only if the push is going to write there.
+            let object = files.get(name);
+            if object.is_some() && self.source.has(name) {
+                continue;
+            }
+            let leftover =
+                object.filter(|it| matches!(it.journal_status, JournalStatus::Placed | JournalStatus::Stale));
+            let existing = ExistingFile {
+                version: leftover.map(|it| it.version.clone()).unwrap_or_default(),
+                sha256: Some(sums.sha256),
+                journal_status: JournalStatus::Unmentioned,
+                is_protected: false,
+                is_patch_only: true,
+            };
+            files.insert(name.clone(), existing);
+            open_files.remove(name);
         }
         let label = self.to.place().to_string();
         let state = DestinationState { label, manifest: listing.manifest.clone(), files, indexes: BTreeMap::new() };
@@ -198,11 +285,31 @@ impl<'a> BucketPush<'a> {
 
     /// Looks at the destination and decides what to do, without writing. `inherited` is the journal of a killed push.
     async fn plan(&self, inherited: Option<&Journal>, comparisons: &mut ComparisonCache) -> Result<UploadPlan<'a>> {
-        let listing = BucketListing::read(self.context, self.to, &relevant_names(self.source, None, inherited)).await?;
+        let names = relevant_names(self.source, None, inherited);
+        let (listing, hidden) = tokio::try_join!(
+            BucketListing::read(self.context, self.to, &names),
+            HiddenState::read(self.context, self.to.place())
+        )?;
         let (mut state, open_files) = self.read_state(&listing, inherited).await?;
         identify(self.context, self.source, &mut state, &open_files, comparisons).await?;
         let plan = PushPlan::new(self.source.summary(), state, self.options)?;
-        for warning in &plan.warnings {
+        if listing.manifest.is_none()
+            && listing.manifest_etag.is_some()
+            && hidden.has_encodings()
+            && !self.options.force
+        {
+            let message = format!(
+                "the manifest of `{}` is damaged, and the push would delete the patches and packs that it lists",
+                self.to.place()
+            );
+            return Err(Error::new(ErrorKind::Conflict, message, "restore the manifest, or use --force"));
+        }
+        let breakage = hidden.dependents.hazard(self.to.place(), &plan.doomed());
+        if let Some(message) = breakage.as_ref().filter(|_| !self.options.force) {
+            let hint = "push to another folder; or first delete that version, or push it in full; or use --force";
+            return Err(Error::new(ErrorKind::Conflict, message, hint));
+        }
+        for warning in plan.warnings.iter().chain(&breakage) {
             self.context.reporter.warn(warning, warning);
         }
 
@@ -212,7 +319,7 @@ impl<'a> BucketPush<'a> {
             known_objects.add(base, base_listing);
         }
         // With nothing to copy from, local files can be hashed while they are sent. Remote ones always are.
-        if !known_objects.is_empty() && self.source.local().is_some() {
+        if !known_objects.is_empty() && self.source.remote().is_none() {
             FileToPublish::hash_in_phase(self.context, self.source.files.iter().collect()).await?;
         }
         let mut uploads = Vec::new();
@@ -225,7 +332,9 @@ impl<'a> BucketPush<'a> {
                 }
                 _ => None,
             };
-            if plan.is_unchanged(file.name()) && pending_hash.is_none_or(|hash| Some(hash) == file.known_sha256()) {
+            let is_safe =
+                plan.is_in_place(file.name()) && pending_hash.is_none_or(|hash| Some(hash) == file.known_sha256());
+            if is_safe || plan.is_patch_only(file.name()) {
                 continue;
             }
             let mut sources = known_objects.find_all(file);
@@ -233,7 +342,7 @@ impl<'a> BucketPush<'a> {
                 self.originals.as_ref().is_some_and(|folder| copy_rest_from_original(&mut sources, file, folder));
             uploads.push(FileUpload::new(file, sources, copies_original));
         }
-        Ok(UploadPlan { plan, manifest_etag: listing.manifest_etag, uploads, known_objects })
+        Ok(UploadPlan { plan, listing, hidden, uploads, known_objects })
     }
 
     /// Fails if someone else has written to the folder since `plan` was made.
@@ -285,14 +394,12 @@ impl<'a> BucketPush<'a> {
         all(objects.into_iter().map(check).collect(), REQUESTS_AT_ONCE).await.map(drop)
     }
 
-    /// Begins the uploads, stores all their parts, and marks the journal as committing. Returns each upload's parts.
-    /// Does nothing if there is nothing to write or delete.
+    /// Begins the uploads, and stores all their parts. Returns each upload's parts.
     async fn stage(&self, lease: &Lease<'_>, upload_plan: &mut UploadPlan<'a>) -> Result<Vec<Vec<StoredPart>>> {
-        let UploadPlan { plan, uploads, known_objects, .. } = upload_plan;
-        if uploads.is_empty() && plan.deleted.is_empty() {
-            self.source.check_unchanged().await?;
+        if !upload_plan.touches_files() {
             return Ok(Vec::new());
         }
+        let UploadPlan { plan, uploads, known_objects, .. } = upload_plan;
         lease.test_conditions().await?;
         // Name the files in the journal before their uploads begin, so that no upload is ever left without a trace.
         let announce = |journal: &mut Journal| {
@@ -303,32 +410,35 @@ impl<'a> BucketPush<'a> {
         };
         lease.update(announce).await?;
         all(uploads.iter_mut().map(|upload| self.begin(lease, upload)).collect(), REQUESTS_AT_ONCE).await?;
-        let record = |journal: &mut Journal, has_all_parts: bool| {
-            for upload in &*uploads {
-                let sha256 = has_all_parts.then(|| upload.file.sha256());
-                journal
-                    .files
-                    .insert(upload.file.name().into(), StagedFile { upload: upload.multipart.clone(), sha256 });
-            }
-        };
-        lease.update(|journal| record(journal, false)).await?;
+        lease.update(|journal| record_uploads(journal, uploads, false)).await?;
 
         // A remote file is hashed by the read that sends it.
-        let local_files = if self.source.local().is_some() { &self.source.files[..] } else { &[] };
+        let local_files = if self.source.remote().is_none() { &self.source.files[..] } else { &[] };
         let hashing = FileToPublish::hash_all(self.context, local_files, false);
-        let parts = store_parts(self.context, self.to, uploads, known_objects, hashing).await?;
+        store_parts(self.context, self.to, uploads, known_objects, hashing).await
+    }
 
-        // Sending takes a while, so check that nothing has changed meanwhile at the source or in the store.
-        uploads.iter().zip(&parts).try_for_each(|(upload, parts)| upload.check(parts))?;
+    /// Checks that nothing has changed at the source or in the store while the `parts` were sent. Then marks the
+    /// journal as committing, unless there is no file to write or delete.
+    async fn begin_commit(
+        &self,
+        lease: &Lease<'_>,
+        upload_plan: &UploadPlan<'_>,
+        parts: &[Vec<StoredPart>],
+    ) -> Result<()> {
+        let UploadPlan { plan, uploads, .. } = upload_plan;
+        uploads.iter().zip(parts).try_for_each(|(upload, parts)| upload.check(parts))?;
         self.source.check_unchanged().await?;
-        Self::check_copy_sources(uploads, &parts).await?;
+        if !upload_plan.touches_files() {
+            return Ok(());
+        }
+        Self::check_copy_sources(uploads, parts).await?;
         self.check_undisturbed(lease.inherited.as_ref(), plan).await?;
         let commit = |journal: &mut Journal| {
-            record(journal, true);
-            journal.begin_commit(plan.deleted.clone());
+            record_uploads(journal, uploads, true);
+            journal.begin_commit(plan.obsolete());
         };
-        lease.update(commit).await?;
-        Ok(parts)
+        lease.update(commit).await
     }
 
     /// Begins the multipart upload of a file, or resumes a killed push's if the store still has it.
@@ -381,22 +491,50 @@ impl<'a> BucketPush<'a> {
     }
 
     /// Writes the manifest, deletes the superseded files, and ends the lease. `etags` are those of the completed
-    /// uploads.
-    async fn publish(&self, lease: &Lease<'_>, upload_plan: &UploadPlan<'_>, etags: Vec<String>) -> Result<()> {
-        let UploadPlan { plan, manifest_etag, uploads, .. } = upload_plan;
-        let written = uploads.iter().map(|upload| upload.file.name()).zip(etags.into_iter().map(Some)).collect();
+    /// uploads. Returns the manifest.
+    async fn publish(
+        &self,
+        lease: &Lease<'_>,
+        upload_plan: &UploadPlan<'_>,
+        etags: Vec<String>,
+        encoded: &Encoded,
+    ) -> Result<Manifest> {
+        let UploadPlan { plan, listing, hidden, uploads, .. } = upload_plan;
+        let old = plan.destination.manifest.as_ref();
+        let uploaded = uploads.iter().map(|upload| upload.file.name()).zip(etags.into_iter().map(Some));
+        let written = uploaded.chain(self.new_patch_only_files(plan).map(|name| (name, None))).collect();
         let entries = FileToPublish::manifest_entries(&self.source.files);
         let mut manifest = plan.manifest(&entries, Some(self.to.place().to_string()), &written);
-        self.source.note_provenance(&mut manifest, plan.destination.manifest.as_ref());
-        if plan.destination.manifest.as_ref() != Some(&manifest) {
-            self.replace_manifest(lease, &manifest, manifest_etag.clone()).await?;
+        self.source.note_provenance(&mut manifest, old);
+        let only = manifest.files.keys().filter(|name| plan.is_patch_only(name)).cloned().collect();
+        manifest.set_encodings(list::for_manifest(&encoded.pool, &manifest.files, only));
+        let is_new = old != Some(&manifest);
+        if is_new {
+            self.replace_manifest(lease, &manifest, listing.manifest_etag.clone()).await?;
         }
-        all(plan.deleted.iter().map(|(name, etag)| self.delete(lease, name, etag)).collect(), REQUESTS_AT_ONCE).await?;
+        all(plan.obsolete().iter().map(|(name, etag)| self.delete(lease, name, etag)).collect(), REQUESTS_AT_ONCE)
+            .await?;
+        // Unless the manifest has been replaced, that of a killed push may still arrive, and need that push's objects.
+        if is_new || lease.inherited.is_none() {
+            self.delete_hidden(lease, hidden.obsolete(old, &manifest)).await;
+        }
         // A request that was retried may have begun a second upload, which would otherwise be left in the bucket.
         if lease.inherited.is_some() || self.context.stats().retries > 0 {
             self.abort_all(lease).await?;
         }
-        lease.end().await
+        lease.end().await?;
+        Ok(manifest)
+    }
+
+    /// Deletes the objects at `paths` in the hidden folder. If that fails, the next push tries again.
+    async fn delete_hidden(&self, lease: &Lease<'_>, paths: Vec<String>) {
+        let delete = async |path: &String| {
+            lease.renew_if_due().await?;
+            Ok(self.to.delete(path).await?)
+        };
+        if let Err(error) = all(paths.iter().map(delete).collect(), REQUESTS_AT_ONCE).await {
+            self.context.reporter.warn("hidden", format!("patches or packs that nothing needs are left: {error}"));
+        }
     }
 
     /// Writes `manifest` over the one with `old_etag`. Fails if another live push has written one meanwhile.

@@ -60,6 +60,9 @@ pub(crate) struct ExistingFile {
     pub journal_status: JournalStatus,
     /// Whether it must never be deleted, because it is part of the source or is reached through a link.
     pub is_protected: bool,
+    /// Whether it has no object of its own, and is only decoded. Its version is then empty, unless a killed push has
+    /// left an object of this name, which is to be deleted.
+    pub is_patch_only: bool,
 }
 
 /// What the journal of a killed push says about the current version of a file.

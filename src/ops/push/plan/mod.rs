@@ -35,9 +35,10 @@ pub(super) struct PushPlan {
     source: SourceSummary,
     force: bool,
     delete: bool,
+    patch_only: bool,
     /// The destination as it was when the plan was made.
     pub destination: DestinationState,
-    /// The files to delete once the new manifest is in place.
+    /// The files that the new manifest no longer has.
     pub deleted: Versions,
     /// Messages for the caller to show.
     pub warnings: Vec<String>,
@@ -50,6 +51,7 @@ impl PushPlan {
             source,
             force: options.force,
             delete: options.delete,
+            patch_only: options.patch_only,
             destination,
             deleted: Versions::new(),
             warnings: Vec::new(),
@@ -59,7 +61,12 @@ impl PushPlan {
         plan.deleted = plan.files_to_delete(&weights);
         plan.check_files_against_folders()?;
 
-        let hazards = [plan.competing_weights(&weights), plan.half_replaced_weights(), plan.mixed_shards(&weights)];
+        let hazards = [
+            plan.competing_weights(&weights),
+            plan.half_replaced_weights(),
+            plan.mixed_shards(&weights),
+            plan.visible_old_weights(&weights),
+        ];
         for hazard in hazards.into_iter().flatten() {
             if !plan.force {
                 return Err(conflict(hazard.message, hazard.hint));
@@ -74,6 +81,36 @@ impl PushPlan {
     /// Whether the source has the file `name`, and the destination has it with the same content.
     pub fn is_unchanged(&self, name: &str) -> bool {
         is_unchanged(&self.source, &self.destination, name)
+    }
+
+    /// Whether the destination has the source's file `name` as an object of its own.
+    pub fn is_in_place(&self, name: &str) -> bool {
+        self.is_unchanged(name) && !self.destination.files[name].is_patch_only
+    }
+
+    /// Whether the file `name` will have no object of its own after the push.
+    pub fn is_patch_only(&self, name: &str) -> bool {
+        match self.source.files.get(name) {
+            Some(file) => self.patch_only && file.has_header && !self.is_in_place(name),
+            None => {
+                self.destination.files.get(name).is_some_and(|it| it.is_patch_only) && !self.deleted.contains_key(name)
+            }
+        }
+    }
+
+    /// The objects to delete once the new manifest is in place.
+    pub fn obsolete(&self) -> Versions {
+        let objects = self.destination.files.iter().filter(|(_, it)| !(it.is_patch_only && it.version.is_empty()));
+        let obsolete = objects.filter(|(name, _)| self.deleted.contains_key(*name) || self.is_patch_only(name));
+        obsolete.map(|(name, existing)| (name.clone(), existing.version.clone())).collect()
+    }
+
+    /// The files whose objects the push deletes, or replaces with other bytes.
+    pub fn doomed(&self) -> BTreeSet<&str> {
+        let objects = self.destination.files.iter().filter(|(_, it)| !it.is_patch_only).map(|(name, _)| name.as_str());
+        objects
+            .filter(|name| self.deleted.contains_key(*name) || (self.source.has(name) && !self.is_unchanged(name)))
+            .collect()
     }
 
     /// Whether the manifest, or the journal of a killed push, accounts for the current content of the file `name`.
@@ -220,6 +257,21 @@ impl PushPlan {
         Some(Hazard { message, hint: "push the whole set, or use --force if they belong together" })
     }
 
+    /// Finds older copies of the weights that would stay, and that other tools would load for want of the new ones.
+    fn visible_old_weights(&self, weights: &NewWeights<'_>) -> Option<Hazard> {
+        let is_visible = |name: &&str| self.patch_only && !self.is_patch_only(name) && weights.outdates(name);
+        let names: Vec<_> = self.kept_files().filter(is_visible).collect();
+        if names.is_empty() {
+            return None;
+        }
+        let label = &self.destination.label;
+        let message = format!(
+            "`{label}` would keep {}, which other tools would load in place of the new weights",
+            some_of(names)
+        );
+        Some(Hazard { message, hint: "remove them, as --delete does if a push wrote them, or push to another folder" })
+    }
+
     /// Warnings about files that stay at the destination though the user may expect otherwise.
     fn warnings_about_kept_files(&self, weights: &NewWeights<'_>) -> Vec<String> {
         let mut warnings = Vec::new();
@@ -254,8 +306,10 @@ impl PushPlan {
         let names: BTreeSet<_> = self.destination.files.keys().chain(now.keys()).collect();
         let mut disturbed = Vec::new();
         for name in names {
-            let then = self.destination.files.get(name).map(|existing| &existing.version);
-            if then == now.get(name) {
+            let existing = self.destination.files.get(name);
+            let is_patch_only = existing.is_some_and(|existing| existing.is_patch_only);
+            let then = existing.filter(|_| !is_patch_only).map(|existing| &existing.version);
+            if then == now.get(name) || (is_patch_only && !self.source.has(name)) {
                 continue;
             }
             let matters = if self.source.has(name) {
@@ -287,7 +341,8 @@ impl PushPlan {
         location: Option<String>,
         written: &BTreeMap<&str, Option<String>>,
     ) -> Manifest {
-        let etag_now = |name: &str| location.as_ref().map(|_| self.destination.files[name].version.clone());
+        let has_etag = |name: &str| location.is_some() && !self.is_patch_only(name);
+        let etag_now = |name: &str| has_etag(name).then(|| self.destination.files[name].version.clone());
         let with_etag = |sums: &FileChecksums, etag| Arc::new(FileChecksums { etag, ..sums.clone() });
         // If the old manifest does not say which files a push wrote, assume that of the files that are in the source.
         let is_unrecorded = self.destination.manifest.as_ref().is_some_and(|manifest| manifest.pushed.is_none());

@@ -37,7 +37,7 @@ fn source(files: &[(&str, &str)]) -> SourceSummary {
 }
 
 fn existing(sha256: Option<Sha>, journal_status: JournalStatus) -> ExistingFile {
-    ExistingFile { version: "v1".into(), sha256, journal_status, is_protected: false }
+    ExistingFile { version: "v1".into(), sha256, journal_status, is_protected: false, is_patch_only: false }
 }
 
 /// A destination with `pushed` files, which an earlier push wrote, and `foreign` ones, which mega does not know.

@@ -1,13 +1,14 @@
-//! What is pushed: the chosen files of one version of a model, which is in a local folder or in a store.
+//! What is pushed: the chosen files of one version of a model, which is in a local folder, a store or memory.
 //!
-//! `local` and `remote` choose and open the files. The rest of a push sees only a [`PushSource`] and its
-//! [files](FileToPublish), and does not care which of the two made them.
+//! `local`, `remote` and `tensors` choose and open the files. The rest of a push sees only a [`PushSource`] and its
+//! [files](FileToPublish), and does not care which of them made them.
 
 mod cache_crcs;
 mod chosen;
 mod known_checksums;
 mod local;
 mod remote;
+mod tensors;
 mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,17 +18,20 @@ use std::sync::Arc;
 use self::chosen::ChosenFiles;
 pub(super) use self::local::LocalSource;
 pub(super) use self::remote::RemoteSource;
+use super::encode::EncodedSizes;
 use super::file_to_publish::FileToPublish;
 use super::options::PushOptions;
 use super::plan::{NewFile, PushPlan, SourceSummary};
 use super::provenance;
 use super::report::Pushed;
+use crate::base::runtime::all;
 use crate::context::Context;
+use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::{Manifest, Provenance};
 use crate::model::OpenModel;
 use crate::resolve::{Address, Need, Purpose, manifest_version, open_settled};
-use crate::{Error, ErrorKind, FileChoice, Result, Source};
+use crate::{Error, ErrorKind, FileChoice, Result, Source, Tensor};
 
 /// The chosen files of the model that is pushed.
 pub(super) struct PushSource {
@@ -46,6 +50,7 @@ pub(super) struct PushSource {
 enum Place {
     Local(LocalSource),
     Remote(Box<RemoteSource>),
+    Memory,
 }
 
 impl PushSource {
@@ -74,10 +79,36 @@ impl PushSource {
                 (Place::Remote(Box::new(remote)), chosen)
             }
         };
+        Ok(Self::new(place, chosen, options))
+    }
+
+    /// Presents `tensors` as safetensors files, along with the `companions` of another version.
+    pub async fn of_tensors(
+        context: &Arc<Context>,
+        tensors: Vec<Tensor>,
+        companions: Vec<Arc<SourceFile>>,
+        options: &PushOptions,
+    ) -> Result<Self> {
+        let weights = tensors::as_files(context, tensors).await?;
+        let files = all(weights.into_iter().chain(companions).map(FileToPublish::new).collect(), 16).await?;
+        Ok(Self::new(Place::Memory, ChosenFiles { files, left_out: BTreeSet::new(), manifest: None }, options))
+    }
+
+    fn new(place: Place, chosen: ChosenFiles, options: &PushOptions) -> Self {
         let ChosenFiles { mut files, left_out, manifest } = chosen;
         files.sort_by_key(|file| layout::is_any_index(file.name()));
         let names = files.iter().map(|file| file.name().to_owned()).collect();
-        Ok(Self { files, left_out, names, choice: options.choice.clone(), manifest, place })
+        Self { files, left_out, names, choice: options.choice.clone(), manifest, place }
+    }
+
+    /// The weight files that mega can read.
+    pub fn weights(&self) -> impl Iterator<Item = &FileToPublish> {
+        self.files.iter().filter(|file| file.has_header())
+    }
+
+    /// The manifest in the source's own folder.
+    pub fn manifest(&self) -> Option<&Manifest> {
+        self.manifest.as_deref()
     }
 
     pub fn local(&self) -> Option<&LocalSource> {
@@ -140,9 +171,19 @@ impl PushSource {
         provenance::record(new, &self.files, self.provenance());
     }
 
-    /// The result of pushing this by `plan`. `sent` names the files that are written, with the bytes sent for each.
-    pub fn report(&self, plan: &PushPlan, sent: &BTreeMap<&str, u64>, dry_run: bool) -> Pushed {
+    /// The result of pushing this by `plan`. `sent` names the files that are written, with the bytes sent for each,
+    /// and `encodings` has what was sent beside those.
+    pub fn report(
+        &self,
+        plan: &PushPlan,
+        sent: &BTreeMap<&str, u64>,
+        encodings: &BTreeMap<String, EncodedSizes>,
+        dry_run: bool,
+    ) -> Pushed {
         let mut files = plan.report(sent);
+        for file in &mut files {
+            file.add_encodings(encodings.get(&file.name).copied().unwrap_or_default(), plan.is_patch_only(&file.name));
+        }
         files.sort_by(|a, b| a.name.cmp(&b.name));
         let version = self.files.iter().all(FileToPublish::is_hashed).then(|| {
             let entries = FileToPublish::manifest_entries(&self.files);
@@ -155,7 +196,7 @@ impl PushSource {
     /// Fails as `changed` unless the files are still known to be of one version. Call this after they have been read.
     pub async fn check_unchanged(&self) -> Result<()> {
         match &self.place {
-            Place::Local(_) => self.files.iter().try_for_each(|file| file.handle.check_unmoved()),
+            Place::Local(_) | Place::Memory => self.files.iter().try_for_each(|file| file.handle.check_unmoved()),
             Place::Remote(remote) => remote.model.revalidate(true).await,
         }
     }

@@ -153,6 +153,10 @@ async fn add_listed(
 ) -> Result<()> {
     let is_missing = |name: &&String| !files.contains_key(*name) && !layout::is_bookkeeping(name);
     let names = manifest.files.keys().filter(is_missing).filter(|name| choice.takes(name, true));
+    let (patch_only, names): (Vec<_>, Vec<_>) = names.partition(|name| manifest.is_patch_only(name));
+    for name in patch_only {
+        files.insert(name.clone(), SourceFile::listed(context, folder, manifest, name)?);
+    }
     let open = async |name: &String| match folder.stat_known(name).await.map_err(Error::from) {
         Ok(info) => SourceFile::remote(context, folder, info, Some(manifest)).map(Some),
         Err(error) if error.kind() == ErrorKind::NotFound && layout::is_document(name) => Ok(None),
@@ -162,7 +166,7 @@ async fn add_listed(
         }
         Err(error) => Err(error),
     };
-    let opening = names.map(open).collect();
+    let opening = names.into_iter().map(open).collect();
     for file in all(opening, REQUESTS_AT_ONCE).await?.into_iter().flatten() {
         files.insert(file.name.clone(), file);
     }

@@ -3,6 +3,8 @@
 //! Damage does not stop an audit, but is listed in its result. What fails only in some reads was damaged on the way,
 //! and is not reported.
 
+mod encodings;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -113,7 +115,13 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
 
     // Each file is requested by name, since a listing may be damaged on the way too.
     let folder = Folder::unlisted(&context, root.clone()).bypassing_cache();
-    let files = folder.files(&names).await?;
+    let mut files = folder.files(&names).await?;
+    let store = root.clone().into_store(&context)?;
+    if let Some(manifest) = &manifest.parsed {
+        for (name, file) in names.iter().zip(&mut files).filter(|(name, _)| manifest.is_patch_only(name)) {
+            *file = SourceFile::listed(&context, &store, manifest, name)?.bypassing_cache();
+        }
+    }
     context.reporter.add_total(files.iter().flatten().map(|file| file.size).sum());
     let checks = names.iter().zip(files).map(|(name, file)| check_file(name, file, manifest.parsed.as_deref()));
     let mut audit = Audit::default();
@@ -128,6 +136,13 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
                 audit.files.push(name.clone());
                 audit.damaged.push(damage);
             }
+        }
+    }
+
+    if let Some(manifest) = &manifest.parsed {
+        for (file, problem) in encodings::check(&context, &store, manifest).await? {
+            audit.files.push(file.clone());
+            audit.damaged.extend(problem.map(|problem| Damage { file, problem: problem.into(), tensors: Vec::new() }));
         }
     }
 
@@ -158,7 +173,13 @@ async fn check_file(name: &str, opened: Result<Arc<SourceFile>>, manifest: Optio
     };
 
     if let Some(checksums) = checksums {
-        let Some(finding) = against_manifest(&file, checksums).await? else { return Ok(FileState::Intact) };
+        let finding = match against_manifest(&file, checksums).await {
+            Err(error) if file.patch_only().is_some() && error.kind() == ErrorKind::Corrupt => {
+                return Ok(damaged("cannot be built from its patches and packs".into(), Vec::new()));
+            }
+            finding => finding?,
+        };
+        let Some(finding) = finding else { return Ok(FileState::Intact) };
         // The header only names the tensors that are affected, and may be damaged itself.
         return Ok(described(finding, header_of(&file).await.unwrap_or_default()));
     }

@@ -1,0 +1,92 @@
+//! Chooses where the bytes of a missing block come from.
+//!
+//! A block tries the cheapest route first, and the next one each time that a route fails it:
+//!
+//! | route | a file with an object of its own | a file without |
+//! |---|---|---|
+//! | 1 | patches on what the cache has | the same |
+//! | 2 | its pack, unless the cores are the limit | its pack, or patches on an earlier version's pack |
+//! | 3 | its own object | patches on an earlier version's whole object |
+//!
+//! A file without an object goes round three times, since a failure may be damage on the way.
+
+use std::time::{Duration, Instant};
+
+use mega_cache::BLOCK_SIZE;
+
+use crate::file::encoded::Start;
+use crate::transfer::job::Job;
+
+const ROUTES: u8 = 3;
+const ROUNDS: u8 = 3;
+/// A transfer takes this many blocks from packs before it asks whether that pays. A shorter one is over before a
+/// measurement would mean much, and decoding so few costs little.
+const BLOCKS_ON_TRUST: usize = (512 << 20) / BLOCK_SIZE as usize;
+/// The threads that take the replies are the limit if they are at work for more than this share of the time.
+const SATURATED: f64 = 0.95;
+const MEASURING_TIME: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// The file's own object.
+    File,
+    /// The file's own pack, which is decoded as it arrives.
+    Pack,
+    /// Patches, applied to a version that is there in full.
+    Patches(Start),
+}
+
+impl Route {
+    /// The next route for `job`, and the job's `routes_tried` once that has failed it. `None` if none is left.
+    /// `is_pack_worthwhile` says whether a pack is better than the file's own object.
+    pub(super) fn next(job: &Job, is_pack_worthwhile: bool) -> Option<(Self, u8)> {
+        let Some(encoded) = job.file.encoded() else { return Some((Self::File, ROUTES)) };
+        // A server that ignores ranges would send a patch or a pack from its start for each request.
+        if job.file.needs_one_stream() {
+            return Some((Self::File, ROUTES));
+        }
+        let is_patch_only = encoded.is_patch_only;
+        let route = |number: u8| match number % ROUTES {
+            0 => encoded.cost(Start::Cache).map(|_| Self::Patches(Start::Cache)),
+            1 if is_patch_only => match encoded.pack() {
+                Some((pack, _)) if !pack.partial => Some(Self::Pack),
+                _ => Some(Self::Patches(Start::Packs)),
+            },
+            1 => (is_pack_worthwhile && encoded.pack().is_some()).then_some(Self::Pack),
+            _ => Some(if is_patch_only { Self::Patches(Start::WholeObjects) } else { Self::File }),
+        };
+        let first = if is_patch_only { job.routes_tried } else { job.routes_tried.min(ROUTES - 1) };
+        (first..ROUTES * ROUNDS).find_map(|number| Some((route(number)?, number + 1)))
+    }
+}
+
+/// Tells whether packs pay. They spare the link a third of the bytes, at the price of decoding them.
+pub(super) struct PackPolicy {
+    packed_blocks: usize,
+    /// When the current measurement began, and how long the threads had been at work by then.
+    since: (Instant, Duration),
+    are_cores_the_limit: bool,
+}
+
+impl PackPolicy {
+    pub fn new() -> Self {
+        Self { packed_blocks: 0, since: (Instant::now(), mega_remote::busy_time()), are_cores_the_limit: false }
+    }
+
+    /// Whether the next request should be for a pack.
+    pub fn is_worthwhile(&mut self) -> bool {
+        let (began, busy_before) = self.since;
+        let elapsed = began.elapsed();
+        if elapsed >= MEASURING_TIME {
+            let busy = mega_remote::busy_time();
+            self.are_cores_the_limit = busy.saturating_sub(busy_before) > elapsed.mul_f64(SATURATED);
+            self.since = (Instant::now(), busy);
+        }
+        self.packed_blocks < BLOCKS_ON_TRUST || !self.are_cores_the_limit
+    }
+
+    /// Notes that so many `blocks` have been requested from a pack.
+    pub fn note_request(&mut self, blocks: usize) {
+        self.packed_blocks += blocks;
+    }
+}
