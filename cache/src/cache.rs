@@ -239,7 +239,8 @@ impl Cache {
         space::reserve(&self.context, requests, footprint, allow_partial)
     }
 
-    /// Whether this process has written something without a reservation, for which [`Cache::charge_writes`] has yet to charge.
+    /// Whether this process has written something without a reservation, for which [`Cache::charge_writes`] has yet to
+    /// charge.
     pub fn has_uncharged_writes(&self) -> bool {
         self.dir().has_uncharged()
     }

@@ -35,8 +35,8 @@ impl ReadLog {
         }
     }
 
-    /// `verified`, `stale` and `routes` as `mega load --json` has them, with a revision number. `None` if that number is
-    /// the `known` one, so that a caller can ask after each of many reads at no cost.
+    /// `verified`, `stale` and `routes` as `mega load --json` has them, with a revision number. `None` if that number
+    /// is the `known` one, so that a caller can ask after each of many reads at no cost.
     pub fn summary(&self, is_stale: bool, known: Option<u64>) -> Option<(u64, Value)> {
         let state = locked(&self.0);
         let revision = state.revision + u64::from(is_stale);

@@ -115,8 +115,8 @@ impl Model {
         Ok(TensorStream::new(self.reader.clone(), requests, check_first, options))
     }
 
-    /// Reads parts of tensors as [`Model::stream`] does whole ones. Each is given as for [`Model::read_slice`], and they
-    /// may overlap.
+    /// Reads parts of tensors as [`Model::stream`] does whole ones. Each is given as for [`Model::read_slice`], and
+    /// they may overlap.
     #[doc(hidden)]
     pub fn stream_slices(&self, slices: &[(String, Vec<Cut>)], options: ReadOptions) -> Result<TensorStream> {
         let mut requests = Vec::new();

@@ -105,7 +105,7 @@ def test_a_damaged_manifest_is_named(listed, source):
 
 
 def test_a_later_version_of_the_manifest_is_ignored_with_a_warning(model):
-    (model.folder / MANIFEST).write_text('{"format": "mega-manifest", "version": 2, "files": [7]}')
+    (model.folder / MANIFEST).write_text('{"format": "mega-manifest", "version": 3, "files": [7]}')
     loaded = load(model.url)
     assert loaded["tensors"] == model.digests and "warning" in loaded["stderr"] and MANIFEST in loaded["stderr"]
 

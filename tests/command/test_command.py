@@ -24,6 +24,7 @@ def test_prefetch_prints_each_folder_and_nothing_else(store, model):
     assert folders[2:] == [str(model.folder)] and done.stderr == ""
     store.reset()
     [prefetched] = mega("prefetch", model.url)["models"]
+    assert prefetched.pop("version") == mega("load", model.url)["version"]
     assert prefetched == {"source": model.url, "path": folders[0], "stale": False, "left_out": []}
     assert store.stats["requests"] == 1
 
@@ -120,7 +121,8 @@ def test_a_local_model_can_be_copied_even_onto_itself(model, tmp_path):
 def test_load_and_inspect_speak_to_people(model):
     lines = run("load", model.url, "--digest").stdout.splitlines()
     assert lines[0] == model.digests["layers.1.w0"]["sha256"] + "  layers.1.w0"
-    assert lines[-4].startswith("loaded 12 tensors, 30.0 MB, from 3 shards to cpu in ")
+    assert lines[12].startswith("loaded 12 tensors, 30.0 MB, from 3 shards to cpu in ")
+    assert lines[13] == "version " + mega("load", model.url)["version"]
     lines = run("inspect", model.url).stdout.splitlines()
     assert lines[0].split() == ["layers.1.w0", "I16", "[1250000]", "2.5", "MB"]
     assert '  format = "pt"' in lines

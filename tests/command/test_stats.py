@@ -89,7 +89,7 @@ def test_python_fills_stats_and_writes_a_trace(store, small):
     assert counts(stats["network"]) == (store.stats["requests"], store.moved, 0)
     assert stats["calls"]["bytes"] == SIZE
     assert len(read_trace()["network"]) == store.stats["requests"]
-    assert stats.keys() == {*mega("inspect", small.url)["stats"], "verified", "stale", "routes"}
+    assert stats.keys() == {*mega("inspect", small.url)["stats"], "verified", "version", "stale", "routes"}
 
 
 def test_python_has_both_after_a_failure(store):

@@ -58,7 +58,7 @@ class Machine:
             self.run(code)
         else:
             out = self.run(code)
-            assert sorted(VERSION.findall(out)) == sorted(VERSION.findall(self.spell(shown)))
+            assert sorted(VERSION.findall(out)) == sorted(VERSION.findall(self.spell(shown))), out
             if "\n0 B fetched" in shown:
                 assert "\n0 B fetched" in out
 

@@ -105,7 +105,8 @@ def test_with_small_shards_only_the_changed_one_moves(site, tmp_path):
     assert {exchange.name for exchange in site.seen("create")} == {shard_name(2)} and site.up < 2_100_000
     site.reset()
     assert load(site.source)["tensors"] == read_digests(tmp_path / "model")
-    assert {exchange.name for exchange in site.seen("get")} == {MANIFEST, shard_name(2)} and site.down < 2_100_000
+    [patch] = {exchange.name for exchange in site.seen("get")} - {MANIFEST, shard_name(2)}
+    assert patch.endswith(".patch") and site.down < 2_100_000
 
 
 def test_a_new_version_is_built_from_its_base_without_touching_it(site, tmp_path):
@@ -118,7 +119,9 @@ def test_a_new_version_is_built_from_its_base_without_touching_it(site, tmp_path
     site.reset()
     plan = mega("push", "model", second, "--base", first, "--dry-run")
     assert not any(exchange.is_write for exchange in site.log)
-    assert mega("push", "model", second, "--base", first)["files"] == plan["files"]
+    for done, planned in zip(mega("push", "model", second, "--base", first)["files"], plan["files"], strict=True):
+        # The size of a patch is an estimate.
+        assert done == pytest.approx(planned, abs=100)
     assert site.up + site.down < PART + 200_000
     assert all("/v2/" in exchange.path for exchange in site.log if exchange.is_write)
     site.reset()

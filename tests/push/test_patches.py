@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 import torch
 from servers.wire import MANIFEST
-from support.command import listed, load, mega, prefetch, run, warnings
+from support.command import listed, load, mega, prefetch, run, wait_until, warnings
 from support.models import cached_files, contents, hash_arrays, hashes, read_digests, tree
 from support.training import HIDDEN, Node, Trainer, hidden, normal_bf16
 
@@ -111,6 +111,27 @@ def test_every_kind_of_reader_gets_a_patch_only_version(site, trainer, node, tmp
     assert read_digests(tmp_path / "copy") == trainer.digests
     assert pusher.push(trainer, site.source)["version"] == pushed["version"]
     assert site.get(shard.name) == shard.read_bytes() and json.loads(site.get(MANIFEST))["version"] == 1
+
+
+def test_a_watch_follows_the_patches(site, trainer, node, watch, tmp_path):
+    pusher, follower = node("pusher"), node("follower")
+    first = pusher.push(trainer, site.source, "--patch-only")["version"]
+    watch(site.source, "--interval", "1s", "--on-change", 'ln -s "$MEGA_MODEL_DIR" "$MEGA_VERSION"', **follower.env)
+    wait_until((tmp_path / first).exists)
+    site.reset()
+    second = pusher.push(trainer.step(), site.source, "--patch-only")["version"]
+    wait_until((tmp_path / second).exists)
+    assert read_digests(tmp_path / second) == trainer.digests and site.down < 0.02 * trainer.size
+
+
+def test_a_patch_only_file_is_read_in_ranges_and_to_a_gpu(site, trainer, node, machine):
+    node("pusher").push(trainer, site.source, "--patch-only")
+    assert node("gpu").load(site.source, "--device", "cuda:0", **machine.env())["tensors"] == trainer.digests
+    node("pusher").push(trainer.step(), site.source, "--patch-only")
+    assert node("gpu").load(site.source, "--device", "cuda:0", **machine.env())["tensors"] == trainer.digests
+    shard = min(trainer.folder.glob("*.safetensors"))
+    with mega_loader.open_file(site.source + shard.name) as file:
+        assert file.read(4_000_000, 500_000) == shard.read_bytes()[4_000_000:4_500_000]
 
 
 def test_a_push_of_other_files_keeps_patch_only_weights(site, trainer, node, tmp_path):

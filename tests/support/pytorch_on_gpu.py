@@ -131,6 +131,12 @@ def check_loading_into_tensors_and_saving_them():
         assert described(safetensors.torch.load_file("saved.safetensors")) == described(EXPECTED)
 
 
+def check_pushing_tensors():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        mega_loader.push({name: tensor.to(GPU) for name, tensor in EXPECTED.items()}, "pushed")
+    assert described(safetensors.torch.load_file("pushed/model.safetensors")) == described(EXPECTED)
+
+
 def check_casts():
     if not IS_FAKE:
         cast = mega_loader.load_state_dict(SOURCE, device=GPU, dtype=torch.int64)

@@ -70,7 +70,8 @@ impl Presence {
             return last.has_peers;
         }
         let has_peers = self.folder.get(|| File::open(&self.path)).is_ok_and(|folder| {
-            // The lock comes before the question, so that of two readers who start at once, one at least sees the other.
+            // The lock comes before the question, so that of two readers who start at once, one at least sees the
+            // other.
             let own = self.offsets_around(time, 0);
             os::try_lock(&folder, Lock::Shared, own.clone());
             if let Some(earlier) = last.map(|last| self.offsets_around(last.time, 0))

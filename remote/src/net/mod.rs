@@ -1,8 +1,8 @@
 //! HTTP for all stores. Nothing here knows one store from another.
 //!
 //! A [`session`] bundles what all requests share. Its [`transport`] sends one request and follows redirects, its
-//! [`link`] decides how many requests go at once and how large they are, and [`backoff`] decides when to try again. If a
-//! service says how long to wait, [`pause`] holds back all requests to it.
+//! [`link`] decides how many requests go at once and how large they are, and [`backoff`] decides when to try again. If
+//! a service says how long to wait, [`pause`] holds back all requests to it.
 
 pub(crate) mod address;
 pub(crate) mod backoff;

@@ -28,8 +28,8 @@ enum HubUrl {
     Bucket,
 }
 
-/// The `hf://` URL for `text`, if that is the page of a repository on the hub. `None` if `text` is to be taken as it is.
-/// Fails for a page that cannot be read at all.
+/// The `hf://` URL for `text`, if that is the page of a repository on the hub. `None` if `text` is to be taken as it
+/// is. Fails for a page that cannot be read at all.
 pub(super) fn resolve_page(text: &str) -> Result<Option<String>> {
     let Some(url) = unsigned_web_address(text) else { return Ok(None) };
     if let Some(spelling) = console_spelling(&url) {

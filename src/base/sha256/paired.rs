@@ -1,7 +1,7 @@
 //! Hashers that find a partner by themselves.
 //!
-//! A thread takes pieces of many replies in turn. So it sets one hasher's piece aside, and hashes it along with the next
-//! piece that another hasher is given.
+//! A thread takes pieces of many replies in turn. So it sets one hasher's piece aside, and hashes it along with the
+//! next piece that another hasher is given.
 
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, Weak};

@@ -1,9 +1,9 @@
 //! `mega prefetch --watch`: keeps a list of models cached, at their latest versions.
 //!
-//! This loop follows the list, and starts a thread for each model that is due. That thread makes one `check`. Each model
-//! has a loader of its own, so a store that stalls takes no requests from the others. A failure never ends the watch:
-//! the model keeps the version that it has, and is tried again after a growing delay. `state` has what is known about
-//! each model, and `server` reports that over HTTP.
+//! This loop follows the list, and starts a thread for each model that is due. That thread makes one `check`. Each
+//! model has a loader of its own, so a store that stalls takes no requests from the others. A failure never ends the
+//! watch: the model keeps the version that it has, and is tried again after a growing delay. `state` has what is known
+//! about each model, and `server` reports that over HTTP.
 
 mod check;
 mod on_change;

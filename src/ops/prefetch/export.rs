@@ -31,8 +31,8 @@ pub(super) struct Export<'a> {
 }
 
 impl<'a> Export<'a> {
-    /// `None` if `options` ask for no copy. It fails if the destination is in the way, as far as that can be told before
-    /// any weights are fetched.
+    /// `None` if `options` ask for no copy. It fails if the destination is in the way, as far as that can be told
+    /// before any weights are fetched.
     pub async fn prepare(
         context: &'a Arc<Context>,
         model: &'a FileSet,

@@ -44,8 +44,8 @@ impl Source {
     }
 
     /// Asks for one version, by its id or the first four or more digits of that. It comes from the cache if it is whole
-    /// there, and otherwise from the store, which must still have it. On the hub, `revision` may also be a branch, a tag
-    /// or a commit.
+    /// there, and otherwise from the store, which must still have it. On the hub, `revision` may also be a branch, a
+    /// tag or a commit.
     #[must_use]
     pub fn revision(mut self, revision: &str) -> Self {
         self.revision = Some(Revision::new(revision));

@@ -1,7 +1,7 @@
 //! Takes the blocks of a request from a pack or from patches, instead of from the file's own object.
 //!
-//! The decoded bytes go to the request as a reply's would. A block that cannot be decoded, or that fails its hash, is set
-//! aside for its next route.
+//! The decoded bytes go to the request as a reply's would. A block that cannot be decoded, or that fails its hash, is
+//! set aside for its next route.
 
 use std::cell::RefCell;
 use std::sync::Arc;

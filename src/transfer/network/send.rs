@@ -13,8 +13,8 @@ use crate::base::os;
 use crate::memory::host::HUGE_PAGE;
 use crate::transfer::job::Job;
 
-/// Sends `request` and takes its reply, holding `slot` meanwhile. Returns the jobs that it could not finish: those whose
-/// blocks were damaged or not to be had, or all of them if the server turns out to ignore ranges.
+/// Sends `request` and takes its reply, holding `slot` meanwhile. Returns the jobs that it could not finish: those
+/// whose blocks were damaged or not to be had, or all of them if the server turns out to ignore ranges.
 pub(crate) async fn send(mut request: RangeRequest, slot: Slot) -> Result<Vec<Job>> {
     match (request.route(), request.file().encoded().cloned()) {
         (Route::File, _) => {

@@ -201,7 +201,8 @@ impl EncodingPush<'_> {
         }
         list::merge(&mut offered, &theirs, |path| folder.place().resolve(path)?.relative_to(self.to.place()));
 
-        // The destination's hidden folder has been listed. Elsewhere, only what a new chain would rely on is looked for.
+        // The destination's hidden folder has been listed. Elsewhere, only what a new chain would rely on is looked
+        // for.
         let listed = |path: &str| self.hidden.objects.as_ref().filter(|_| HiddenKind::of(path).is_some());
         let contents = manifest.files.values().map(|sums| sums.content_key()).filter(|_| self.options.patch_only);
         let others = offered.needed_for(contents).paths().filter(|path| listed(path).is_none()).cloned().collect();
