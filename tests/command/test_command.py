@@ -24,9 +24,9 @@ def test_prefetch_prints_each_folder_and_nothing_else(store, model):
     assert folders[2:] == [str(model.folder)] and done.stderr == ""
     store.reset()
     [prefetched] = mega("prefetch", model.url)["models"]
-    assert prefetched.pop("version") == mega("load", model.url)["version"]
+    version = prefetched.pop("version")
     assert prefetched == {"source": model.url, "path": folders[0], "stale": False, "left_out": []}
-    assert store.stats["requests"] == 1
+    assert store.stats["requests"] == 1 and version == mega("load", model.url)["version"]
 
 
 def test_a_folder_keeps_its_version_when_the_model_is_replaced(model):

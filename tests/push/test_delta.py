@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from servers.wire import MANIFEST, PART, open_site
-from support.command import load, mega, prefetch
+from support.command import load, mega, prefetch, run
 from support.models import BLOCK, cached_files, flip_byte, read_digests, shard_name, write_model
 
 
@@ -107,6 +107,18 @@ def test_with_small_shards_only_the_changed_one_moves(site, tmp_path):
     assert load(site.source)["tensors"] == read_digests(tmp_path / "model")
     [patch] = {exchange.name for exchange in site.seen("get")} - {MANIFEST, shard_name(2)}
     assert patch.endswith(".patch") and site.down < 2_100_000
+
+
+def test_a_read_that_meets_a_push_half_done_adds_no_version_to_the_list(site, tmp_path):
+    write_model(tmp_path / "model", size=500_000)
+    first = mega("push", "model", site.source)["version"]
+    mega("prefetch", site.source)
+    flip_byte(tmp_path / "model" / shard_name(2), 1_200_000)
+    site.put(shard_name(2), (tmp_path / "model" / shard_name(2)).read_bytes())
+    assert run("prefetch", site.source).returncode != 0
+    second = mega("push", "model", site.source)["version"]
+    mega("prefetch", site.source)
+    assert sorted(model["version"] for model in mega("cache", "ls")["models"]) == sorted([first, second])
 
 
 def test_a_new_version_is_built_from_its_base_without_touching_it(site, tmp_path):

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use mega_cache::{Inventory, Key, ModelVersion, PinScope, PreviousVersion, Pruning};
 
-use super::listing::{CacheListing, CachedModel, Removal, describe};
+use super::listing::{CacheListing, CachedModel, Removal, describe, is_remnant};
 use super::select::{has_revision, is_version_of, not_cached, select};
 use crate::base::options::{invalid_setting, parse_cache_size, parse_duration};
 use crate::base::runtime::blocking;
@@ -79,7 +79,8 @@ impl Cache {
     pub async fn list(&self) -> Result<CacheListing> {
         let list = |cache: &mega_cache::Cache, _| {
             let inventory = cache.inventory()?;
-            let models = inventory.models.iter().map(|model| describe(model, inventory.is_in_use(model))).collect();
+            let listed = inventory.models.iter().filter(|model| !is_remnant(model, &inventory.models));
+            let models = listed.map(|model| describe(model, inventory.is_in_use(model))).collect();
             Ok(CacheListing { used: inventory.used, limit: inventory.limit, models })
         };
         self.run_blocking(Vec::new(), list).await
@@ -91,7 +92,8 @@ impl Cache {
             let inventory = cache.inventory()?;
             let name = &names[0];
             let found = inventory.models.iter().filter(|model| is_version_of(model, name) && has_revision(model, name));
-            Ok(found.map(|model| describe(model, inventory.is_in_use(model))).collect())
+            let listed = found.filter(|model| !is_remnant(model, &inventory.models));
+            Ok(listed.map(|model| describe(model, inventory.is_in_use(model))).collect())
         };
         self.run_blocking(vec![source.into()], find).await
     }

@@ -59,6 +59,17 @@ pub(super) fn version_id(model: &ModelVersion) -> String {
     model.catalog_entry.version.clone().unwrap_or_else(|| model.id.version.short().into())
 }
 
+/// Whether `model` is only what a failed read left of a version that is also among `all`, whole. A read that meets a
+/// push half done leaves one: new files under the old manifest, and so under the old id.
+pub(super) fn is_remnant(model: &ModelVersion, all: &[ModelVersion]) -> bool {
+    let is_twin = |other: &ModelVersion| {
+        other.id.source == model.id.source
+            && other.catalog_entry.choice == model.catalog_entry.choice
+            && version_id(other) == version_id(model)
+    };
+    !model.is_whole && !model.is_pinned && all.iter().any(|other| other.is_whole && is_twin(other))
+}
+
 pub(super) fn describe(model: &ModelVersion, in_use: bool) -> CachedModel {
     CachedModel {
         source: model.catalog_entry.source.clone(),
