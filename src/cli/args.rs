@@ -39,7 +39,12 @@ pub(super) struct Common {
     /// Use this version, from the cache or the store. On the hub, it may also be a branch, a tag or a commit
     #[arg(long, global = true, value_name = "VERSION")]
     pub revision: Option<String>,
-    /// Refuse weight files unless they have a MEGA signature that chains to a certificate in this PEM file
+    /// Refuse a model unless its model.sig is by a public key or a root certificate in this PEM file, and its files
+    /// match
+    #[arg(long, global = true, value_name = "FILE")]
+    signed_by: Option<PathBuf>,
+    /// Refuse a model unless its model.sig, or else each weight file's MEGA signature, chains to a certificate in this
+    /// PEM file
     #[arg(long, global = true, value_name = "FILE")]
     trusted_roots: Option<PathBuf>,
     /// Write a timeline of requests, disk I/O, hashing and copies, to open at ui.perfetto.dev
@@ -361,6 +366,9 @@ impl Cli {
         let mut options = Options::from_env()?;
         options.anonymous = self.common.anonymous;
         options.endpoint_url = self.common.endpoint_url.clone();
+        if let Some(path) = &self.common.signed_by {
+            options.set_signed_by(path)?;
+        }
         if let Some(path) = &self.common.trusted_roots {
             let read = std::fs::read(os::absolute(path)?).map_err(|error| Error::io("read", path.display(), &error));
             options.trusted_roots = Some(read?);

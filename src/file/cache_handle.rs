@@ -40,6 +40,11 @@ pub(crate) struct CacheHandle {
 }
 
 impl CacheHandle {
+    /// A handle that starts with `entry`, instead of looking in the cache.
+    pub(super) fn starting_with(entry: Option<Arc<OpenEntry>>) -> Self {
+        Self { current: Mutex::new(entry), ..Self::default() }
+    }
+
     /// The entry, if the cache has one that can be opened.
     pub(super) fn find(&self, context: &Context, key: &Key, size: u64) -> Option<Arc<OpenEntry>> {
         let mut current = locked(&self.current);

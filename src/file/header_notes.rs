@@ -3,10 +3,11 @@
 //! The notes are only a shortcut, and are not trusted: each block that is read later is compared with them. Their names
 //! and layout are a stored format. All numbers are 64 bits, little-endian.
 
-use mega_cache::{Crc, Entry};
+use mega_cache::{Crc, Entry, Key};
 
 use super::source_file::SourceFile;
 use crate::format::HeaderBytes;
+use crate::format::manifest::Sha;
 
 /// Holds the length of the file's head, the head, and the tail.
 const ENDS_NOTE: &str = "edges";
@@ -51,9 +52,15 @@ impl HeaderNotes {
         let _ = entry.set_note(ENDS_NOTE, &notes.ends);
     }
 
-    /// A checksum of both notes, to tell two headers of one file apart.
-    pub fn crc(&self) -> u32 {
-        Crc::of(&self.ends) ^ Crc::of(&self.pieces)
+    /// The key under which this process remembers the header that it has parsed from these bytes of `file`.
+    pub fn memo_key(&self, file: &SourceFile) -> (Key, u32) {
+        let crc = Crc::of(&self.ends) ^ Crc::of(&self.pieces);
+        if !file.context.options.checks_signatures() {
+            return (file.key.clone(), crc);
+        }
+        // A CRC tells two headers apart only if neither was made to look like the other.
+        let hashes = [&self.ends, &self.pieces].map(|note| Sha::of(note).to_string());
+        (Key::of(hashes.into_iter().chain([file.key.to_string()])), crc)
     }
 
     pub fn encode(bytes: &HeaderBytes) -> Self {

@@ -49,6 +49,18 @@ impl LocalFile {
         })
     }
 
+    /// Another handle to this version of the file. It is opened on first use.
+    pub(super) fn same_version(&self, context: &Context) -> Self {
+        Self {
+            path: self.path.clone(),
+            size: self.size,
+            stamp: self.stamp.clone(),
+            file: Pooled::new(context.cache.descriptors(), 1),
+            reader: context.file_reader(),
+            presence: OnceLock::new(),
+        }
+    }
+
     /// The open file. If the pool has closed it, it is opened again, which fails unless the path leads to the same
     /// version.
     pub fn file(&self) -> Result<Arc<File>> {

@@ -16,6 +16,7 @@ use mega_remote::{StorePath, Version};
 use super::delta_sources::DeltaSources;
 use crate::base::runtime::locked;
 use crate::format::manifest::{FileChecksums, Manifest, Sha};
+use crate::format::signature::SIGNATURE;
 
 /// How often bytes that fail their check are read before giving up. With a quarter of all replies damaged, one block in
 /// 65,000 fails this often. A load then starts over once.
@@ -41,10 +42,14 @@ pub(super) struct EntryChoice {
 /// One file's checksums from a manifest, and how its blocks have fared against them.
 pub(crate) struct ManifestEntry {
     pub checksums: Arc<FileChecksums>,
+    /// False if the checksums are instead those that the file had when it matched its signature. They then have no
+    /// hashes of its header or its chunks.
+    pub is_from_manifest: bool,
     /// Whether the object has the ETag that the manifest records. `None` if it records none for this location.
     has_recorded_etag: Option<bool>,
-    /// The name of the cache's link to the first version that it saw at this address with this content.
-    first_version_link: Key,
+    /// The name of the cache's link to the first version that it saw at this address with this content. `None` if
+    /// the manifest's ETag makes it needless, or there is no manifest.
+    first_version_link: Option<Key>,
     entry_choice: OnceLock<EntryChoice>,
     /// For a local file, the CRC of each block that has passed since it was opened. Empty for a remote file.
     passed_crcs: Vec<OnceLock<u32>>,
@@ -58,10 +63,10 @@ pub(crate) struct ManifestEntry {
 impl ManifestEntry {
     /// The entry for the file `name`, if `manifest` lists it. `remote` is the folder and version of a remote file.
     pub(super) fn new(manifest: &Manifest, name: &str, remote: Option<(&StorePath, &Version)>) -> Option<Self> {
-        let checksums = manifest.files.get(name)?.clone();
+        // A model is signed after its manifest is written, so the signature in a manifest is an earlier one.
+        let checksums = manifest.files.get(name).filter(|_| name != SIGNATURE)?.clone();
         let mut has_recorded_etag = None;
         let mut link_parts = Vec::new();
-        let mut passed_crcs = Vec::new();
         if let Some((folder, version)) = remote {
             if manifest.is_patch_only(name) {
                 // It has no object that could have been replaced.
@@ -70,21 +75,44 @@ impl ManifestEntry {
                 has_recorded_etag = checksums.etag.as_ref().map(|etag| version.tag() == Some(etag));
             }
             link_parts.extend(folder.join(name).identity());
-        } else {
-            passed_crcs.resize_with(checksums.blocks.len(), OnceLock::new);
         }
         link_parts.push(checksums.sha256.to_string());
         Some(Self {
-            checksums,
+            is_from_manifest: true,
             has_recorded_etag,
-            first_version_link: Key::of(link_parts),
+            first_version_link: Some(Key::of(link_parts)).filter(|_| has_recorded_etag.is_none()),
+            ..Self::with_checksums(checksums, remote.is_none())
+        })
+    }
+
+    /// The entry for a file that had `checksums` when it matched its signature. The cache keeps it under `entry_key`.
+    pub(super) fn signed(checksums: FileChecksums, entry_key: Key, is_local: bool) -> Self {
+        let entry_choice = EntryChoice { key: entry_key, is_suspected: false }.into();
+        Self { entry_choice, ..Self::with_checksums(Arc::new(checksums), is_local) }
+    }
+
+    fn with_checksums(checksums: Arc<FileChecksums>, is_local: bool) -> Self {
+        let mut passed_crcs = Vec::new();
+        if is_local {
+            passed_crcs.resize_with(checksums.blocks.len(), OnceLock::new);
+        }
+        Self {
+            checksums,
+            is_from_manifest: false,
+            has_recorded_etag: None,
+            first_version_link: None,
             entry_choice: OnceLock::new(),
             passed_crcs,
             passed_count: AtomicU32::new(0),
             failed_count: AtomicU32::new(0),
             delta_sources: Mutex::default(),
             is_indexed: AtomicBool::new(false),
-        })
+        }
+    }
+
+    /// Whether the object has the ETag that the manifest records for it.
+    pub(super) fn has_recorded_etag(&self) -> bool {
+        self.has_recorded_etag == Some(true)
     }
 
     /// Whether the manifest was written for another upload of the file.
@@ -109,17 +137,18 @@ impl ManifestEntry {
     /// Whether `file_key` is the first version that the cache has seen at this address. If there is none yet, it
     /// becomes so.
     fn is_first_version(&self, cache: &Cache, file_key: &Key) -> bool {
-        if let Some(first) = cache.link(&self.first_version_link) {
+        let Some(link) = &self.first_version_link else { return true };
+        if let Some(first) = cache.link(link) {
             return first == *file_key;
         }
         // Without the link, a later replacement goes unnoticed, and the manifest's version is loaded.
-        let _ = cache.set_link(&self.first_version_link, file_key);
+        let _ = cache.set_link(link, file_key);
         true
     }
 
     /// The cache's link to the first version seen at this address, unless the manifest's ETag makes it needless.
     pub(super) fn first_version_link(&self) -> Option<OwnedPath> {
-        self.has_recorded_etag.is_none().then(|| OwnedPath::link(&self.first_version_link))
+        self.first_version_link.as_ref().map(OwnedPath::link)
     }
 
     /// Compares the `hash` of `block` with the manifest. `tries` counts the times that it has been read, with this one.

@@ -7,7 +7,7 @@
 //! | part | what it knows |
 //! |---|---|
 //! | [`OpenEntry`] | the file's entry in the cache, which is replaced if it is damaged |
-//! | [`ManifestEntry`] | the hash of each block, if a manifest lists the file |
+//! | [`ManifestEntry`] | the hash of each block, if a manifest lists the file or it has matched its signature |
 //! | [`Verifier`](verify::Verifier) | which bytes have been compared with a published checksum |
 //! | [`HeaderNotes`] | the bytes that the header was parsed from, as the cache keeps them |
 //! | [`DeltaSources`] | other files in the cache that have some of the same chunks |

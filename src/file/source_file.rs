@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use mega_cache::{Entry, Key, OwnedPath};
@@ -132,6 +132,27 @@ impl SourceFile {
         let Origin::Cached(object, _) = &self.origin else { return Ok(self.clone()) };
         let direct = Self::new(&self.context, self.name.clone(), self.label.clone(), Origin::Direct(object.clone()))?;
         Ok(Arc::new(Self { encoded: self.patch_only().cloned(), ..direct }))
+    }
+
+    /// The same version of this file, whose every read is checked against `checksums`, which it had when it matched its
+    /// signature. Nothing is kept of what earlier reads have found, such as its header.
+    ///
+    /// `hashed_entry` is its entry in the cache, if that holds exactly the bytes that matched. Otherwise that entry may
+    /// have any bytes, so the file gets one that is named by its content.
+    pub fn with_signed_checksums(&self, checksums: FileChecksums, hashed_entry: Option<Arc<OpenEntry>>) -> Arc<Self> {
+        let entry_key = if hashed_entry.is_some() { self.key.clone() } else { checksums.content_key() };
+        let origin = match &self.origin {
+            Origin::Local(local) => Origin::Local(local.same_version(&self.context)),
+            Origin::Cached(object, _) => Origin::Cached(object.clone(), CacheHandle::starting_with(hashed_entry)),
+            Origin::Direct(object) => Origin::Direct(object.clone()),
+            Origin::Memory(_) => unreachable!("a file in memory has no signature"),
+        };
+        let entry = ManifestEntry::signed(checksums, entry_key, self.is_local());
+        let file = Self::new(&self.context, self.name.clone(), self.label.clone(), origin);
+        let file = file.expect("its size has been accepted before").with_manifest_entry(Some(entry));
+        file.verifier.record_signed();
+        file.footprint.store(self.footprint.load(Relaxed), Relaxed);
+        Arc::new(file)
     }
 
     fn new(context: &Arc<Context>, name: String, label: String, origin: Origin) -> Result<Self> {
@@ -339,7 +360,17 @@ impl SourceFile {
 
     /// Its checksums, if a manifest lists it.
     pub fn manifest_checksums(&self) -> Option<&Arc<FileChecksums>> {
+        self.manifest_entry.as_ref().filter(|entry| entry.is_from_manifest).map(|entry| &entry.checksums)
+    }
+
+    /// The checksums that each of its blocks is checked against: a manifest's, or those from matching its signature.
+    pub fn block_checksums(&self) -> Option<&Arc<FileChecksums>> {
         self.manifest_entry.as_ref().map(|entry| &entry.checksums)
+    }
+
+    /// Whether it is the very object that its manifest was written for, going by its ETag.
+    pub fn has_etag_in_manifest(&self) -> bool {
+        self.manifest_entry.as_ref().is_some_and(ManifestEntry::has_recorded_etag)
     }
 
     /// The cache's link to the first version seen at its address, if a manifest lists the file without its ETag.
@@ -456,10 +487,19 @@ impl SourceFile {
         self.rejection.get_or_init(|| error).clone()
     }
 
+    /// The error for a file that does not have the bytes that were signed.
+    pub fn signature_mismatch(&self) -> Error {
+        let hint = "it has been changed or damaged since it was signed: put it back, or have the model signed again";
+        Error::new(ErrorKind::Corrupt, format!("`{}` does not match its signature", self.label), hint)
+    }
+
     /// The error for a `range` that differs from the manifest.
     pub fn manifest_mismatch(&self, range: &Range<u64>) -> Error {
         if let Err(changed) = self.check_unwritten() {
             return changed;
+        }
+        if self.verifier.is_signed() {
+            return self.signature_mismatch().with_suffix(&format!(" in bytes {} to {}", range.start, range.end));
         }
         let cause = if self.is_suspected() { ", and has been replaced since that was written" } else { "" };
         differs_from_manifest(&self.label, &format!("in bytes {} to {}{cause}", range.start, range.end))

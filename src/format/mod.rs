@@ -1,5 +1,6 @@
 //! File formats: the parsers and writers of weight files, of indexes, of patches and packs, and of mega's manifest and
-//! journal, and the rules that tell from names alone which files of a folder make up a model (`layout`).
+//! journal, the parser of model signatures, and the rules that tell from names alone which files of a folder make up a
+//! model (`layout`).
 //!
 //! Nothing here does I/O. A parser is given the parts of a file that have been read, as [`HeaderBytes`]. It returns a
 //! [`Header`], which says where each tensor lies, or a [`Stop`], which asks for more bytes or refuses the file. Files
@@ -34,6 +35,7 @@ mod placeholder;
 mod pytorch;
 mod registry;
 mod safetensors;
+pub(crate) mod signature;
 mod stop;
 mod tensor_info;
 mod view;

@@ -9,6 +9,7 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::Header;
+use crate::format::signature::SIGNATURE;
 use crate::resolve::{FileSet, Need, Purpose, Snapshot};
 use crate::transfer::{HEADERS_AT_ONCE, fetch_small_shards, may_be_foreign, read_header, small_shards};
 
@@ -57,10 +58,7 @@ pub(super) async fn read_shards(
             warn_if_unlisted(context, set, file);
         }
         let shard = Shard::new(file.clone(), header, set.component(&file.name));
-        if let Some(roots) = roots {
-            roots.require_signature(&shard)?;
-        }
-        shards.push(shard);
+        shards.push(with_mega_signature(context, set, shard, roots)?);
     }
     Ok(shards)
 }
@@ -84,16 +82,21 @@ pub(super) async fn read_shards_by_file(
         let header = header.expect("only a lenient read skips a file");
         warn_if_unlisted(context, set, file);
         let shard = Shard::new(file.clone(), header, &format!("{}/", file.name));
-        if let Some(roots) = roots {
-            roots.require_signature(&shard)?;
-        }
-        shards.push(shard);
+        shards.push(with_mega_signature(context, set, shard, roots)?);
     }
     Ok(shards)
 }
 
+/// With `roots`, fails unless `shard` has a MEGA signature that leads to them, or its `set` has a `model.sig` that
+/// does.
+fn with_mega_signature(context: &Context, set: &FileSet, shard: Shard, roots: Option<&TrustedRoots>) -> Result<Shard> {
+    let Some(roots) = roots.filter(|_| set.signature.needs_mega_signatures(&context.options)) else { return Ok(shard) };
+    roots.require_signature(&shard)?;
+    Ok(shard.with_required_signature())
+}
+
 fn warn_if_unlisted(context: &Context, set: &FileSet, file: &SourceFile) {
-    if set.manifest.exists() && file.manifest_checksums().is_none() {
+    if set.manifest.exists() && file.block_checksums().is_none() && file.name != SIGNATURE {
         let message =
             format!("`{}` is not in the manifest beside it, so it is not checked; run `mega manifest`", file.label);
         context.reporter.warn(&format!("unlisted in {}", set.folder), message);

@@ -41,7 +41,7 @@ impl OpenModel {
     /// Finds the current version of the folder `source`, without reading any header. The result has no tensors.
     pub async fn open_without_headers(context: Arc<Context>, source: Source) -> Result<Self> {
         trusted_roots(&context, &source)?;
-        Self::resolve(context, &source, Purpose::Folder).await?.record().await
+        Self::resolve(context, &source, Purpose::Sharing).await?.record().await
     }
 
     /// Finds the current version of the files that are chosen in the folder `source`, and opens each [by
@@ -95,8 +95,9 @@ impl OpenModel {
                 shard.verifier.expect_whole();
             }
         }
-        // A folder that is only handed over may hold weights that mega cannot load, unless it must check signatures.
-        let is_lenient = purpose.is_for_files() && roots.is_none();
+        // A folder that is only handed over may hold weights that mega cannot load, unless they must be signed MEGA
+        // files.
+        let is_lenient = purpose.is_for_files() && !self.needs_mega_signatures();
         self.shards = read_shards(&self.context, &self.snapshots, purpose, is_lenient, roots).await?;
         self.by_name = index_tensors(&self.context, &self.snapshots, &self.shards, is_lenient).await?;
         Ok(())
@@ -129,6 +130,12 @@ impl OpenModel {
     /// Whether this is a cached version that the store has not confirmed as the latest.
     pub fn is_stale(&self) -> bool {
         self.snapshots.iter().any(Snapshot::is_stale)
+    }
+
+    /// Whether weight files must have MEGA signatures: there are trusted roots, and a source has no `model.sig` that
+    /// leads to them.
+    pub fn needs_mega_signatures(&self) -> bool {
+        self.snapshots.iter().any(|snapshot| snapshot.files.signature.needs_mega_signatures(&self.context.options))
     }
 
     /// The id that users see.

@@ -19,6 +19,8 @@ pub(crate) struct Shard {
     pub header: Arc<Header>,
     /// What starts the names of its tensors: in a pipeline, its component's folder with the slash. Usually empty.
     pub prefix: String,
+    /// Whether it is trusted by its own MEGA signature, so that all its payload must be hashed before any is returned.
+    pub has_required_signature: bool,
     /// The tensors under those longer names. Empty if there is no prefix.
     renamed: Vec<TensorInfo>,
 }
@@ -31,7 +33,11 @@ impl Shard {
                 renamed.push(TensorInfo { name: format!("{prefix}{}", layout.info.name), ..layout.info.clone() });
             }
         }
-        Self { file, header, prefix: prefix.into(), renamed }
+        Self { file, header, prefix: prefix.into(), has_required_signature: false, renamed }
+    }
+
+    pub(super) fn with_required_signature(self) -> Self {
+        Self { has_required_signature: true, ..self }
     }
 
     /// The shard's tensor number `tensor`, under the name that it has in the model.

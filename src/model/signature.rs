@@ -1,21 +1,19 @@
 //! MEGA's signatures: a statement about the payload's hash, signed with a certificate for code signing.
 
 use base64::Engine;
-use rustls_pki_types::pem::PemObject;
-use rustls_pki_types::{CertificateDer, SignatureVerificationAlgorithm, TrustAnchor, UnixTime};
+use rustls_pki_types::{SignatureVerificationAlgorithm, UnixTime};
 use serde::Serialize;
 use serde_json::Value;
-use webpki::{EndEntityCert, KeyUsage};
+use webpki::EndEntityCert;
 use x509_cert::TbsCertificate;
 use x509_cert::der::Decode;
-use x509_cert::der::oid::ObjectIdentifier;
 use x509_cert::ext::pkix;
 
 use super::shard::Shard;
 use crate::format::PAYLOAD_SHA256;
+use crate::format::signature::{CODE_SIGNING, Roots, certificates};
 use crate::{Error, ErrorKind, Result};
 
-static CODE_SIGNING: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.3");
 /// How each line of the signed statement starts.
 const STATEMENT: [&str; 8] = [
     "MEGA-TRUST-v1",
@@ -64,22 +62,11 @@ fn distrust(risk: &'static str, reason: impl Into<String>) -> Distrust {
 }
 
 /// The certificates that a signature must lead to.
-pub(crate) struct TrustedRoots(Vec<TrustAnchor<'static>>);
-
-fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
-    let text = crate::base::text::decode_text(pem).unwrap_or_else(|| String::from_utf8_lossy(pem).into());
-    let lines: Vec<_> = text.lines().map(str::trim).collect();
-    CertificateDer::pem_slice_iter(lines.join("\n").as_bytes()).collect::<Result<_, _>>().ok()
-}
+pub(crate) struct TrustedRoots(Roots);
 
 impl TrustedRoots {
     pub fn parse(pem: &[u8]) -> Result<Self> {
-        let anchor =
-            |root: &CertificateDer<'_>| webpki::anchor_from_trusted_cert(root).ok().map(|anchor| anchor.to_owned());
-        let anchors = certificates(pem).and_then(|roots| roots.iter().map(anchor).collect::<Option<Vec<_>>>());
-        let hint = "give one or more certificates, each starting with -----BEGIN CERTIFICATE-----";
-        let invalid = || Error::argument("the trusted roots are not certificates in PEM", hint);
-        anchors.filter(|anchors| !anchors.is_empty()).map(Self).ok_or_else(invalid)
+        Roots::parse(pem).map(Self)
     }
 
     /// Like [`check`](Self::check), but a shard that is not trusted is an error.
@@ -124,16 +111,8 @@ impl TrustedRoots {
             return Err(distrust("statement_expired", "its signature has expired"));
         }
         check_leaf(details.tbs_certificate(), &signature.publisher)?;
-        let usage = KeyUsage::required_if_present(CODE_SIGNING.as_bytes());
-        let chain =
-            leaf.verify_for_usage(webpki::ALL_VERIFICATION_ALGS, &self.0, intermediates, now, usage, None, None);
-        let reason = match chain {
-            Ok(_) => return Ok(signature),
-            Err(webpki::Error::UnknownIssuer) => "its certificate does not lead to a trusted root".into(),
-            Err(webpki::Error::CertExpired { .. }) => "its certificate has expired".into(),
-            Err(other) => format!("its certificate is refused ({other})"),
-        };
-        Err(distrust("untrusted_issuer", reason))
+        self.0.check_chain(&leaf, intermediates).map_err(|reason| distrust("untrusted_issuer", reason))?;
+        Ok(signature)
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) async fn load(
     // The shortcuts below are for an ordinary load: one that copies through the cache, with no checks beforehand.
     let settings = &context.options;
     let is_copied = matches!(settings.backend, Backend::Auto | Backend::NoGds) && !options.borrow;
-    let is_ordinary = is_copied && !options.verify && settings.trusted_roots.is_none() && !settings.offline;
+    let is_ordinary = is_copied && !options.verify && !settings.offline;
     let purpose = if is_ordinary && chooser == Chooser::All { Purpose::AllTensors } else { Purpose::Tensors };
 
     let open = OpenModel::open(context.clone(), source.clone(), purpose);

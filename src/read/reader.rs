@@ -18,7 +18,7 @@ use crate::file::share_presence;
 use crate::memory::region::Memory;
 use crate::model::OpenModel;
 use crate::resolve::Need;
-use crate::{ErrorKind, Result};
+use crate::{Backend, ErrorKind, Result};
 
 pub(crate) struct ModelReader {
     pub model: OpenModel,
@@ -124,18 +124,24 @@ impl ModelReader {
     ) -> BTreeSet<usize> {
         let settings = &self.context().options;
         let wanted = by_shard(requests, 0..requests.len());
-        if options.verify || settings.trusted_roots.is_some() {
+        if options.verify {
             return wanted.into_keys().collect();
         }
         // Mapped pages and a driver's reads are not checked against the checksums that a file has of itself.
         let bypasses_transfer = options.borrow || settings.backend.needs_whole_files();
         let mut shards = BTreeSet::new();
         for (number, positions) in wanted {
+            let (shard, checker) = (&self.model.shards[number], &self.checkers[number]);
+            // Nothing would compare a local file's mapped pages, or a driver's reads of it, with its signature.
+            let may_be_unchecked = shard.file.is_local() && (bypasses_transfer || settings.backend == Backend::Unified);
+            if shard.has_required_signature || (shard.file.verifier.is_signed() && may_be_unchecked) {
+                shards.insert(number);
+                continue;
+            }
             // A scan of the whole file is worth it only if all of the file is wanted.
             if !wants_whole_shard(requests, &positions) {
                 continue;
             }
-            let (shard, checker) = (&self.model.shards[number], &self.checkers[number]);
             let needs_own_checksums = match (bypasses_transfer, shard.file.is_remote()) {
                 (false, _) => checker.has_wide_checksums(),
                 (true, true) => checker.has_checksums(),

@@ -13,12 +13,12 @@ use super::model::Model;
 use super::options::ReadOptions;
 use super::reader::{Delivery, ModelReader};
 use super::request::TensorRequest;
-use crate::Result;
 use crate::base::runtime::Task;
 use crate::context::Context;
 use crate::file::{SourceFile, Verdict};
 use crate::model::OpenModel;
 use crate::resolve::{Need, Purpose, Source};
+use crate::{CheckedBy, Result};
 
 /// How long to wait for a cancelled read to end. Its threads stop after the block that they are at, unless the disk
 /// hangs.
@@ -57,10 +57,15 @@ impl SpeculativeRead {
     /// The tensors, if they are those of the `real` model. Otherwise cancels the read, and waits for it to end.
     pub async fn finish(mut self, real: Arc<ModelReader>) -> Result<Option<Loaded>> {
         if self.is_of(&real.model)
-            && let Some(loaded) = self.adopt(real.context()).await
+            && let Some(mut loaded) = self.adopt(real.context()).await
         {
             real.finish_read(false).await?;
-            for route in &loaded.routes {
+            let is_signed = real.model.files().signature.trusted.is_some();
+            for route in &mut loaded.routes {
+                // The real model has the same block hashes, and its signature vouches for them.
+                if is_signed && route.checked_by == CheckedBy::Manifest {
+                    route.checked_by = CheckedBy::Signature;
+                }
                 real.log.add(route, Verdict::Final(route.checked_by));
             }
             return Ok(Some(Loaded { stale: real.model.is_stale(), version: real.model.version(), ..loaded }));
@@ -75,7 +80,8 @@ impl SpeculativeRead {
     fn is_of(&self, real: &OpenModel) -> bool {
         let cached = &self.cached.model;
         let (cached_files, real_files) = (cached.needed(Need::Weights), real.needed(Need::Weights));
-        cached.files().is_pipeline == real.files().is_pipeline
+        !real.needs_mega_signatures()
+            && cached.files().is_pipeline == real.files().is_pipeline
             && cached_files.len() == real_files.len()
             && cached_files.iter().zip(&real_files).all(|(cached, real)| can_stand_for(cached, real))
     }
@@ -104,7 +110,9 @@ impl SpeculativeRead {
 /// Whether a read of `cached` gives the same bytes, checked in the same way, as a read of `real` would.
 fn can_stand_for(cached: &SourceFile, real: &SourceFile) -> bool {
     let is_same_file = cached.name == real.name && cached.key == real.key && cached.entry_key() == real.entry_key();
+    let has_same_hashes = || real.manifest_checksums().is_some_and(|sums| cached.manifest_checksums() == Some(sums));
     is_same_file
+        && (!real.verifier.is_signed() || has_same_hashes())
         && cached.manifest_checksums().is_some() == real.manifest_checksums().is_some()
         && real.check_not_rejected().is_ok()
         // The speculative read cannot ask the store for a checksum, so it can vouch only for what has passed before.

@@ -8,6 +8,7 @@ use mega_remote::Version;
 
 use super::folder::Folder;
 use super::manifest_state::ManifestState;
+use super::signature_state::SignatureState;
 use super::source::{Address, FileChoice, Need};
 use crate::Result;
 use crate::base::runtime::Task;
@@ -28,12 +29,15 @@ pub(crate) struct FileSet {
     /// Whether mega reads no weights here. There are no shards then, and the companions are the model.
     pub is_plain: bool,
     pub manifest: ManifestState,
+    pub signature: SignatureState,
     /// At most one, or in a pipeline one for each component.
     pub indexes: Vec<Arc<SourceFile>>,
     /// The weight files, sorted by name.
     pub shards: Vec<Arc<SourceFile>>,
     /// All other files that are handed over, such as the config. `None` if they were not looked for.
     pub companions: Option<Vec<Arc<SourceFile>>>,
+    /// The companions that a load of a signed model has found, if they may not be recorded as part of its version.
+    pub(super) unrecorded_companions: Option<Vec<Arc<SourceFile>>>,
     /// The [name](FileChoice::name) of the choice that the companions were taken by.
     pub choice: Option<String>,
     /// The paths that are not handed over, sorted. One that ends in a slash stands for a whole folder.
@@ -79,9 +83,11 @@ impl FileSet {
             is_pipeline: false,
             is_plain: false,
             manifest,
+            signature: SignatureState::default(),
             indexes: Vec::new(),
             shards: Vec::new(),
             companions: None,
+            unrecorded_companions: None,
             choice: None,
             left_out: Vec::new(),
             listings: Vec::new(),
@@ -101,6 +107,15 @@ impl FileSet {
             }
             Need::Everything => companions.chain(weights).cloned().collect(),
         }
+    }
+
+    /// All companions that go with the files for `need`, if they are known.
+    pub(super) fn known_companions(&self, need: Need) -> Option<&[Arc<SourceFile>]> {
+        // A load may come upon the record of a prefetch that chose other files than the default ones.
+        if need == Need::Weights && self.choice.is_some() {
+            return None;
+        }
+        self.companions.as_deref().or(self.unrecorded_companions.as_deref())
     }
 
     /// Whether the files for `need` are known. A version may have been recorded without companions, or with only those.

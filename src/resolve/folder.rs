@@ -8,10 +8,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
+use futures_util::future::try_join_all;
 use mega_remote::{Listing, ObjectInfo};
 
 use super::links;
 use super::manifest_state::ManifestState;
+use super::signature_state::SignatureState;
 use super::source::Address;
 use crate::base::os;
 use crate::base::runtime::{all, blocking};
@@ -19,6 +21,7 @@ use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::{MANIFEST, Manifest};
+use crate::format::signature::SIGNATURE;
 use crate::{Error, ErrorKind, Result};
 
 /// The names in a folder. Those of subfolders end in a slash. A store's listing gives each file's size and version too.
@@ -27,7 +30,7 @@ type Entries = BTreeMap<String, Option<ObjectInfo>>;
 #[derive(Clone)]
 enum Contents {
     Unknown,
-    /// The names that the manifest lists. The folder may hold others.
+    /// The names that the manifest lists, or without one a trusted signature. The folder may hold others.
     FromManifest(Arc<Entries>),
     /// The store's or the filesystem's own listing.
     FromStore(Arc<Entries>),
@@ -41,6 +44,7 @@ pub(crate) struct Folder {
     /// The path from `root` to this folder: empty, or ending in a slash.
     pub(super) prefix: String,
     pub(super) manifest: ManifestState,
+    pub(super) signature: SignatureState,
     contents: Contents,
     bypasses_cache: bool,
 }
@@ -58,6 +62,7 @@ impl Folder {
             root,
             prefix: String::new(),
             manifest: ManifestState::default(),
+            signature: SignatureState::default(),
             contents: Contents::Unknown,
             bypasses_cache: false,
         }
@@ -68,19 +73,26 @@ impl Folder {
         Self {
             prefix: self.path_of(prefix),
             manifest: self.manifest.clone(),
+            signature: self.signature.clone(),
             ..Self::unlisted(&self.context, self.root.clone())
         }
     }
 
-    /// The parent folder, if this one is named like a component of a model. A push would then have gone to the parent.
-    pub(super) fn enclosing_model(&self) -> Option<Self> {
+    /// The folder above the model's, unlisted, and the name that the model's has there.
+    pub(super) fn parent(&self) -> Option<(Self, String)> {
         let (parent, name) = match &self.root {
             Address::Local(path) => (Address::Local(path.parent()?.into()), path.file_name()?.to_str()?.to_owned()),
             Address::Remote(remote) => {
                 remote.as_file().split().map(|(parent, name)| (Address::Remote(parent), name.into()))?
             }
         };
-        layout::is_part_of_model(&name).then(|| Self::unlisted(&self.context, parent))
+        Some((Self::unlisted(&self.context, parent), name))
+    }
+
+    /// The parent folder, if this one is named like a component of a model. A push would then have gone to the parent.
+    pub(super) fn enclosing_model(&self) -> Option<Self> {
+        let (parent, name) = self.parent()?;
+        layout::is_part_of_model(&name).then_some(parent)
     }
 
     /// The path of this folder's `name`, from the model's folder.
@@ -121,12 +133,17 @@ impl Folder {
         Ok(self.with_listing(listing.map(entries)))
     }
 
-    /// Lists the file `name` and the manifest of a remote folder, and nothing else.
+    /// Lists the file `name` and the manifest of a remote folder, and its signature if that is wanted, and nothing
+    /// else.
     pub(super) async fn list_only(self, name: &str) -> Result<Self> {
         let Address::Remote(remote) = self.address() else { return Ok(self) };
-        let (file, manifest) = tokio::try_join!(remote.look_up(name), remote.look_up(MANIFEST))?;
-        let both = file.zip(manifest).map(|(file, manifest)| entries(file).into_iter().chain(entries(manifest)));
-        Ok(self.with_listing(both.map(Iterator::collect)))
+        let mut names = vec![name, MANIFEST];
+        if self.context.options.checks_signatures() {
+            names.push(SIGNATURE);
+        }
+        let listings = try_join_all(names.into_iter().map(|name| remote.look_up(name))).await?;
+        let listings: Option<Vec<_>> = listings.into_iter().collect();
+        Ok(self.with_listing(listings.map(|listings| listings.into_iter().flat_map(entries).collect())))
     }
 
     fn with_listing(self, entries: Option<Entries>) -> Self {
@@ -139,9 +156,19 @@ impl Folder {
         Self { manifest, ..self }.or_listed_by_manifest()
     }
 
+    /// Call this after [`with_manifest`](Self::with_manifest).
+    pub(super) fn with_signature(self, signature: SignatureState) -> Self {
+        Self { signature, ..self }.or_listed_by_manifest()
+    }
+
     fn or_listed_by_manifest(mut self) -> Self {
-        if let (Contents::Unknown, Some(manifest)) = (&self.contents, &self.manifest.parsed) {
-            let entries = manifest.names(&self.prefix).map(|name| (name.into(), None)).collect();
+        let names = match (&self.contents, &self.manifest.parsed, &self.signature.trusted) {
+            (Contents::Unknown, Some(manifest), _) => Some(manifest.names(&self.prefix).collect()),
+            (Contents::Unknown, None, Some(signature)) => Some(signature.files.names(&self.prefix)),
+            _ => None,
+        };
+        if let Some(names) = names {
+            let entries = names.into_iter().map(|name| (name.into(), None)).collect();
             self.contents = Contents::FromManifest(Arc::new(entries));
         }
         self.with_patch_only_files()
@@ -247,6 +274,16 @@ impl Folder {
         }
     }
 
+    /// Opens the file `name`, which the model's folder may well lack. [`is_absent`] tells whether an error means that.
+    pub(super) async fn optional_file(&self, name: &str) -> Result<Arc<SourceFile>> {
+        match &self.root {
+            Address::Remote(remote) if !self.is_listed_by_store() => {
+                Self::unlisted(&self.context, Address::Remote(remote.optional())).file(name).await
+            }
+            _ => self.file(name).await,
+        }
+    }
+
     fn patch_only_file(&self, manifest: &Manifest, path: &str) -> Result<Arc<SourceFile>> {
         let Address::Remote(root) = &self.root else {
             let message = format!("`{path}` in `{}` was pushed with --patch-only, so it is no file", self.root);
@@ -297,6 +334,11 @@ impl Folder {
 /// Whether `error` may only mean that a file is not there. Servers say so with 404, with 403, or with a web page.
 pub(super) fn may_be_absence(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AccessDenied | ErrorKind::InvalidFormat)
+}
+
+/// Servers have many ways to say that they have no such file, and a signed URL opens no file but its own.
+pub(super) fn is_absent(error: &Error) -> bool {
+    may_be_absence(error) || matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
 }
 
 /// Where `path` leads, if it is a link to something that exists.

@@ -6,8 +6,10 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::OnceCell;
 
 use super::file_set::is_same_version;
-use super::folder::{Folder, may_be_absence};
+use super::folder::{Folder, is_absent};
 use super::manifest_state::ManifestState;
+use super::signature_state::SignatureState;
+use super::signed::{read_signature, verify_found};
 use super::source::Address;
 use crate::base::runtime::{blocking, locked};
 use crate::context::Context;
@@ -18,31 +20,53 @@ use crate::{Error, ErrorKind, Result};
 
 const LARGEST_JOURNAL: usize = 16 << 20;
 
-/// Finds manifests, each folder's only once. The addresses of one source share a lookup, and so go by one manifest.
+/// Finds manifests and signatures, each folder's only once. The addresses of one source share a lookup, and so go by
+/// one manifest.
 #[derive(Default)]
 pub(crate) struct ManifestLookup {
-    by_folder: Mutex<HashMap<String, Arc<OnceCell<ManifestState>>>>,
+    by_folder: Mutex<HashMap<String, Arc<FolderCells>>>,
+}
+
+#[derive(Default)]
+struct FolderCells {
+    manifest: OnceCell<ManifestState>,
+    signature: OnceCell<SignatureState>,
 }
 
 impl ManifestLookup {
     pub async fn find(&self, folder: &Folder) -> Result<ManifestState> {
+        self.cells(folder).manifest.get_or_try_init(|| find_manifest(folder)).await.cloned()
+    }
+
+    /// The state of the folder's signature, if the user asks for one. `manifest` gives the manifest that it may cover,
+    /// and is awaited while the signature is read.
+    pub(super) async fn find_signature(
+        &self,
+        folder: &Folder,
+        manifest: impl Future<Output = Result<ManifestState>>,
+    ) -> Result<SignatureState> {
+        if !folder.context.options.checks_signatures() {
+            return Ok(SignatureState::default());
+        }
+        let find = || async {
+            let (found, manifest) = tokio::try_join!(read_signature(folder), manifest)?;
+            verify_found(found, manifest.parsed).await
+        };
+        self.cells(folder).signature.get_or_try_init(find).await.cloned()
+    }
+
+    fn cells(&self, folder: &Folder) -> Arc<FolderCells> {
         let name = match &folder.root {
             Address::Remote(remote) => remote.identity().concat(),
             Address::Local(_) => folder.to_string(),
         };
-        let cell = locked(&self.by_folder).entry(name).or_default().clone();
-        cell.get_or_try_init(|| find_manifest(folder)).await.cloned()
+        locked(&self.by_folder).entry(name).or_default().clone()
     }
 }
 
 /// Whether `folder` is a commit on the hub. That never changes and has hashes of its own, so it needs no manifest.
 fn is_commit(folder: &Folder) -> bool {
     matches!(&folder.root, Address::Remote(remote) if remote.has_commits())
-}
-
-/// Servers have many ways to say that they have no such file, and a signed URL opens no file but its own.
-fn is_absent(error: &Error) -> bool {
-    may_be_absence(error) || matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
 }
 
 async fn find_manifest(folder: &Folder) -> Result<ManifestState> {
@@ -72,13 +96,7 @@ async fn find_manifest(folder: &Folder) -> Result<ManifestState> {
 }
 
 async fn manifest_file(folder: &Folder) -> Result<Option<Arc<SourceFile>>> {
-    let opened = match &folder.root {
-        Address::Remote(remote) if !folder.is_listed_by_store() => {
-            Folder::unlisted(&folder.context, Address::Remote(remote.optional())).file(MANIFEST).await
-        }
-        _ => folder.file(MANIFEST).await,
-    };
-    match opened {
+    match folder.optional_file(MANIFEST).await {
         Ok(file) => Ok(Some(file)),
         Err(error) if error.kind() == ErrorKind::Unsupported => {
             folder.context.reporter.warn("manifest", format!("going on without a manifest: {error}"));

@@ -152,7 +152,9 @@ impl VersionRecords {
         let weights = files.needed(Need::Weights);
         let companions = files.companions.iter().flatten().map(|file| (file, files.is_plain));
         let manifest = files.manifest.cached_file().map(|file| (file, false));
-        let all = weights.iter().map(|file| (file, true)).chain(companions).chain(manifest);
+        let is_companion = |file: &SourceFile| files.companions.iter().flatten().any(|it| it.key == file.key);
+        let signature = files.signature.cached_file.iter().filter(|file| !is_companion(file)).map(|file| (file, false));
+        let all = weights.iter().map(|file| (file, true)).chain(companions).chain(manifest).chain(signature);
         let describe = |(file, is_needed): (&Arc<SourceFile>, _)| CatalogFile {
             name: file.name.clone(),
             size: file.size,
@@ -171,6 +173,7 @@ impl VersionRecords {
                 .clone()
                 .filter_map(|(file, _)| file.first_version_link())
                 .chain(files.manifest.saved_path())
+                .chain(files.signature.saved_path(&self.id(files)))
                 .collect(),
             files: all.map(describe).collect(),
         }
@@ -214,6 +217,7 @@ impl VersionRecords {
         versions.retain(|id| *id != files.version);
         versions.insert(0, files.version.clone());
         versions.truncate(MOST_VERSIONS);
+        files.signature.save(&self.context, &self.id(files), durable)?;
         let record = Record {
             source: self.source.to_string(),
             beside: files.is_named_file,

@@ -9,10 +9,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use mega_cache::Key;
 
 use super::file_set::{ChosenNames, version_key};
 use super::published::ManifestLookup;
+use super::signature_state::check_signers;
 use super::snapshot::{Snapshot, joint_version};
 use super::source::{Address, Need, Purpose, Selection, Source, with_url_advice};
 use super::source_set::belong_together;
@@ -22,6 +24,7 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::layout;
+use crate::transfer::files_at_once;
 use crate::{Error, ErrorKind, Result};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
@@ -59,27 +62,38 @@ impl Watch {
 }
 
 /// Returns a snapshot for each address of `source`, once they make up a settled version, or else the last cached one.
+///
+/// If the user asks for a signature, the files have been held to it.
 pub(crate) async fn open_settled(context: &Arc<Context>, source: &Source, purpose: Purpose) -> Result<Vec<Snapshot>> {
     let selection = source.select(purpose);
+    check_signers(&context.options)?;
+    // These futures are boxed, since their types nest so deep that a caller's crate would pass its recursion limit.
+    let mut snapshots = wait_until_settled(context, source, &selection).boxed().await?;
+    let checks = snapshots.iter_mut().map(|snapshot| snapshot.check_signature(&selection).boxed());
+    all(checks.collect(), files_at_once(context)).await?;
+    Ok(snapshots)
+}
+
+async fn wait_until_settled(context: &Arc<Context>, source: &Source, selection: &Selection) -> Result<Vec<Snapshot>> {
     let settle_time = context.options.settle_time;
     let longest_wait = settle_time + context.retry_timeout();
     let began = Instant::now();
     let mut watch = Watch::default();
     loop {
         let is_last_poll = began.elapsed() >= longest_wait;
-        match open_all(context, source, &selection).await {
+        match open_all(context, source, selection).await {
             // An upload may bring its index before its shards.
             Err(error) if watch.has_begun() && !is_last_poll && may_be_caused_by_upload(&error) => {}
             Err(error) => return Err(with_url_advice(error, source.addresses())),
             Ok(mut snapshots) => {
                 let unchanged_for = watch.observe(&snapshots);
                 let Some(Unsettled { folder, reason, has_clock }) =
-                    find_unsettled(context, &mut snapshots, &selection, unchanged_for).await?
+                    find_unsettled(context, &mut snapshots, selection, unchanged_for).await?
                 else {
                     return Ok(snapshots);
                 };
                 let state = format!("an upload to `{folder}` seems to be under way: {reason}");
-                if has_clock && let Some(cached) = last_usable(context, &snapshots, &selection).await? {
+                if has_clock && let Some(cached) = last_usable(context, &snapshots, selection).await? {
                     context.reporter.warn(&folder, format!("{state}; using the cached version"));
                     return Ok(cached);
                 }
@@ -186,6 +200,10 @@ async fn find_unsettled(
 }
 
 fn is_known_to_be_whole(snapshot: &Snapshot, purpose: Purpose) -> bool {
+    // A signature says which files belong together, as a manifest does.
+    if snapshot.files.signature.trusted.is_some() {
+        return true;
+    }
     let manifest = &snapshot.files.manifest;
     if manifest.exists() && snapshot.weight_files().iter().all(|file| manifest.lists(&file.name)) {
         return true;

@@ -9,15 +9,18 @@ use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+use futures_util::future::Shared;
 use mega_cache::{CatalogEntry, Hold, Key, ModelId, OwnedPath, PinScope, PreviousVersion};
 use tokio::sync::Mutex;
 
 use super::fallback::{Resolved, current_or_cached, likely_current, named_version, offline_version};
 use super::file_set::{FileSet, version_key};
 use super::find::{find_files, short_id};
-use super::published::ManifestLookup;
+use super::published::{ManifestLookup, blame_push};
 use super::records::{CachedVersion, VersionRecords, is_called};
 use super::revalidate::check_unchanged;
+use super::signed::{UnreadCheck, cached_signature, check_contents, check_names, has_cached_signature};
 use super::source::{Address, Need, Purpose, RawAddress, Revision, Selection};
 use super::uploads::at_least;
 use crate::base::runtime::{all, blocking};
@@ -51,6 +54,8 @@ pub(crate) struct Snapshot {
     /// The keys of the files that were not wholly cached when it was opened.
     unfinished: Vec<Key>,
     validity: Mutex<Validity>,
+    /// For a load of all tensors, the check of the signed files that it does not read. It runs beside the load.
+    unread_check: Option<Shared<UnreadCheck>>,
 }
 
 /// How a version was learnt of.
@@ -110,6 +115,7 @@ impl Snapshot {
         for place in places {
             if let Some(records) = records_of(context, place, selection)
                 && let Some(version) = named_version(context, &records, revision, selection.need())?
+                && !lacks_signature(context, &records, &version.files)
             {
                 return Self::from_resolved(context, selection, Some(records), Resolved::ByRevision(version)).await;
             }
@@ -147,7 +153,16 @@ impl Snapshot {
             return None;
         }
         let Ok(Address::Remote(remote)) = locate(context, address, selection).await else { return None };
-        let version = likely_current(&VersionRecords::new(context, &remote, selection)).await?;
+        let records = VersionRecords::new(context, &remote, selection);
+        let version = likely_current(&records).await?;
+        // The read can be shown to have had the signed bytes only by comparing two manifests.
+        let may_be_signed = || {
+            version.files.manifest.exists()
+                && has_cached_signature(context, &records.id(&version.files), &version.files)
+        };
+        if context.options.checks_signatures() && !may_be_signed() {
+            return None;
+        }
         Some(Self { discovery: Discovery::Stale, ..Self::new(context, selection, version.files, version.is_confirmed) })
     }
 
@@ -176,7 +191,12 @@ impl Snapshot {
                 (found.files, found.indexes, is_confirmed)
             }
             Resolved::FromCache(version) | Resolved::ByRevision(version) => {
-                let CachedVersion { files, is_confirmed, .. } = version;
+                let CachedVersion { mut files, is_confirmed, .. } = version;
+                if let Some(records) = &records
+                    && context.options.checks_signatures()
+                {
+                    files.signature = cached_signature(context, &records.id(&files), &files).await?;
+                }
                 let reads = files.indexes.iter().map(|file| read_document(file, parse_index));
                 let indexes = all(reads.collect(), 16).await?;
                 (files, indexes, is_confirmed)
@@ -213,7 +233,49 @@ impl Snapshot {
             owes_multipart_query: false,
             unfinished,
             validity: Mutex::new(Validity { is_confirmed, is_final, revalidated_at: None }),
+            unread_check: None,
         }
+    }
+
+    /// Holds the files to the model's signature, if the options demand one or the trusted roots vouch for one.
+    pub(super) async fn check_signature(&mut self, selection: &Selection) -> Result<()> {
+        match self.compare_with_signature(selection).await {
+            Err(error) if !self.is_from_records() => {
+                Err(blame_push(&self.context, &self.files.folder, &self.files.manifest, error).await)
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn compare_with_signature(&mut self, selection: &Selection) -> Result<()> {
+        let (context, purpose) = (&self.context, selection.purpose);
+        let shard_names = self.files.shards.iter().map(|shard| &*shard.name);
+        let Some(signature) = self.files.signature.require(&context.options, &self.files.folder, shard_names)? else {
+            return Ok(());
+        };
+        check_names(&signature, &self.files, selection)?;
+        if purpose.checks_signed_bytes_later() {
+            return Ok(());
+        }
+        let is_from_records = self.is_from_records();
+        let unread_check = check_contents(context, &signature, &mut self.files, purpose, is_from_records).await?;
+
+        // Without a manifest, an index was parsed before its bytes could be checked.
+        for (file, index) in self.files.indexes.iter().zip(&mut self.indexes) {
+            if file.verifier.is_signed() && file.manifest_checksums().is_none() {
+                let signed = read_document(file, parse_index).await?;
+                if signed.shards != index.shards {
+                    return Err(Error::changed(&file.label));
+                }
+                *index = signed;
+            }
+        }
+        match unread_check {
+            Some(check) if purpose == Purpose::AllTensors => self.unread_check = Some(check.shared()),
+            Some(check) => check.await?,
+            None => {}
+        }
+        Ok(())
     }
 
     /// Whether it is a cached version that stands in for the store's latest.
@@ -303,6 +365,9 @@ impl Snapshot {
     /// Fails as `changed` unless the files are known to be of one version. Call this after each read, before its result
     /// is used. It lists the source again only if that can tell something new; `fetched` says whether the read fetched.
     pub async fn revalidate(&self, fetched: bool) -> Result<()> {
+        if let Some(check) = &self.unread_check {
+            check.clone().await?;
+        }
         let mut validity = self.validity.lock().await;
         if validity.is_final || (self.is_from_records() && validity.is_confirmed) {
             return Ok(());
@@ -411,6 +476,14 @@ impl Snapshot {
 pub(crate) fn joint_version(snapshots: &[Snapshot]) -> String {
     let ids: BTreeSet<_> = snapshots.iter().map(|snapshot| &snapshot.files.version).collect();
     if ids.len() == 1 { snapshots[0].files.version.clone() } else { short_id(Key::of(ids)) }
+}
+
+/// Whether the cached `files` are of no use without their signature, which only the store can supply.
+fn lacks_signature(context: &Context, records: &VersionRecords, files: &FileSet) -> bool {
+    // With trusted roots alone, MEGA files may have signatures of their own.
+    let may_be_mega_signed = files.shards.iter().any(|shard| shard.name.ends_with(".mega"));
+    let is_needed = context.options.signed_by.is_some() || (context.options.checks_signatures() && !may_be_mega_signed);
+    is_needed && !files.folder.is_offline(context) && !has_cached_signature(context, &records.id(files), files)
 }
 
 /// The cache's records of `address`. `None` if it keeps none, as for a local folder.

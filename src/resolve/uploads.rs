@@ -88,7 +88,8 @@ pub(super) async fn are_missing_files_coming(
 /// Starts to ask the store about multipart uploads to `shards`, so that a cold load need not wait for the answer later.
 pub(super) fn start_multipart_query(folder: &Folder, shards: &[Arc<SourceFile>]) -> Option<MultipartQuery> {
     let Address::Remote(remote) = folder.root.clone() else { return None };
-    let needs_no_check = folder.manifest.exists() || folder.context.options.settle_time.is_zero() || shards.len() < 2;
+    let are_tied = folder.manifest.exists() || folder.signature.trusted.is_some();
+    let needs_no_check = are_tied || folder.context.options.settle_time.is_zero() || shards.len() < 2;
     // A pipeline's components are asked about together, later.
     if needs_no_check || !folder.prefix.is_empty() {
         return None;

@@ -45,6 +45,9 @@ pub(crate) struct WrittenFile {
     entry: Option<String>,
     /// Its inode, size and time when it was written.
     pub stamp: String,
+    /// Whether the file that it was copied from had matched a model signature.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    signed: bool,
 }
 
 impl WrittenFiles {
@@ -78,12 +81,18 @@ impl WrittenFile {
     /// The entry for a copy of `file`.
     pub fn copy_of(file: &SourceFile, stamp: String) -> Self {
         let entry = (*file.entry_key() != file.key).then(|| file.entry_key().to_string());
-        Self { key: file.key.to_string(), entry, stamp }
+        Self { key: file.key.to_string(), entry, stamp, signed: file.verifier.is_signed() }
     }
 
     /// The entry for a file that a conversion has made.
     pub fn converted(stamp: String) -> Self {
-        Self { key: CONVERTED.into(), entry: None, stamp }
+        Self { key: CONVERTED.into(), entry: None, stamp, signed: false }
+    }
+
+    /// Whether it is a copy of this version of `file`. For a signed file, a copy that was made unchecked does not
+    /// count.
+    pub fn is_copy_of(&self, file: &SourceFile) -> bool {
+        self.key == file.key.to_string() && (self.signed || !file.verifier.is_signed())
     }
 
     pub fn is_converted(&self) -> bool {

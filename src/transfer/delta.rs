@@ -34,7 +34,8 @@ pub(super) enum BuildOutcome {
 
 /// Lets later files be built from `file`, if its entry is complete. A failure costs those files only a fetch.
 pub(super) fn index_chunks(file: &SourceFile) {
-    let Some(manifest) = file.manifest_entry() else { return };
+    // Only a manifest has hashes of chunks.
+    let Some(manifest) = file.manifest_entry().filter(|entry| entry.is_from_manifest) else { return };
     if manifest.is_indexed.load(Relaxed) {
         return;
     }

@@ -39,22 +39,22 @@ pub(crate) async fn read_header(file: Arc<SourceFile>) -> Result<Arc<Header>> {
 async fn load_header(file: &Arc<SourceFile>) -> Result<Arc<Header>> {
     let stored_notes = HeaderNotes::read(file);
     let mut bytes = stored_notes.decode(file.size).unwrap_or_else(|| HeaderBytes::new(file.size));
-    let notes_crc = if let Some(checksums) = file.manifest_checksums() {
+    let memo_key = if let Some(checksums) = file.block_checksums() {
         bytes = read_listed_ranges(file, checksums, &bytes).await?;
-        HeaderNotes::encode(&bytes).crc()
+        HeaderNotes::encode(&bytes).memo_key(file)
     } else {
-        stored_notes.crc()
+        stored_notes.memo_key(file)
     };
 
     // This process may have parsed the same bytes for another loader.
     let parsed_headers = &file.context.headers;
-    let (header, bytes) = match parsed_headers.get(&(file.key.clone(), notes_crc)) {
+    let (header, bytes) = match parsed_headers.get(&memo_key) {
         Some(header) => (header, bytes),
         None => read_until_parsed(file, bytes).await?,
     };
     if file.uses_cache() {
         let notes = HeaderNotes::encode(&bytes);
-        parsed_headers.insert((file.key.clone(), notes.crc()), header.clone());
+        parsed_headers.insert(notes.memo_key(file), header.clone());
         if !file.lacks_etag() {
             notes.write(file, &stored_notes);
         }

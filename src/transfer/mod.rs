@@ -37,6 +37,7 @@
 //! | `peer` | gives blocks to other nodes, and caches theirs |
 //! | `scan` | reads a file at its source from front to back, bypassing the cache |
 //! | `whole` | reads a file that is whole in the cache from front to back |
+//! | `signed` | hashes a whole file against its signature, which gives signed hashes of its blocks |
 //! | `keep` | caches a file that has just been pushed, as the base of the next patch |
 //! | `copies` | checks a copy of a file that lies outside the cache |
 
@@ -57,6 +58,7 @@ mod run;
 mod scan;
 mod scheduler;
 mod seal;
+mod signed;
 mod small_shards;
 mod space;
 #[cfg(test)]
@@ -76,6 +78,7 @@ pub(crate) use self::run::{read_range, read_without_caching, run};
 pub(crate) use self::scan::{
     Blocks, READ_AHEAD_BLOCKS, blocks_at_source, blocks_read_twice, files_at_once, read_ahead, scan,
 };
+pub(crate) use self::signed::{Caching, hash_against_signature, matches_signature};
 pub(crate) use self::small_shards::fetch_small_shards;
 pub(crate) use self::small_shards::small_shards;
 pub(crate) use self::whole::{blocks_in_cache, is_in_cache};

@@ -150,7 +150,7 @@ fn is_intact(file: &SourceFile, range: &Range<u64>, bytes: &[u8], check: u32) ->
     {
         return false;
     }
-    let Some(checksums) = file.manifest_checksums() else { return true };
+    let Some(checksums) = file.block_checksums() else { return true };
     let hashing = &file.context.reporter.meters.hashing;
     numbered_blocks(range.start, bytes)
         .all(|(block, part)| hashing.time(part.len(), || Sha::of(part)) == checksums.blocks[block])

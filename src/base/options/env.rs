@@ -32,9 +32,12 @@ fn read_options(lookup: impl Fn(&str) -> Option<OsString>, default_file: &Path) 
         file::apply(&mut options, default_file, Origin::Found)?;
     }
 
-    // This variable is not in the table, since a path need not be valid text.
+    // These variables are not in the table, since a path need not be valid text.
     if let Some(folder) = variable("MEGA_CACHE_DIR") {
         options.cache_dir = Some(folder.into());
+    }
+    if let Some(path) = variable("MEGA_SIGNED_BY") {
+        options.set_signed_by(path.as_ref()).map_err(|error| error.with_suffix(" (from MEGA_SIGNED_BY)"))?;
     }
     for setting in SETTINGS {
         if let Some(name) = setting.variable

@@ -1,6 +1,6 @@
 //! [`Options`]: its fields, their defaults, and the values that follow from them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use mega_drivers::usrbio;
@@ -9,6 +9,7 @@ use mega_remote::S3WriteOptions;
 use super::modes::{Backend, DirectIo};
 use super::parse::{WANTED_LIMIT, invalid_setting, parse_limit, parse_rate};
 use crate::base::os;
+use crate::base::text::read_text;
 use crate::{Error, GdsOptions, Result};
 
 const MIN_MEMORY_BUDGET: u64 = 8 << 20;
@@ -83,7 +84,11 @@ pub struct Options {
     pub trace: bool,
     /// Send no credentials to any store.
     pub anonymous: bool,
-    /// Certificates in PEM. If set, every weight file must have a MEGA signature that leads to one of them.
+    /// Public keys or root certificates in PEM. If set, a model must have a `model.sig` by one of them, and every file
+    /// that is used or handed over must match it.
+    pub signed_by: Option<Vec<u8>>,
+    /// Certificates in PEM. If set, a model must have a `model.sig` that leads to one of them, or else every weight
+    /// file must have a MEGA signature that does.
     pub trusted_roots: Option<Vec<u8>>,
     /// How the `gds` backend works.
     pub gds: GdsOptions,
@@ -112,6 +117,7 @@ impl Default for Options {
             s3: S3WriteOptions::default(),
             trace: false,
             anonymous: false,
+            signed_by: None,
             trusted_roots: None,
             gds: GdsOptions::default(),
             tuning: Tuning {
@@ -145,6 +151,26 @@ impl Options {
         let rate = parse_rate(text).ok_or_else(|| invalid_setting("the bandwidth", text, wanted))?;
         self.max_bandwidth = Some(rate);
         Ok(())
+    }
+
+    /// Sets [`Options::signed_by`] from the PEM file at `path`.
+    pub fn set_signed_by(&mut self, path: &Path) -> Result<()> {
+        // No error may repeat such a value, which could be a private key.
+        if path.to_string_lossy().contains("-----BEGIN") {
+            let message = "the key to check signatures with is given as text, and not as a file";
+            return Err(Error::argument(message, "give the path of a PEM file"));
+        }
+        let text =
+            read_text(&os::absolute(path)?).map_err(|error| Error::io("read the key", path.display(), &error))?;
+        let not_pem = |cause| Error::argument(format!("`{}` is not PEM: {cause}", path.display()), "give a PEM file");
+        self.signed_by = Some(text.map_err(not_pem)?.into());
+        Ok(())
+    }
+
+    /// Whether a model's `model.sig` is looked for, because there are keys or roots to verify it with.
+    #[doc(hidden)]
+    pub fn checks_signatures(&self) -> bool {
+        self.signed_by.is_some() || self.trusted_roots.is_some()
     }
 
     /// The configuration file's `framework`, `debug_log` and `use_tqdm_on_load`, which the Python package acts on.

@@ -9,6 +9,8 @@ use serde::Serialize;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum CheckedBy {
+    /// Its model's signature, by way of a hash for each block that the signature vouches for.
+    Signature,
     /// The hashes in the manifest beside it.
     Manifest,
     /// The hub's hash of it.

@@ -23,6 +23,8 @@ const NO_CHECKSUM_NOTE: &str = "unchecked";
 #[derive(Default)]
 pub(crate) struct Verifier {
     has_manifest: bool,
+    /// Whether a trusted signature vouches for the hashes of its blocks.
+    is_signed: AtomicBool,
     /// The object whose published checksum the file must match. `None` for a local or direct file, and with a manifest.
     object: Option<Arc<Object>>,
     /// Whether it takes a request to find out that there is no checksum. A note then spares the next run that request.
@@ -65,7 +67,7 @@ impl Verifier {
     pub fn verdict(&self, evidence: Evidence) -> Verdict {
         if evidence.were_seen {
             if self.has_manifest {
-                return Verdict::Final(CheckedBy::Manifest);
+                return Verdict::Final(if self.is_signed() { CheckedBy::Signature } else { CheckedBy::Manifest });
             }
             if let Some(checked_by) = self.outcome.get() {
                 return Verdict::Final(*checked_by);
@@ -78,6 +80,17 @@ impl Verifier {
         } else {
             Verdict::Final(CheckedBy::None)
         }
+    }
+
+    /// Records that a trusted signature vouches for the hashes that the file's blocks are checked against.
+    pub fn record_signed(&self) {
+        assert!(self.has_manifest, "a signed file has a hash for each block");
+        self.is_signed.store(true, Relaxed);
+    }
+
+    /// Whether [`record_signed`](Self::record_signed) has been called.
+    pub fn is_signed(&self) -> bool {
+        self.is_signed.load(Relaxed)
     }
 
     /// The object whose published checksum the file must match, if it has one.

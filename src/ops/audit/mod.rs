@@ -4,6 +4,7 @@
 //! and is not reported.
 
 mod encodings;
+mod signature;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,11 +21,12 @@ use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::{FileHasher, MAX_TRIES, SourceFile};
 use crate::format::manifest::{FileChecksums, Manifest, chunk_ranges};
+use crate::format::signature::SIGNATURE;
 use crate::format::{Header, layout};
 use crate::read::{ChecksumScan, FailedChecksum, has_checksums};
 use crate::resolve::{
     Folder, ManifestLookup, ManifestState, Need, Purpose, Source, blame_push, check_no_push_is_committing, find_files,
-    manifest_version,
+    is_exempt, manifest_version, signature_of,
 };
 use crate::transfer::{files_at_once, may_be_foreign, published_checksum, scan, with_true_parts};
 use crate::{Error, ErrorKind, Result};
@@ -110,6 +112,15 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
         let message = format!("`{address}` is at version {version}, not {revision}");
         return Err(Error::new(ErrorKind::NotFound, message, "`mega cache verify` checks a cached version"));
     }
+    // A model is signed after its manifest is written, so the signature in a manifest is an earlier one.
+    names.retain(|name| name != SIGNATURE);
+    let weights = names.iter().map(String::as_str);
+    let signature = signature_of(&context, &root).await?.require(&context.options, &root, weights)?;
+    if let Some(signature) = &signature
+        && !address.looks_like_file()
+    {
+        names.extend(signature.paths().filter(|path| !is_exempt(path)).map(String::from));
+    }
     names.sort();
     names.dedup();
 
@@ -123,7 +134,17 @@ pub(crate) async fn audit(context: Arc<Context>, source: Source) -> Result<Audit
         }
     }
     context.reporter.add_total(files.iter().flatten().map(|file| file.size).sum());
-    let checks = names.iter().zip(files).map(|(name, file)| check_file(name, file, manifest.parsed.as_deref()));
+    let check = async |(name, file): (&String, Result<Arc<SourceFile>>)| {
+        let state = check_file(name, file.clone(), manifest.parsed.as_deref()).await?;
+        let Some(signature) = signature.as_ref().filter(|_| !matches!(state, FileState::Damaged(_))) else {
+            return Ok(state);
+        };
+        Ok(match signature::find_problem(signature, name, file).await? {
+            Some(problem) => FileState::Damaged(Damage { file: name.clone(), problem, tensors: Vec::new() }),
+            None => FileState::Intact,
+        })
+    };
+    let checks = names.iter().zip(files).map(check);
     let mut audit = Audit::default();
     for (name, state) in names.iter().zip(all(checks.collect(), files_at_once(&context)).await?) {
         match state {

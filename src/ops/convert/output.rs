@@ -10,6 +10,7 @@ use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::MANIFEST;
+use crate::format::signature::SIGNATURE;
 use crate::model::OpenModel;
 use crate::ops::destination::{self, LockedDestination, Sources, Update};
 use crate::resolve::Need;
@@ -150,7 +151,9 @@ fn companions_of(
     let collides = |file: &mut Arc<SourceFile>| is_output(&file.name) || folders_above(&file.name).any(is_output);
     let mut left_out = files.left_out.clone();
     left_out.extend(companions.extract_if(.., collides).map(|file| file.name.clone()));
-    if model.context.options.trusted_roots.is_some() {
+    // The source's signature does not cover the new weights.
+    left_out.extend(companions.extract_if(.., |file| file.name == SIGNATURE).map(|file| file.name.clone()));
+    if model.needs_mega_signatures() {
         // Only the weights that are read have had their signatures checked.
         let unsigned = companions.extract_if(.., |file| layout::holds_weights(&file.name));
         left_out.extend(unsigned.map(|file| file.name.clone()));

@@ -44,7 +44,7 @@ impl<'a> Export<'a> {
         let files = [destination::without_destination(model, &folder), model.needed(Need::Weights)].concat();
         let export = Self { context, model, variant, folder, files, force: options.force, verify: options.verify };
         let mut certain = export.files.clone();
-        if !options.include.is_empty() || context.options.trusted_roots.is_some() {
+        if !options.include.is_empty() || model.signature.needs_mega_signatures(&context.options) {
             // It is not known yet which of these will be whole, or signed.
             certain.retain(|file| !layout::holds_weights(&file.name));
         }
@@ -91,7 +91,7 @@ impl<'a> Export<'a> {
     }
 
     /// Whether the folder is the source's own.
-    fn is_in_place(&self) -> bool {
+    pub fn is_in_place(&self) -> bool {
         let is_there = |file: &Arc<SourceFile>| {
             let path = self.folder.join(&file.name);
             file.is_at(&path) || Path::new(&file.label) == path
@@ -122,7 +122,7 @@ impl<'a> Export<'a> {
         let wanted = by_name(&self.files);
         let mut superseded = damaged.clone();
         for (name, entry) in &written.files {
-            if wanted.get(name).map_or(!self.model.is_named_file, |file| file.key.to_string() != entry.key) {
+            if wanted.get(name).map_or(!self.model.is_named_file, |file| !entry.is_copy_of(file)) {
                 superseded.insert(name.clone());
             }
         }
@@ -150,7 +150,7 @@ impl<'a> Export<'a> {
     /// Whether the folder has mega's own copy of this version of `file`, going by its size and time.
     fn has_copy(&self, written: &WrittenFiles, file: &SourceFile) -> bool {
         let entry = written.files.get(&file.name);
-        entry.is_some_and(|entry| entry.key == file.key.to_string() && entry.is_untouched(&self.folder, &file.name))
+        entry.is_some_and(|entry| entry.is_copy_of(file) && entry.is_untouched(&self.folder, &file.name))
     }
 
     /// The names of mega's copies of `files` whose bytes have changed, though they have kept their size and time.

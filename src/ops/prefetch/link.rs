@@ -35,6 +35,11 @@ pub(super) async fn link_folder(
 /// instead. The folder then keeps its path for as long as the content stays the same.
 fn identity(file: &SourceFile) -> String {
     match file.entry() {
+        // A run that checks no signature must not share the folder, since it could link other bytes into it.
+        _ if file.verifier.is_signed() => {
+            let content = file.block_checksums().expect("a signed file has block hashes").content_key();
+            format!("signed {content} {}", file.label)
+        }
         Some(entry) if file.lacks_etag() => {
             let crcs: String = entry.fills().iter().map(|fill| format!("{:08x}", fill.crc)).collect();
             format!("{} {crcs}", file.label)

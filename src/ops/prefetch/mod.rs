@@ -26,7 +26,7 @@ use crate::format::layout;
 use crate::format::manifest::MANIFEST;
 use crate::model::OpenModel;
 use crate::read::{ModelReader, Thoroughness};
-use crate::resolve::{Address, FileSet, Need, Pattern, Purpose, Source, open_settled, version_key};
+use crate::resolve::{Address, FileSet, Need, Pattern, Purpose, Source, check_local_folder, open_settled, version_key};
 use crate::transfer::{self, Goal, PageCacheReleaser, Plan, Recheck};
 use crate::{DirectIo, Error, Result};
 
@@ -50,6 +50,9 @@ async fn hand_over(reader: Arc<ModelReader>, options: PrefetchOptions) -> Result
         return Err(Error::argument("a prefetch makes one folder, from one source", "prefetch them one by one"));
     };
     let export = Export::prepare(context, &snapshot.files, snapshot.variant.as_deref(), &options).await?;
+    if export.as_ref().is_none_or(Export::is_in_place) {
+        check_local_folder(context, &snapshot.files, Need::Everything).await?;
+    }
 
     let files = snapshot.files.needed(Need::Everything);
     let files_key = version_key(&files);
@@ -128,7 +131,7 @@ impl Prefetch<'_> {
     /// Brings the files into the cache, and seals them. Returns whether anything was fetched.
     async fn fetch(&mut self) -> Result<bool> {
         let (context, options) = (self.reader.context(), self.options);
-        if context.options.trusted_roots.is_some() {
+        if self.reader.model.needs_mega_signatures() {
             // Only the shards have had their signatures checked.
             self.leave_out(|this, file| layout::holds_weights(&file.name) && !this.is_shard(file));
         }
@@ -177,7 +180,7 @@ impl Prefetch<'_> {
     /// Checks the files against the checksums that a transfer does not. Returns whether anything was fetched.
     async fn check(&self) -> Result<bool> {
         let model = &self.reader.model;
-        let must_be_signed = model.context.options.trusted_roots.is_some();
+        let must_be_signed = model.needs_mega_signatures();
         // A local file has nowhere to be marked as checked, so it is read in full each time, or not at all.
         let local_folder = match &model.files().folder {
             Address::Local(folder) if self.verify || self.options.to.is_some() => Some(folder),
@@ -236,6 +239,7 @@ pub(crate) async fn prefetch_companions(context: Arc<Context>, source: Source) -
     let snapshot = open_settled(&context, &source, Purpose::Companions).await?.remove(0);
     context.reporter.note_version(snapshot.files.folder.to_string(), snapshot.files.version.clone());
     if let Address::Local(folder) = &snapshot.files.folder {
+        check_local_folder(&context, &snapshot.files, Need::Companions).await?;
         return Ok(folder.clone());
     }
     let files = snapshot.files.needed(Need::Companions);

@@ -152,14 +152,13 @@ impl ShardChecker {
     /// Checks the file against its published checksum, which a transfer does, and then against its own.
     async fn check(&self, thoroughness: Thoroughness) -> Result<bool> {
         let reads_all = thoroughness == Thoroughness::ReadAll;
-        let needs_transfer = if self.is_remote() {
-            reads_all || !self.is_marked() || self.file.is_unfit_to_seal()
-        } else {
-            reads_all && self.file.manifest_checksums().is_some()
-        };
         let mut fetched = false;
-        if needs_transfer {
-            fetched = self.transfer_whole(reads_all).await?;
+        if self.is_remote() {
+            if reads_all || !self.is_marked() || self.file.is_unfit_to_seal() {
+                fetched = self.transfer_whole(reads_all).await?;
+            }
+        } else if self.file.verifier.is_signed() || (reads_all && self.file.block_checksums().is_some()) {
+            fetched = self.transfer_whole(true).await?;
         }
         // For a cached file, the transfer has checked the CRCs that the mark is tied to. A local file has no such CRCs.
         if self.has_checksums() && (!self.has_passed() || (reads_all && !self.is_remote())) {
@@ -189,7 +188,7 @@ impl ShardChecker {
 
     /// Compares the file with its manifest or its published checksum, and keeps none of it.
     async fn compare_without_cache(&self) -> Result<()> {
-        if self.file.manifest_checksums().is_some() {
+        if self.file.block_checksums().is_some() {
             transfer::run(&self.file.context, vec![Plan::whole(&self.file).uncounted()], Goal::Memory).await?;
         } else {
             transfer::compare_at_source(&self.file).await?;

@@ -281,7 +281,7 @@ fn assign(reader: &ModelReader, shard: usize, destination: &DeviceBackends) -> R
 fn may_go_to_driver(reader: &ModelReader, shard: usize, destination: &DeviceBackends) -> bool {
     let (file, checker) = (&reader.model.shards[shard].file, &reader.checkers[shard]);
     if file.is_local() {
-        return file.manifest_checksums().is_none() && !checker.has_checksums();
+        return file.block_checksums().is_none() && !checker.has_checksums();
     }
     // The cache's CRCs stand for the checksums that its copy has passed.
     destination.may_use_drivers() && (!checker.has_checksums() || checker.is_marked())

@@ -74,7 +74,7 @@ pub(super) fn judge(
             checker.note_passed(passed_now.map(|(_, extent)| *extent));
         }
         let has_passed_whole = checker.has_passed();
-        if reader.context().options.trusted_roots.is_some() && !has_passed_whole {
+        if shard.has_required_signature && !has_passed_whole {
             let message =
                 format!("the bytes of `{}` that passed its signature are not all in the cache", shard.file.label);
             let hint = "check that MEGA_CACHE_DIR can be written, and has room";

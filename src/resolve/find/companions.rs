@@ -10,6 +10,7 @@ use crate::base::error::some_of;
 use crate::base::runtime::all;
 use crate::file::SourceFile;
 use crate::format::layout::{self, ChosenWeights, CompanionFilter, PIPELINE_INDEX};
+use crate::format::signature::SIGNATURE;
 use crate::resolve::file_set::{FileSet, ListingSummary};
 use crate::resolve::folder::{Folder, may_be_absence};
 use crate::resolve::source::{Need, Selection};
@@ -24,7 +25,7 @@ const MOST_FOR_A_LOAD: usize = 200;
 const LONGEST_NAME: usize = 255;
 
 /// Fills in the companions of `found`, and what is left out. A load, which needs none, does so only if that takes no
-/// request.
+/// request, or if it has a signature to check them against.
 ///
 /// `named` is the file that the source names, if it names one. `other_weights` are chosen weight files that mega does
 /// not read as one model.
@@ -40,7 +41,8 @@ pub(super) async fn add_companions(
     let is_cheap = files.folder.is_remote()
         && folders.iter().all(Folder::is_listed_by_store)
         && name_count <= MOST_FOR_A_LOAD + files.shards.len();
-    if is_load && !is_cheap {
+    let may_stop_early = is_load && files.signature.trusted.is_none();
+    if may_stop_early && !is_cheap {
         return Ok(());
     }
 
@@ -59,7 +61,7 @@ pub(super) async fn add_companions(
     for folder in folders.iter() {
         walk.visit(folder).await?;
     }
-    if is_load && !walk.pending.is_empty() {
+    if may_stop_early && !walk.pending.is_empty() {
         return Ok(());
     }
     let may_hold_models = weights.is_empty() && may_hold_several_models(top, selection);
@@ -87,6 +89,9 @@ pub(super) async fn add_companions(
     }
     // A load revalidates only its own shards, so it must not record other weights as part of the version.
     if is_load && taken.iter().any(|file| layout::holds_weights(&file.name)) {
+        if files.signature.trusted.is_some() {
+            files.unrecorded_companions = Some(taken);
+        }
         return Ok(());
     }
     left_out.sort();
@@ -159,7 +164,10 @@ impl Walk<'_> {
     async fn visit(&mut self, folder: &Folder) -> Result<()> {
         let choice = &self.selection.choice;
         let is_complete = lists_companions(folder);
-        let is_guess = |path: &str| !folder.is_listed() || !(is_complete || folder.manifest.lists(path));
+        let is_guess = |path: &str| {
+            let is_unlisted_signature = path == SIGNATURE && !folder.is_listed_by_store();
+            is_unlisted_signature || !folder.is_listed() || !(is_complete || folder.manifest.lists(path))
+        };
         let mut wanted = Vec::new();
         for name in self.names_in(folder) {
             let path = folder.path_of(&name);
@@ -227,6 +235,10 @@ impl Walk<'_> {
         {
             names.extend(manifest.names(&folder.prefix));
         }
+        // No listing but the store's need have the signature, which goes with the files that it covers.
+        if folder.prefix.is_empty() && folder.signature.trusted.is_some() && !folder.is_listed_by_store() {
+            names.push(SIGNATURE);
+        }
         names.sort_unstable();
         names.dedup();
         names.into_iter().map(String::from).collect()
@@ -243,7 +255,7 @@ fn check_dispensable(folder: &Folder, name: &str, error: Error) -> Result<()> {
         return Ok(());
     }
     match error.kind() {
-        ErrorKind::NotFound if layout::is_document(name) => Ok(()),
+        ErrorKind::NotFound if layout::is_document(name) || path == SIGNATURE => Ok(()),
         ErrorKind::NotFound if is_in_manifest => {
             let hint = "put it back, run `mega manifest` if it was removed on purpose, or pass --exclude-files";
             Err(error.with_suffix(", though the manifest lists it").with_hint(hint).with_missing_files(vec![path]))

@@ -64,12 +64,17 @@ struct Search<'a> {
 
 impl Search<'_> {
     async fn with_manifest(&self, folder: Folder) -> Result<Folder> {
-        let manifest = if self.selection.purpose.ignores_manifest() {
-            ManifestState::ignored()
+        let signature = self.manifests.find_signature(&folder, self.manifest_of(&folder)).await?;
+        let manifest = self.manifest_of(&folder).await?;
+        Ok(folder.with_manifest(manifest).with_signature(signature))
+    }
+
+    async fn manifest_of(&self, folder: &Folder) -> Result<ManifestState> {
+        if self.selection.purpose.ignores_manifest() {
+            Ok(ManifestState::ignored())
         } else {
-            self.manifests.find(&folder).await?
-        };
-        Ok(folder.with_manifest(manifest))
+            self.manifests.find(folder).await
+        }
     }
 
     async fn list(&self, address: &Address) -> Result<Folder> {

@@ -19,6 +19,7 @@ impl Found {
     /// No files yet, in `folder`.
     pub(super) fn empty(folder: &Folder) -> Self {
         let mut files = FileSet::empty(folder.root.clone(), folder.manifest.clone());
+        files.signature = folder.signature.clone();
         files.listings.push(ListingSummary::of(folder));
         Self { files, indexes: Vec::new(), folders: vec![folder.clone()] }
     }

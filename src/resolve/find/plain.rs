@@ -36,9 +36,11 @@ pub(super) async fn open_plain(folder: &Folder, selection: &Selection, refusal: 
         None => refusal.kind() == ErrorKind::NotFound || !layout::has_variants(&names) || purpose.ignores_manifest(),
     };
     let may_be_plain = has_no_rival_variants || is_tie_overridden(selection, &refusal);
-    let must_be_signed = folder.context.options.trusted_roots.is_some();
-    if purpose.is_for_files() && (!may_be_plain || must_be_signed) {
+    if purpose.is_for_files() && !may_be_plain {
         return Err(refusal);
+    }
+    if purpose.is_for_files() && folder.signature.needs_mega_signatures(&folder.context.options) {
+        return Err(folder.signature.distrust.clone().unwrap_or(refusal));
     }
 
     let mut found = Found::empty(folder);

@@ -6,7 +6,7 @@
 //! | the source has | the id depends on |
 //! |---|---|
 //! | commits | the commit |
-//! | a manifest that lists the weights | the names and the content of all files in the manifest |
+//! | a manifest that lists the weights | the names and the content of all files in the manifest, except `model.sig` |
 //! | neither | the names, sizes and ETags of the weights, and of the weights and configs in the folder's listing |
 //!
 //! Users write ids into their deployments, so these definitions are as fixed as a stored format.
@@ -18,6 +18,7 @@ use mega_remote::{ObjectInfo, Version};
 
 use crate::format::layout;
 use crate::format::manifest::Entries;
+use crate::format::signature::SIGNATURE;
 use crate::resolve::file_set::FileSet;
 use crate::resolve::folder::Folder;
 use crate::resolve::source::{Address, Need};
@@ -30,9 +31,10 @@ pub(crate) fn short_id(hash: impl ToString) -> String {
     hash.to_string().chars().take(DIGITS).collect()
 }
 
-/// The id of a folder whose manifest has these entries.
+/// The id of a folder whose manifest has these entries. Signing a model does not make it another version.
 pub(crate) fn manifest_version(entries: &Entries) -> String {
-    let names_and_contents = entries.iter().flat_map(|(name, sums)| [name.clone(), sums.content_key().to_string()]);
+    let unsigned = entries.iter().filter(|(name, _)| *name != SIGNATURE);
+    let names_and_contents = unsigned.flat_map(|(name, sums)| [name.clone(), sums.content_key().to_string()]);
     short_id(Key::of(names_and_contents))
 }
 

@@ -19,6 +19,8 @@ pub(crate) enum Purpose {
     Folder,
     /// To hand over the whole folder for a pin or a copy. Those outlast an outage, so the version must be the latest.
     LatestFolder,
+    /// To share the folder's blocks with other nodes. Each then opens it as a `Folder`, which checks what it has got.
+    Sharing,
     /// To convert the weights, and copy the rest of the folder.
     Conversion,
     /// To write a new manifest of the folder.
@@ -42,13 +44,15 @@ impl Purpose {
         match self {
             Self::Tensors | Self::AllTensors | Self::RawFile | Self::PushCheck => Need::Weights,
             Self::Companions => Need::Companions,
-            Self::Folder | Self::LatestFolder | Self::Conversion | Self::NewManifest => Need::Everything,
+            Self::Folder | Self::LatestFolder | Self::Sharing | Self::Conversion | Self::NewManifest => {
+                Need::Everything
+            }
         }
     }
 
     /// Whether the files are wanted as they are, so that weights which mega cannot load are no failure.
     pub fn is_for_files(self) -> bool {
-        matches!(self, Self::Folder | Self::LatestFolder | Self::NewManifest | Self::PushCheck)
+        matches!(self, Self::Folder | Self::LatestFolder | Self::Sharing | Self::NewManifest | Self::PushCheck)
     }
 
     /// Whether mega itself is going to read the tensors.
@@ -59,6 +63,11 @@ impl Purpose {
     /// Whether the folder's manifest is passed over, because a new one is being made. The cache keeps no record then.
     pub fn ignores_manifest(self) -> bool {
         matches!(self, Self::NewManifest | Self::PushCheck)
+    }
+
+    /// Whether a later step compares the files' bytes with the model's signature, so that only their names are now.
+    pub fn checks_signed_bytes_later(self) -> bool {
+        matches!(self, Self::Sharing | Self::PushCheck)
     }
 
     /// Whether a weight file that the source names always brings the files beside it.
