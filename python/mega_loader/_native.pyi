@@ -159,6 +159,7 @@ class Loader:
     default_framework: str | None
     debug_log: bool
     shows_progress: bool
+    checks_signatures: bool
     def __new__(
         cls,
         *,
@@ -180,6 +181,8 @@ class Loader:
         trace: bool = False,
         no_stale: bool | None = None,
         revision: str | None = None,
+        signed_by: bytes | None = None,
+        ignores_signed_by: bool = False,
     ) -> Loader: ...
     def prepare(self) -> None: ...
     def allocate_with(self, allocate: Callable[[list[tuple[int, int]], str], list[tuple[int, Any]]]) -> None: ...

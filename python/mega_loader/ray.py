@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ._core.arguments import FileChoice, Settings, Source, check_keywords, file_choice, one_source, read_roots
+from ._core.arguments import FileChoice, Settings, Source, check_keywords, file_choice, one_source, with_pem_read
 from ._core.errors import InvalidArgumentError, MegaWarning
 from ._core.frameworks import require
 from ._core.session import Session, log_left_out
@@ -69,8 +69,8 @@ def _start(
     check_keywords(settings, but=("stats", "trace"))
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise InvalidArgumentError(f"the timeout cannot be {timeout!r}", "give a number of seconds")
-    if settings.get("trusted_roots") is not None:
-        settings = {**settings, "trusted_roots": read_roots(settings["trusted_roots"])}
+    # The other nodes need not have these files.
+    settings = with_pem_read(settings)
     # A setting that is wrong here is wrong on every node, so it fails now.
     Session(settings)
     return start_fleet(one_source(source), choice, nodes, timeout, settings)

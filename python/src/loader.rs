@@ -38,6 +38,9 @@ pub(crate) struct Loader {
     /// The configuration file's `use_tqdm_on_load`.
     #[pyo3(get)]
     shows_progress: bool,
+    /// Whether there are keys or roots to verify a model's signature with.
+    #[pyo3(get)]
+    checks_signatures: bool,
 }
 
 /// How far a loader is with all that it has been asked for.
@@ -86,7 +89,8 @@ impl Loader {
     #[pyo3(signature = (
         *, device, borrow=false, cache_dir=None, offline=None, backend=None, direct_io=None, endpoint_url=None,
         anonymous=false, variant=None, trusted_roots=None, verify=false, cache_limit=None, cache_local=None,
-        max_bandwidth=None, requester_pays=None, trace=false, no_stale=None, revision=None,
+        max_bandwidth=None, requester_pays=None, trace=false, no_stale=None, revision=None, signed_by=None,
+        ignores_signed_by=false,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -108,6 +112,8 @@ impl Loader {
         trace: bool,
         no_stale: Option<bool>,
         revision: Option<String>,
+        signed_by: Option<Vec<u8>>,
+        ignores_signed_by: bool,
     ) -> Result<Self> {
         let mut options = Options::from_env()?;
 
@@ -136,9 +142,11 @@ impl Loader {
         options.endpoint_url = endpoint_url;
         options.anonymous = anonymous;
         options.trusted_roots = trusted_roots;
+        options.signed_by = if ignores_signed_by { None } else { signed_by.or(options.signed_by) };
         options.trace = trace;
 
         let (default_framework, debug_log, shows_progress) = options.for_python();
+        let checks_signatures = options.checks_signatures();
         Ok(Self {
             loader: ProcessOwned::new(mega_loader::Loader::new(options)?),
             read_options,
@@ -148,6 +156,7 @@ impl Loader {
             default_framework,
             debug_log,
             shows_progress,
+            checks_signatures,
         })
     }
 

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from .errors import InvalidArgumentError
 from .local import os_errors
@@ -33,6 +33,8 @@ class Settings(TypedDict, total=False):
     trace: str | os.PathLike[str] | None
     variant: str | None
     revision: str | None
+    # False turns off what MEGA_SIGNED_BY or the configuration file asks for.
+    signed_by: str | bytes | os.PathLike[str] | Literal[False] | None
     trusted_roots: str | bytes | os.PathLike[str] | None
 
 
@@ -80,16 +82,31 @@ def one_source(source: object) -> str:
 
 
 def read_roots(roots: object) -> bytes:
-    """PEM text or bytes as they are, else the file that they name."""
-    if isinstance(roots, bytes):
-        return roots
-    if isinstance(roots, str) and ("-----BEGIN" in roots or not roots):
-        return roots.encode()
-    if not isinstance(roots, (str, os.PathLike)):
-        message = f"trusted roots cannot be of type `{type(roots).__name__}`"
+    """The PEM of the trusted roots."""
+    return _read_pem(roots, "trusted roots")
+
+
+def with_pem_read(settings: Settings) -> Settings:
+    """`settings`, with the contents of the PEM files that they name in place of their paths."""
+    read = settings.copy()
+    if (roots := settings.get("trusted_roots")) is not None:
+        read["trusted_roots"] = read_roots(roots)
+    if (keys := settings.get("signed_by")) is not None and keys is not False:
+        read["signed_by"] = _read_pem(keys, "keys of `signed_by`")
+    return read
+
+
+def _read_pem(given: object, subject: str) -> bytes:
+    """PEM text or bytes as they are, else the file that they name. Errors call it `subject`."""
+    if isinstance(given, bytes):
+        return given
+    if isinstance(given, str) and ("-----BEGIN" in given or not given):
+        return given.encode()
+    if not isinstance(given, (str, os.PathLike)):
+        message = f"{subject} cannot be of type `{type(given).__name__}`"
         raise InvalidArgumentError(message, "give the path of a PEM file, or its contents")
-    with os_errors("read the trusted roots", roots):
-        return Path(roots).read_bytes()
+    with os_errors(f"read the {subject}", given):
+        return Path(given).expanduser().read_bytes()
 
 
 def spell_device(device: object) -> str:

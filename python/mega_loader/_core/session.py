@@ -17,7 +17,7 @@ from typing import Any
 
 from .. import _native
 from . import progress
-from .arguments import Settings, check_keywords, read_roots, spell_device
+from .arguments import Settings, check_keywords, spell_device, with_pem_read
 from .errors import MegaWarning
 from .frameworks import Framework, make_framework
 from .progress import Bar, Progress
@@ -53,7 +53,7 @@ class Session:
         max_bandwidth: str | int | None = None,
     ) -> None:
         check_keywords(settings)
-        options: dict[str, Any] = {**settings, "max_bandwidth": max_bandwidth}
+        options: dict[str, Any] = {**with_pem_read(settings), "max_bandwidth": max_bandwidth}
         for name in _SIZES:
             if options.get(name) is not None:
                 options[name] = str(options[name])
@@ -61,8 +61,8 @@ class Session:
         trace = options.pop("trace", None)
         if nogds and options.get("backend") is None:
             options["backend"] = "nogds"
-        if options.get("trusted_roots") is not None:
-            options["trusted_roots"] = read_roots(options["trusted_roots"])
+        if options.get("signed_by") is False:
+            options |= {"signed_by": None, "ignores_signed_by": True}
         self.device = spell_device(device)
         self.loader = _native.Loader(
             device=self.device, borrow=bool(borrow), verify=bool(verify), trace=trace is not None, **options

@@ -51,7 +51,9 @@ class HeldModel:
         shards = [folder / shard for shard in held.shards]
         indexes = [folder / index for index in held.indexes]
         path = folder / name if (folder / name).is_file() else folder
-        return cls(folder, path, shards, indexes, {"variant": variant, "cache_local": False}, cleanup)
+        # The folder has just been held to its signature, if the session asks for one.
+        settings: Settings = {"variant": variant, "cache_local": False, "signed_by": False}
+        return cls(folder, path, shards, indexes, settings, cleanup)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()

@@ -206,10 +206,12 @@ class _Companions:
     @classmethod
     def find(cls, origin: Origin, reading: Reading) -> _Companions:
         if origin.config_source and scheme_of(origin.config_source) == "file":
+            _check_signature(origin.config_source, reading)
             return cls(origin, _local(origin.config_source))
         if origin.config_source:
             return cls(origin, fetch_companions(origin.config_source, reading))
         if origin.is_local:
+            _check_signature(origin.source, reading)
             path = _local(origin.source)
             return cls(origin, path if path.is_dir() else path.parent)
 
@@ -236,6 +238,13 @@ class _Companions:
 
         held = reading.with_room(hold)
         return cls(dataclasses.replace(origin, version=held.version), held.path, held)
+
+
+def _check_signature(source: str, reading: Reading) -> None:
+    """Holds the folder of the local `source` to its signature, if one is asked for. Engines read any file there."""
+    with Session(reading.settings | {"cache_local": False}) as loader:
+        if loader.checks_signatures:
+            loader.companions(source)
 
 
 def _local(source: str) -> Path:

@@ -45,7 +45,7 @@ class MegaFile:
             for write in writes:
                 self._write_and_sync(write.offset, write.data)
             # Only a reader knows all the limits on metadata.
-            with Session({}) as loader:
+            with Session({"signed_by": False}) as loader:
                 loader.open([str(self._path)])
         except BaseException:
             os.ftruncate(self._file.fileno(), self._size)

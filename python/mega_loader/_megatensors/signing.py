@@ -127,7 +127,7 @@ class Signer:
         """Appends a footer with the hash of the payload, the signature and the certificates."""
         with open_mega(path, writing=True) as file:
             # A signature must not vouch for bytes that the file's own checksums condemn.
-            with Session({}) as loader:
+            with Session({"signed_by": False}) as loader:
                 loader.open([str(path)]).verify()
             entries = self._entries(sha256_of(file.payload()))
             file.append(plain_metadata(entries), self._generation)
