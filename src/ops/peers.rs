@@ -172,7 +172,7 @@ impl Exchange {
     /// Fails if a prefetch of `source` would refuse it for its headers.
     pub async fn read_headers(&self, source: Source) -> Result<()> {
         let context = self.context();
-        context.call("open", OpenModel::open(context.clone(), source, Purpose::Folder)).await?;
+        context.call("open", OpenModel::open(context.clone(), source, Purpose::Sharing)).await?;
         Ok(())
     }
 
