@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from checking.signers import PUBLISHER, sign_model
 from gguf import GGMLQuantizationType as Kind
 from mega_loader import (
     AccessDeniedError,
@@ -271,6 +272,14 @@ def test_each_warm_rank_takes_a_small_patch_itself(ranks, site, tmp_path):
     site.reset()
     outcomes = read_exactly(ranks, site.source, trainer.digests)
     assert site.down < 0.02 * trainer.size and stats(outcomes, "bytes_received") == [0] * COUNT
+
+
+def test_ranks_share_a_model_whose_manifest_is_signed(ranks, store, folder, heavy):
+    mega("manifest", folder)
+    sign_model(folder)
+    outcomes = read_exactly(ranks, "s3://models/m", heavy, signed_by=PUBLISHER.public_pem)
+    assert store.moved <= TRAFFIC * size_of(folder)
+    assert {route["checked_by"] for routes in stats(outcomes, "routes") for route in routes} == {"signature"}
 
 
 def test_each_rank_reads_a_local_folder_itself(ranks, model):

@@ -13,6 +13,7 @@ from pathlib import Path
 import mega_loader.ray as fleet
 import pytest
 import ray
+from checking.signers import PUBLISHER, sign_model
 from mega_loader import (
     AccessDeniedError,
     ChangedError,
@@ -262,6 +263,17 @@ def test_with_a_manifest_a_new_version_moves_only_what_changed(nodes, store, mod
     assert store.moved <= by_one_machine + LITTLE <= 2 * (BLOCK + LITTLE)
     assert total(reports, "bytes_received") <= PIECE
     assert_ready(nodes[1:], reports, model)
+
+
+def test_nodes_share_a_signed_model_and_each_checks_it(nodes, store, model, tmp_path):
+    sign_model(model.folder)
+    (tmp_path / "key.pub").write_text(PUBLISHER.public_pem)
+    reports = of(nodes[1:], fleet.prefetch(model.url, labels=TWO, signed_by="key.pub"))
+    assert store.moved <= 1.15 * model.size
+    for node, report in zip(nodes[1:], reports, strict=True):
+        offline = {"MEGA_CACHE_DIR": node.cache, "MEGA_OFFLINE": 1}
+        assert prefetch(model.url, "--signed-by", "key.pub", **offline) == Path(report["path"])
+        assert contents(report["path"]) == contents(model.folder)
 
 
 def test_warm_nodes_each_take_a_small_patch(nodes, store):

@@ -1,8 +1,6 @@
 """MEGA files: the fixtures, each encoding, checksums and signatures."""
 
 import dataclasses
-import datetime
-import functools
 import random
 import shutil
 import time
@@ -10,9 +8,7 @@ import time
 import megatensors
 import pytest
 import torch
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from checking import signers
 from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
 from mega_loader import CorruptError, MegaWarning, mega_open
 from support.command import ROUTES, fails, load, mega, prefetch
@@ -20,7 +16,7 @@ from support.crafted import Stored, write_mega
 from support.models import FIXTURES, MEGA_FIXTURES, cached_files, flip_byte, flip_inside
 from support.writers import convert_with_megatensors, digests, layers, mega_digests, mega_header, noise, raw, stored
 
-PEM, DAY = serialization.Encoding.PEM, 86_400
+DAY = 86_400
 
 
 @pytest.mark.parametrize("artifact", MEGA_FIXTURES)
@@ -149,45 +145,11 @@ def test_an_unknown_storage_format_or_dtype_is_named(tmp_path, field, value):
     assert value in message and "odd.weight" in message
 
 
-@functools.cache
-def key_of(name, kind):
-    if kind == "rsa":
-        return rsa.generate_private_key(65537, 2048)
-    return ec.generate_private_key({"p256": ec.SECP256R1, "p384": ec.SECP384R1}[kind]())
-
-
-@dataclasses.dataclass
-class Party:
-    """A certificate and its key. One without an issuer is a root."""
-
-    name: str
-    issuer: "Party | None" = None
-    is_authority: bool = False
-    kind: str = "p256"
-    usage: x509.ObjectIdentifier | None = Usage.CODE_SIGNING
-    signs: bool = True
-    days: tuple = (-10, 10)
-
-    @property
-    def key(self):
-        return key_of(self.name, self.kind)
-
-    @property
-    def pem(self):
-        issuer, today = self.issuer or self, datetime.datetime.now(datetime.UTC)
-        names = [x509.Name.from_rfc4514_string(party.name) for party in (issuer, self)]
-        builder = x509.CertificateBuilder(
-            *names, self.key.public_key(), 7, *(today + datetime.timedelta(d) for d in self.days)
-        )
-        builder = builder.add_extension(x509.BasicConstraints(self.is_authority, None), True)
-        bits = [self.signs, not self.signs, False, False, False, self.is_authority, False, False, False]
-        builder = builder.add_extension(x509.KeyUsage(*bits), True)
-        if self.usage and not self.is_authority:
-            builder = builder.add_extension(x509.ExtendedKeyUsage([self.usage]), False)
-        return builder.sign(issuer.key, hashes.SHA256()).public_bytes(PEM).decode()
+class Party(signers.Party):
+    """One that signs MEGA files."""
 
     def sign(self, path, **settings):
-        key = self.key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        key = self.private_pem.encode()
         settings = {"publisher": self.name, "algorithm": "sha256-ecdsa", "created_at": int(time.time()) - 60} | settings
         chain = self.issuer.pem if self.issuer.issuer else ""
         megatensors.sign_artifact(
