@@ -12,7 +12,7 @@ import zarr
 from support.command import PROGRAM, ROOT, mega, run
 from support.llamas import write_gguf_llama, write_llama
 
-JOBS = ["install", "checking", "serving", "files", "diagnosing", "migrating", "patches"]
+JOBS = ["install", "checking", "serving", "files", "diagnosing", "migrating", "patches", "signatures"]
 BLOCK = re.compile(r"^(?P<skip><!-- not run -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -50,6 +50,8 @@ def reader(_samples, minio, tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/mega").symlink_to(PROGRAM)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    # `model_signing` sends traces if OpenTelemetry is installed.
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
 
 
 @pytest.mark.parametrize("job", JOBS)
