@@ -30,7 +30,7 @@ use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::{Manifest, Provenance};
 use crate::model::OpenModel;
-use crate::resolve::{Address, Need, Purpose, manifest_version, open_settled};
+use crate::resolve::{Address, Need, Purpose, check_other_files, manifest_version, open_settled, signature_of};
 use crate::{Error, ErrorKind, FileChoice, Result, Source, Tensor};
 
 /// The chosen files of the model that is pushed.
@@ -79,6 +79,7 @@ impl PushSource {
                 (Place::Remote(Box::new(remote)), chosen)
             }
         };
+        check_signature(context, &place, &chosen.files).await?;
         Ok(Self::new(place, chosen, options))
     }
 
@@ -208,6 +209,24 @@ impl PushSource {
             _ => error,
         }
     }
+}
+
+/// Holds `files` to their model's signature, if the user asks for one. A push takes more files than opening the model
+/// has checked.
+async fn check_signature(context: &Arc<Context>, place: &Place, files: &[FileToPublish]) -> Result<()> {
+    let (folder, state) = match place {
+        Place::Local(local) => {
+            let folder = Address::Local(local.root.clone());
+            let state = signature_of(context, &folder).await?;
+            (folder, state)
+        }
+        Place::Remote(remote) => (remote.model.files().folder.clone(), remote.model.files().signature.clone()),
+        Place::Memory => return Ok(()),
+    };
+    let Some(signature) = state.require(&context.options, &folder, files.iter().map(FileToPublish::name))? else {
+        return Ok(());
+    };
+    check_other_files(context, &signature, &folder, files.iter().map(|file| file.handle.clone()).collect()).await
 }
 
 /// For a `source` that is the local weight file or index at `path`: its folder, and the files that a prefetch takes.

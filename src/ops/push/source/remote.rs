@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::layout;
 use crate::format::manifest::{Manifest, Provenance};
+use crate::format::signature::SIGNATURE;
 use crate::model::OpenModel;
 use crate::ops::push::file_to_publish::FileToPublish;
 use crate::resolve::{Address, Need, Purpose};
@@ -138,7 +139,9 @@ fn leave_out_unlisted(
     left_out: &mut BTreeSet<String>,
 ) {
     let weights: BTreeSet<_> = model.needed(Need::Weights).iter().map(|file| file.name.clone()).collect();
-    let is_needed = |name: &str| weights.contains(name) || (layout::describes_model(name) && !name.contains('/'));
+    let is_needed = |name: &str| {
+        weights.contains(name) || name == SIGNATURE || (layout::describes_model(name) && !name.contains('/'))
+    };
     let strays = files.extract_if(.., |name, _| !manifest.files.contains_key(name) && !is_needed(name));
     left_out.extend(strays.map(|(name, _)| name));
 }
@@ -159,7 +162,9 @@ async fn add_listed(
     }
     let open = async |name: &String| match folder.stat_known(name).await.map_err(Error::from) {
         Ok(info) => SourceFile::remote(context, folder, info, Some(manifest)).map(Some),
-        Err(error) if error.kind() == ErrorKind::NotFound && layout::is_document(name) => Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound && (layout::is_document(name) || name == SIGNATURE) => {
+            Ok(None)
+        }
         Err(error) if error.kind() == ErrorKind::NotFound => {
             let hint = "put it back, run `mega manifest` if it was removed on purpose, or pass --exclude-files";
             Err(error.with_suffix(", though the manifest lists it").with_hint(hint))
@@ -185,9 +190,10 @@ fn has_above(paths: &BTreeSet<String>, name: &str) -> bool {
 
 /// Warns if some of `files` are not as the manifest of their `folder` lists them.
 fn warn_of_unlisted(context: &Context, folder: &StorePath, files: &FilesByName) {
-    // A file that has been rejected fails the push, with an error of its own.
-    let is_unlisted =
-        |file: &&Arc<SourceFile>| file.manifest_checksums().is_none() && file.check_not_rejected().is_ok();
+    // A file that has been rejected fails the push, with an error of its own. A signature is no part of the version.
+    let is_unlisted = |file: &&Arc<SourceFile>| {
+        file.manifest_checksums().is_none() && file.check_not_rejected().is_ok() && file.name != SIGNATURE
+    };
     let unlisted: Vec<_> = files.values().filter(is_unlisted).map(|file| &file.name).collect();
     if !unlisted.is_empty() {
         let message = format!(
