@@ -21,6 +21,8 @@ from support.watching import Watch
 URL = "s3://models/llama/"
 # They need packages of their own, which scripts/test-published, scripts/test-sglang and scripts/test-vllm install.
 collect_ignore = [f"engines/test_{name}.py" for name in ("published", "sglang", "vllm", "vllm_engine")]
+# These have scripts/test-java and scripts/check-release.
+collect_ignore += ["c/test_java.py", "deployment/test_release.py", "deployment/test_api_server.py"]
 # What `--quick` runs: fast files that import no package but NumPy, less the tests that need one of these fixtures.
 QUICK_FILES = {
     "cache/test_cache.py",
@@ -34,6 +36,7 @@ QUICK_FILES = {
     "stores/test_hub.py",
     "stores/test_links.py",
 }
+OUTSIDE_SETTINGS = ("AWS_", "MEGA", "HF_", "HUGGING_", "XDG_", "GOOGLE_", "AZURE_", "HADOOP_", "WEBHDFS_", "DOCKER_")
 FULL_SUITE_FIXTURES = {"_minio", "cloud", "no_hub_client"}
 
 
@@ -84,7 +87,7 @@ def _no_outside_settings(tmp_path_factory):
     """No test sees the user's keys, settings or home, or asks a cloud's metadata service."""
     with pytest.MonkeyPatch.context() as patch:
         for name in os.environ:
-            if name.startswith(("AWS_", "MEGA", "HF_", "HUGGING_", "XDG_", "GOOGLE_", "AZURE_", "HADOOP_", "WEBHDFS_")):
+            if name.startswith(OUTSIDE_SETTINGS):
                 patch.delenv(name)
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -313,13 +316,33 @@ def _azurite(tmp_path_factory):
         yield address
 
 
+@pytest.fixture(scope="session")
+def _registry(tmp_path_factory, _no_outside_settings):
+    """An OCI registry that needs no login."""
+    from servers import registry
+
+    home = tmp_path_factory.mktemp("registry")
+    with registry.start(home) as server:
+        yield server
+    shutil.rmtree(home)
+
+
+@pytest.fixture
+def repository(_registry):
+    """An empty repository of that registry, behind a wire."""
+    from support.registries import Repository
+
+    with Repository(_registry) as repository:
+        yield repository
+
+
 @pytest.fixture
 def cloud(request, tmp_path, monkeypatch):
     """An empty source of the kind that `clouds.each` names. The settings point at it, with the right secret."""
     from servers import azurite, clouds, gcs, webhdfs
 
-    kinds = (clouds.Local, clouds.S3, clouds.Web, clouds.Hub, gcs.Gcs, azurite.Azure, webhdfs.Hdfs)
-    server = {"s3": "_minio", "az": "_azurite"}.get(request.param)
+    kinds = (clouds.Local, clouds.S3, clouds.Web, clouds.Hub, gcs.Gcs, azurite.Azure, webhdfs.Hdfs, clouds.Oci)
+    server = {"s3": "_minio", "az": "_azurite", "oci": "_registry"}.get(request.param)
     backing = request.getfixturevalue(server) if server else tmp_path / "origin"
     with next(kind for kind in kinds if kind.kind == request.param)(backing, monkeypatch) as cloud:
         cloud.configure()

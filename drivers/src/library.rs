@@ -4,13 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 
 pub(crate) struct Library {
-    library: &'static libloading::Library,
+    library: ManuallyDrop<libloading::Library>,
     pub path: PathBuf,
 }
 
@@ -22,7 +23,7 @@ impl Library {
         for path in [PathBuf::from(name)].into_iter().chain(present) {
             // SAFETY: this runs the initialisers of a vendor's library, which is what using it means.
             match unsafe { libloading::Library::new(&path) } {
-                Ok(library) => return Ok(Self { library: Box::leak(Box::new(library)), path }),
+                Ok(library) => return Ok(Self { library: ManuallyDrop::new(library), path }),
                 Err(error) => cause = std::error::Error::source(&error).unwrap_or(&error).to_string(),
             }
         }

@@ -72,7 +72,9 @@ class MegaFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return [cls._strip_protocol(one) for one in path]
         path = stringify_path(path).removeprefix("mega://").removeprefix("file://")
         path = re.sub(r"^([a-z][a-z0-9]*)://", r"\1/", path)
-        return path.rstrip("/") or path[:1]
+        path = path.rstrip("/") or path[:1]
+        # In a registry, the names of files can only follow a tag.
+        return f"{path}:latest" if re.fullmatch(r"oci/[^/]+/[^:@]+", path) else path
 
     def stats(self) -> dict[str, Any]:
         """The statistics of all that this process has read through this instance."""

@@ -140,7 +140,7 @@ impl Loader {
         options.offline = offline.unwrap_or(options.offline);
         options.no_stale = no_stale.unwrap_or(options.no_stale);
         options.endpoint_url = endpoint_url;
-        options.anonymous = anonymous;
+        options.anonymous |= anonymous;
         options.trusted_roots = trusted_roots;
         options.signed_by = if ignores_signed_by { None } else { signed_by.or(options.signed_by) };
         options.trace = trace;

@@ -45,6 +45,17 @@ pub struct Checksum {
     pub part_ends: Option<Vec<u64>>,
     /// What was assumed. `None` if the store itself has stated the algorithm, the value and the parts.
     pub assumption: Option<Assumption>,
+    /// For the checksum of an archive in which the object is the only file, the archive's other bytes.
+    pub wrapping: Option<Wrapping>,
+}
+
+/// The bytes of a tar archive around its one file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wrapping {
+    /// Those before the file.
+    pub header: Vec<u8>,
+    /// How many zeros follow it.
+    pub padding: usize,
 }
 
 /// What is known of an object's checksum.
@@ -77,7 +88,8 @@ impl Algorithm {
 impl Checksum {
     /// `None` if `value` has the wrong length for `algorithm`.
     fn new(algorithm: Algorithm, value: Vec<u8>) -> Option<Self> {
-        (value.len() == algorithm.output_len()).then_some(Self { algorithm, value, part_ends: None, assumption: None })
+        let is_whole = value.len() == algorithm.output_len();
+        is_whole.then_some(Self { algorithm, value, part_ends: None, assumption: None, wrapping: None })
     }
 
     pub(crate) fn from_base64(algorithm: Algorithm, text: &str) -> Option<Self> {

@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Changed,
     /// The answer is not what was asked for, but for example a web page.
     InvalidFormat,
+    /// What has arrived does not match its hash.
+    Corrupt,
     /// The store behaves in a way that cannot be read safely.
     Unsupported,
     /// A URL or a setting is wrong.

@@ -2,7 +2,7 @@
 //!
 //! A [`Client`] turns a URL into a [`StorePath`], which can be listed or asked about a file. Either yields an
 //! [`ObjectInfo`] that names a version. An [`Object`] then delivers ranges of exactly that version, or fails. An
-//! [`Uploader`] writes to a folder in a bucket.
+//! [`Uploader`] writes to a folder in a bucket, and a [`RegistryWriter`] to a tag in a registry.
 //!
 //! Each module imports only those above it:
 //!
@@ -13,12 +13,15 @@
 //! | `stores` | what differs between stores: addresses, credentials, listings and error codes |
 //! | `resolver` | asking the hub once where a file's bytes are |
 //! | `object` | fetching ranges, and checking that each reply is of the right version |
+//! | `layers` | finding the files in the layers of a registry's image |
 //! | `store_path` | listing a folder, and finding a file's current version |
-//! | `upload`, `client` | writing to a bucket; the entry point |
+//! | `upload`, `client` | writing to a bucket or a registry; the entry point |
 
 mod checksum;
 mod client;
+mod decompress;
 mod error;
+mod layers;
 mod meter;
 mod net;
 mod object;
@@ -29,14 +32,15 @@ mod secrets;
 mod settings;
 mod store_path;
 mod stores;
+mod unpack_cache;
 mod upload;
 mod util;
 mod version;
 
-pub use checksum::{Algorithm, Assumption, Checksum, Published};
+pub use checksum::{Algorithm, Assumption, Checksum, Published, Wrapping};
 pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
-pub use meter::{Meter, Operation, Reading, Span};
+pub use meter::{Meter, Observer, Operation, Reading, Span};
 pub use net::link::{Link, Slot, busy_time};
 pub use net::outage::OutageAlarm;
 pub use net::reply::is_html;
@@ -48,6 +52,8 @@ pub use settings::{S3WriteOptions, Settings};
 pub use store_path::{Document, StorePath};
 pub use stores::SCHEMES;
 pub use stores::browser_urls::advice_on_url;
+pub use unpack_cache::{UnpackCache, UnpackedFile};
+pub use upload::registry::{LayerRole, NewLayer, RegistryWriter};
 pub use upload::types::{Condition, Part, Put, Upload};
 pub use upload::uploader::Uploader;
-pub use version::{Digest, Listing, ObjectInfo, Version};
+pub use version::{Digest, LayerFile, Listing, ObjectInfo, Version};

@@ -27,6 +27,16 @@ pub struct Meter {
     /// up the periods in which there was at least one: a period's start is subtracted, and its end is added.
     busy: AtomicU64,
     spans: Option<Mutex<Vec<Span>>>,
+    observer: Option<Box<dyn Observer>>,
+}
+
+/// Is told of each operation as it happens, as a profiler wants to be.
+pub trait Observer: std::fmt::Debug + Send + Sync {
+    /// An operation starts, which may have a `label`. Returns an id for it.
+    fn start(&self, label: Option<&str>) -> u64;
+
+    /// The operation `id` has ended, perhaps on another thread.
+    fn end(&self, id: u64);
 }
 
 /// A meter's totals at one time.
@@ -61,13 +71,29 @@ pub struct Operation {
     meter: Arc<Meter>,
     start: u64,
     label: Option<Box<str>>,
+    /// What the meter's observer calls it.
+    id: Option<u64>,
 }
 
 impl Meter {
     /// A meter whose times count from `began`. With `keeps_spans`, it keeps each operation for [`Meter::spans`].
     pub fn new(began: Instant, keeps_spans: bool) -> Arc<Self> {
+        Self::observed(began, keeps_spans, None)
+    }
+
+    /// A [new](Self::new) meter that tells `observer` of each operation.
+    pub fn observed(began: Instant, keeps_spans: bool, observer: Option<Box<dyn Observer>>) -> Arc<Self> {
         let (operations, bytes, errors, work, busy) = Default::default();
-        Arc::new(Self { began, operations, bytes, errors, work, busy, spans: keeps_spans.then(Mutex::default) })
+        Arc::new(Self {
+            began,
+            operations,
+            bytes,
+            errors,
+            work,
+            busy,
+            spans: keeps_spans.then(Mutex::default),
+            observer,
+        })
     }
 
     fn now(&self) -> u64 {
@@ -92,16 +118,20 @@ impl Meter {
 
     /// Starts an operation on `bytes`.
     pub fn start(self: &Arc<Self>, bytes: u64) -> Operation {
-        self.operations.fetch_add(1, Relaxed);
         self.add_bytes(bytes);
-        Operation { meter: self.clone(), start: self.count_under_way(true), label: None }
+        self.begin(None)
     }
 
     /// Starts an operation that a trace shows as `label`.
     pub fn start_named(self: &Arc<Self>, label: &str) -> Operation {
-        let mut operation = self.start(0);
-        operation.label = self.spans.as_ref().map(|_| label.into());
-        operation
+        self.begin(Some(label))
+    }
+
+    fn begin(self: &Arc<Self>, label: Option<&str>) -> Operation {
+        self.operations.fetch_add(1, Relaxed);
+        let id = self.observer.as_ref().map(|observer| observer.start(label));
+        let label = label.filter(|_| self.spans.is_some()).map(Into::into);
+        Operation { meter: self.clone(), start: self.count_under_way(true), label, id }
     }
 
     /// Runs `work` as an operation on `bytes`.
@@ -151,6 +181,9 @@ impl Drop for Operation {
         let start = self.start;
         let end = self.meter.count_under_way(false);
         self.meter.work.fetch_add(end - start, Relaxed);
+        if let Some((observer, id)) = self.meter.observer.as_ref().zip(self.id) {
+            observer.end(id);
+        }
         if let Some(spans) = &self.meter.spans {
             let mut spans = locked(spans);
             if spans.len() < MOST_SPANS {

@@ -3,6 +3,9 @@
 //! A fetch delivers each byte once and in order, and only bytes of that version. Every reply is checked against the
 //! version's size and ETag before its body is used. If a connection breaks, stalls or is far slower than the others,
 //! the rest of the range is asked for again.
+//!
+//! A file in a registry's archive is a part of what is *stored*, which is the layer. Only [`Object::fetch`] knows the
+//! difference: all that it calls works on the stored bytes.
 
 use std::ops::Range;
 use std::pin::pin;
@@ -16,6 +19,7 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 use crate::checksum::Published;
+use crate::decompress::Decompressor;
 use crate::error::{Error, ErrorKind, Result, Retry};
 use crate::net::address::origin;
 use crate::net::link::Link;
@@ -29,7 +33,7 @@ use crate::stores::call::Call;
 use crate::stores::s3::checksums;
 use crate::stores::store::{Bucket, Dialect, Store};
 use crate::util::locked;
-use crate::version::{Digest, ObjectInfo, Version};
+use crate::version::{Compression, Digest, Member, ObjectInfo, Version};
 
 /// How often the speed of a body is checked.
 const TICK: Duration = Duration::from_millis(50);
@@ -81,6 +85,19 @@ impl<E> From<Error> for Failure<E> {
     }
 }
 
+/// Why the read of a compressed layer ends before the layer does.
+enum Stop<E> {
+    /// All that was wanted has been delivered.
+    Done,
+    Failed(E),
+}
+
+impl<E: From<Error>> From<Error> for Stop<E> {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
 impl Object {
     pub(crate) fn new(
         session: Session,
@@ -91,15 +108,17 @@ impl Object {
     ) -> Self {
         let checksum = match (&info.version, &info.checksum) {
             (Version::Commit { digest, .. }, _) => Some(digest.to_checksum().into()),
+            (Version::Layer(file), _) => Some(file.checksum(info.size).into()),
             // Without an ETag, nothing would tie the store's checksum to the version that is read.
             (Version::Unpinned { .. } | Version::Hashed { .. }, _) => Some(Published::Nothing),
             (_, Published::OnRequest) if info.size == 0 => Some(Published::Nothing),
             (_, Published::OnRequest) => None,
             (_, known) => Some(known.clone()),
         };
+        let is_compressed = info.version.member().is_some_and(|member| member.compression.is_some());
         Self {
             subject: store.display(&path),
-            needs_one_stream: AtomicBool::new(info.version.is_unidentified()),
+            needs_one_stream: AtomicBool::new(info.version.is_unidentified() || is_compressed),
             redirected_to: Mutex::default(),
             longest_prefix: Mutex::default(),
             checksum: OnceCell::new_with(checksum),
@@ -121,6 +140,10 @@ impl Object {
         let version = match &self.info.version {
             Version::Etag(tag) | Version::ListedEtag(tag) => format!("etag {tag}"),
             Version::Commit { digest: Digest::Sha256(hex) | Digest::GitBlob(hex), .. } => format!("hash {hex}"),
+            Version::Layer(file) => match &file.member {
+                None => format!("hash {}", file.layer),
+                Some(member) => format!("layer {} at {}", file.layer, member.offset),
+            },
             Version::Hashed { sha256, clue } => format!("hashed {sha256} {clue}"),
             Version::Unpinned { nonce, .. } => format!("nonce {nonce}"),
         };
@@ -191,6 +214,64 @@ impl Object {
     /// be of two versions.
     pub async fn fetch<E: From<Error>>(
         &self,
+        range: Range<u64>,
+        one_stream: bool,
+        mut sink: impl FnMut(u64, &[u8]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<Fetched, E> {
+        let member = self.info.version.member();
+        let start = member.map_or(0, |member| member.offset);
+        let in_archive = start + range.start..start + range.end;
+        let sink = |offset, bytes: &[u8]| sink(offset - start, bytes);
+        match member {
+            Some(Member { compression: Some(compression), .. }) if !range.is_empty() => {
+                self.fetch_compressed(*compression, in_archive, sink).await
+            }
+            _ => self.fetch_stored(in_archive, one_stream, sink).await,
+        }
+    }
+
+    /// How many bytes are stored.
+    fn stored_size(&self) -> u64 {
+        self.info.version.member().map_or(self.info.size, |member| member.layer_size)
+    }
+
+    /// Gives `sink` the range `wanted` of what the stored bytes decompress to. They are read from their start.
+    async fn fetch_compressed<E: From<Error>>(
+        &self,
+        compression: Compression,
+        wanted: Range<u64>,
+        mut sink: impl FnMut(u64, &[u8]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<Fetched, E> {
+        let damaged = || {
+            let message = format!("the layer that holds `{}` is damaged: it cannot be decompressed", self.subject);
+            Error::new(ErrorKind::Corrupt, message, "if this happens again, push the model again")
+        };
+        let mut decompressor = Decompressor::new(compression).map_err(|_| damaged())?;
+        let mut offset = 0;
+        let decompress = |_, mut input: &[u8]| {
+            while !input.is_empty() {
+                let output = decompressor.step(&mut input).map_err(|_| damaged())?;
+                let (from, to) = (offset.max(wanted.start), wanted.end.min(offset + output.len() as u64));
+                if from < to {
+                    sink(from, &output[(from - offset) as usize..(to - offset) as usize]).map_err(Stop::Failed)?;
+                }
+                offset += output.len() as u64;
+                if offset >= wanted.end {
+                    return Err(Stop::Done);
+                }
+            }
+            Ok(())
+        };
+        match self.fetch_stored(0..self.stored_size(), true, decompress).await {
+            Err(Stop::Done) => Ok(Fetched::All),
+            Err(Stop::Failed(error)) => Err(error),
+            Ok(_) => Err(damaged().into()),
+        }
+    }
+
+    /// [Fetches](Self::fetch) a range of the stored bytes.
+    async fn fetch_stored<E: From<Error>>(
+        &self,
         mut range: Range<u64>,
         one_stream: bool,
         mut sink: impl FnMut(u64, &[u8]) -> std::result::Result<(), E>,
@@ -200,7 +281,7 @@ impl Object {
         while !is_done {
             let before = range.start;
             let attempt = match self.request(&range, backoff.failures()).await {
-                Ok((response, _)) if response.status() == 200 && !one_stream && range != (0..self.info.size) => {
+                Ok((response, _)) if response.status() == 200 && !one_stream && range != (0..self.stored_size()) => {
                     return Ok(Fetched::NeedsOneStream);
                 }
                 Ok((response, body_range)) => self.receive(response, body_range, &mut range, &mut sink).await,
@@ -298,9 +379,10 @@ impl Object {
         self.resolver.locate(&self.session, &*self.store, &self.subject, request).await.map(Some)
     }
 
-    /// If `error` says that the object is not there, it has changed since it was found, unless it is in a commit.
+    /// If `error` says that the object is not there, it has changed since it was found, unless it is in a commit or
+    /// an image.
     fn explain_absence(&self, error: Error) -> Error {
-        if error.kind == ErrorKind::NotFound && !matches!(self.info.version, Version::Commit { .. }) {
+        if error.kind == ErrorKind::NotFound && self.info.version.commit().is_none() {
             return Error::changed(&self.subject, "it was deleted");
         }
         error
@@ -318,10 +400,17 @@ impl Object {
     /// Checks that `response` is of this version, and has the start of `asked`. Returns the range that its body holds.
     fn check_reply(&self, response: &Response, asked: &Range<u64>) -> Result<Range<u64>> {
         let headers = response.headers();
-        let size = self.info.size;
+        let size = self.stored_size();
         let origin = origin(response.url());
         let broken = |cause| Error::broken(&self.subject, &origin, cause);
-        let changed = |evidence: &str| Error::changed(&self.subject, format_args!("{origin} {evidence}"));
+        let changed = |evidence: &str| match self.info.version {
+            // A layer cannot change.
+            Version::Layer(_) => {
+                let message = format!("`{}` is not as its image describes it: {origin} {evidence}", self.subject);
+                Error::new(ErrorKind::Corrupt, message, "push the model again")
+            }
+            _ => Error::changed(&self.subject, format_args!("{origin} {evidence}")),
+        };
         let (body_range, total) = match response.status().as_u16() {
             200 => (0..size, response.content_length()),
             206 => {

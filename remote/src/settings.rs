@@ -1,6 +1,9 @@
 //! The settings of a client, and those that come from the environment.
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use crate::unpack_cache::UnpackCache;
 
 /// How to talk to stores. Endpoints and credentials that are not named here are read where each store's own tools read
 /// them.
@@ -24,6 +27,8 @@ pub struct Settings {
     pub retry_timeout: Duration,
     /// How long to retry connecting before giving up, if no request has been answered yet.
     pub connect_timeout: Duration,
+    /// Where the files of a registry's archives go as those are read.
+    pub unpack_cache: Option<Arc<dyn UnpackCache>>,
 }
 
 /// How S3 is to protect the objects that are written. What is left unset is up to the bucket.

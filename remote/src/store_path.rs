@@ -4,11 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::HeaderMap;
 use http::header::{DATE, ETAG, LAST_MODIFIED, RANGE};
 
 use crate::checksum::{Algorithm, Checksum, Published};
 use crate::error::{Error, ErrorKind, Result, Retry};
+use crate::layers;
 use crate::net::address::origin;
 use crate::net::outage::OutageAlarm;
 use crate::net::reply::{compression, content_range, date, etag, header, is_html, time_header};
@@ -18,6 +20,7 @@ use crate::object::Object;
 use crate::resolver::Resolver;
 use crate::stores::bucket::{self, Pages};
 use crate::stores::call::Call;
+use crate::stores::registry::repository::Repository;
 use crate::stores::s3::checksums::etag_as_md5;
 use crate::stores::store::{Dialect, Store};
 use crate::version::{Listing, ObjectInfo, Version};
@@ -76,6 +79,17 @@ impl StorePath {
     /// Whether the store's files belong to commits, so that each has a hash and a source means one commit.
     pub fn has_commits(&self) -> bool {
         self.store.has_commits()
+    }
+
+    /// Whether it is in an OCI registry.
+    pub fn is_in_registry(&self) -> bool {
+        Repository::of(&*self.store).is_some()
+    }
+
+    /// The names of the [listings](crate::UnpackCache::listing) that it takes to list this path's image without
+    /// unpacking it again. Empty unless it is in a registry, and has been listed.
+    pub fn unpacked_listings(&self) -> Vec<String> {
+        Repository::of(&*self.store).map(layers::files::listing_names).unwrap_or_default()
     }
 
     /// This path at another branch, tag or commit. `None` if its store has none, or none can have this name.
@@ -155,6 +169,10 @@ impl StorePath {
     /// Lists what is directly in this folder. `None` if the store has no listings, or does not allow them.
     pub async fn list(&self) -> Result<Option<Listing>> {
         let folder = self.join("").path;
+        if let Some(repository) = Repository::of(&*self.store) {
+            // Unboxed, this future is nested too deeply for the compiler to see that its callers' are `Send`.
+            return layers::files::list(&self.session, &self.store, repository, &folder).boxed().await.map(Some);
+        }
         match self.store.as_bucket() {
             Some(bucket) => bucket::list(bucket, &self.session, &folder, Pages::All).await,
             None => self.store.list(&self.session, &folder).await,
@@ -189,8 +207,7 @@ impl StorePath {
     async fn stat_with(&self, name: &str, may_be_html: bool) -> Result<ObjectInfo> {
         let file = self.join(name);
         let info = match file.split() {
-            // Only a listing tells the hash of a file in a commit.
-            Some((folder, file_name)) if self.store.has_commits() => {
+            Some((folder, file_name)) if self.store.lists_hashes() => {
                 let files = folder.list().await?.unwrap_or_default().files;
                 files.into_iter().find(|info| info.name == file_name).ok_or_else(|| {
                     let message = format!("`{file}` was not found{}", file.endpoint_note());

@@ -2,9 +2,11 @@
 
 use std::time::SystemTime;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
-use crate::checksum::{Algorithm, Checksum, Published};
+use crate::checksum::{Algorithm, Checksum, Published, Wrapping};
 use crate::util::nonce;
 
 /// A hash of a whole object that its store has published, in hexadecimal.
@@ -26,6 +28,76 @@ impl Digest {
     }
 }
 
+/// Where a file is in a registry. The cache stores this, so its serialised form is fixed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayerFile {
+    /// The SHA-256 of the image's manifest, in hexadecimal.
+    pub image: String,
+    /// The SHA-256 of the layer, in hexadecimal.
+    pub(crate) layer: String,
+    /// `None` if the file is the whole layer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) member: Option<Member>,
+}
+
+/// Where a file is in a layer that is a tar archive.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub layer_size: u64,
+    pub compression: Option<Compression>,
+    /// Where the file starts in the uncompressed archive.
+    pub offset: u64,
+    pub check: MemberCheck,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Compression {
+    Gzip,
+    Zstd,
+}
+
+/// What ties the bytes of a file in an archive to the layer's digest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum MemberCheck {
+    /// The file's own SHA-256, from a read of the whole layer that has matched.
+    Sha256(String),
+    /// The layer is these bytes, which are in base64, then the file, and then zeros.
+    Wrapped(String),
+}
+
+impl MemberCheck {
+    pub fn wrapped(header: &[u8]) -> Self {
+        Self::Wrapped(BASE64_STANDARD.encode(header))
+    }
+}
+
+impl LayerFile {
+    /// Whether the file has been unpacked from an archive, so that the cache may have it under its own key.
+    pub fn is_unpacked(&self) -> bool {
+        matches!(self.member, Some(Member { check: MemberCheck::Sha256(_), .. }))
+    }
+
+    fn sha256(&self) -> Option<&str> {
+        match self.member.as_ref().map(|member| &member.check) {
+            None => Some(&self.layer),
+            Some(MemberCheck::Sha256(own)) => Some(own),
+            Some(MemberCheck::Wrapped(_)) => None,
+        }
+    }
+
+    /// The checksum of the file, which has `size` bytes.
+    pub(crate) fn checksum(&self, size: u64) -> Option<Checksum> {
+        let Some(Member { check: MemberCheck::Wrapped(header), layer_size, offset, .. }) = &self.member else {
+            return Checksum::from_hex(Algorithm::Sha256, self.sha256()?);
+        };
+        let padding = layer_size.checked_sub(offset + size)?.try_into().ok()?;
+        let wrapping = Some(Wrapping { header: BASE64_STANDARD.decode(header).ok()?, padding });
+        Some(Checksum { wrapping, ..Checksum::from_hex(Algorithm::Sha256, &self.layer)? })
+    }
+}
+
 /// What tells one version of an object from another. The cache stores this, so its serialised form is fixed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -41,6 +113,8 @@ pub enum Version {
         /// The file's hash.
         digest: Digest,
     },
+    /// A file of an image in a registry.
+    Layer(Box<LayerFile>),
     /// The store has no strong ETag, but a manifest has the hash of each block.
     Hashed {
         /// The SHA-256 of the object, in hexadecimal.
@@ -65,6 +139,29 @@ impl Version {
             Self::Etag(tag) | Self::ListedEtag(tag) => Some(tag),
             _ => None,
         }
+    }
+
+    /// The hub's commit or the registry's image that the file is of, in hexadecimal. Neither ever changes.
+    pub fn commit(&self) -> Option<&str> {
+        match self {
+            Self::Commit { commit, .. } => Some(commit),
+            Self::Layer(file) => Some(&file.image),
+            _ => None,
+        }
+    }
+
+    /// The SHA-256 of the file in hexadecimal, if the hub or a registry has told it.
+    pub fn sha256(&self) -> Option<&str> {
+        match self {
+            Self::Commit { digest: Digest::Sha256(hex), .. } => Some(hex),
+            Self::Layer(file) => file.sha256(),
+            _ => None,
+        }
+    }
+
+    /// Where the file is in its layer, if that is an archive.
+    pub(crate) fn member(&self) -> Option<&Member> {
+        if let Self::Layer(file) = self { file.member.as_ref() } else { None }
     }
 
     /// A new version for an object that has only a weak ETag or a date, which is `clue`.

@@ -238,6 +238,7 @@ impl From<mega_remote::Error> for Error {
             Remote::Throttled => ErrorKind::Throttled,
             Remote::Changed => ErrorKind::Changed,
             Remote::InvalidFormat => ErrorKind::InvalidFormat,
+            Remote::Corrupt => ErrorKind::Corrupt,
             Remote::Unsupported => ErrorKind::Unsupported,
             Remote::InvalidArgument => ErrorKind::InvalidArgument,
             Remote::Offline => ErrorKind::Offline,

@@ -6,6 +6,7 @@ pub(crate) mod dtype;
 pub(crate) mod error;
 pub(crate) mod options;
 pub(crate) mod os;
+pub(crate) mod profiler;
 pub(crate) mod ranges;
 pub(crate) mod reporter;
 pub(crate) mod runtime;

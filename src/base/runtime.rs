@@ -61,6 +61,7 @@ impl Process {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(os::cores().clamp(2, 32))
             .thread_name("mega")
+            .on_thread_start(os::block_sigpipe_on_this_thread)
             .enable_all()
             .build()
             .map_err(|error| Error::io("start", "worker threads", &error))?;

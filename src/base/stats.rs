@@ -9,7 +9,7 @@ use std::time::Instant;
 use mega_remote::{Meter, Reading};
 use serde::Serialize;
 
-use super::{os, trace};
+use super::{os, profiler, trace};
 use crate::Result;
 
 /// If local work takes more than this share of the cores' time during a download, that work is the bottleneck.
@@ -150,15 +150,15 @@ pub(crate) struct Meters {
 impl Meters {
     /// Meters that count time from `began`. With `is_traced`, they also keep the times of each operation.
     pub fn new(began: Instant, is_traced: bool) -> Arc<Self> {
-        let meter = || Meter::new(began, is_traced);
+        let meter = |stage| Meter::observed(began, is_traced, profiler::observer(stage));
         Arc::new(Self {
-            calls: meter(),
-            network: meter(),
-            disk_reads: meter(),
-            disk_writes: meter(),
-            hashing: meter(),
-            decoding: meter(),
-            copies: meter(),
+            calls: meter("calls"),
+            network: meter("network"),
+            disk_reads: meter("disk reads"),
+            disk_writes: meter("disk writes"),
+            hashing: meter("hashing"),
+            decoding: meter("decoding"),
+            copies: meter("copies"),
         })
     }
 

@@ -12,7 +12,7 @@ use crate::{Backend, DirectIo, Error, FileChoice, Format, Options, Pattern, Pref
 
 const SOURCES: &str = "\
 A SOURCE is a folder, an index or a weight file: a path, s3://bucket/key, gs://bucket/key, az://container/key,
-http(s)://host/path, hf://org/name[@revision][/path] or webhdfs://host:port/path.
+http(s)://host/path, hf://org/name[@revision][/path], oci://host/repository[:tag] or webhdfs://host:port/path.
 The cache is in MEGA_CACHE_DIR, by default ~/.cache/mega-loader.";
 
 const MODEL: &str = "A source, which means all its cached versions, or a VERSION from `mega cache ls`";
@@ -218,7 +218,7 @@ pub(super) struct Convert {
 pub(super) struct Push {
     /// The model
     pub source: PathBuf,
-    /// The destination: a folder at s3://, gs:// or az://, or a path
+    /// The destination: a folder at s3://, gs:// or az://, a tag at oci://, or a path
     #[arg(value_name = "DEST")]
     pub destination: PathBuf,
     /// An earlier version in the same store, to copy unchanged data from and to make patches against
@@ -364,7 +364,7 @@ impl Cli {
     /// The environment's settings, overridden by the flags.
     pub fn options(&self) -> Result<Options> {
         let mut options = Options::from_env()?;
-        options.anonymous = self.common.anonymous;
+        options.anonymous |= self.common.anonymous;
         options.endpoint_url = self.common.endpoint_url.clone();
         if let Some(path) = &self.common.signed_by {
             options.set_signed_by(path)?;

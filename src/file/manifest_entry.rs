@@ -45,7 +45,8 @@ pub(crate) struct ManifestEntry {
     /// False if the checksums are instead those that the file had when it matched its signature. They then have no
     /// hashes of its header or its chunks.
     pub is_from_manifest: bool,
-    /// Whether the object has the ETag that the manifest records. `None` if it records none for this location.
+    /// Whether the object has the ETag that the manifest records, or in a registry the hash. `None` if it records no
+    /// ETag for this location.
     has_recorded_etag: Option<bool>,
     /// The name of the cache's link to the first version that it saw at this address with this content. `None` if
     /// the manifest's ETag makes it needless, or there is no manifest.
@@ -71,6 +72,8 @@ impl ManifestEntry {
             if manifest.is_patch_only(name) {
                 // It has no object that could have been replaced.
                 has_recorded_etag = Some(true);
+            } else if let Some(digest) = version.sha256() {
+                has_recorded_etag = Some(digest == checksums.sha256.to_string());
             } else if manifest.location == Some(folder.join("").to_string()) {
                 has_recorded_etag = checksums.etag.as_ref().map(|etag| version.tag() == Some(etag));
             }

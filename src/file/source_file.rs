@@ -241,9 +241,14 @@ impl SourceFile {
         self.info().is_some_and(|info| matches!(info.version, Version::Unpinned { .. }))
     }
 
-    /// Whether it is a file of a commit on the hub, which publishes a hash of it.
-    pub fn has_hub_digest(&self) -> bool {
-        self.info().is_some_and(|info| matches!(info.version, Version::Commit { .. }))
+    /// Whether its version is a hash of it, which the hub or a registry publishes.
+    pub fn has_digest(&self) -> bool {
+        self.info().is_some_and(|info| info.version.commit().is_some())
+    }
+
+    /// Whether it is in a registry's archive that has been unpacked to the cache.
+    pub fn is_unpacked(&self) -> bool {
+        self.info().is_some_and(|info| matches!(&info.version, Version::Layer(layer) if layer.is_unpacked()))
     }
 
     /// Whether every request for it is answered from its first byte, so that there should be only one.
@@ -481,8 +486,11 @@ impl SourceFile {
 
     /// [Rejects](Self::reject) the file because it fails its published checksum. Every later read of it fails too.
     pub fn reject_checksum(&self) -> Error {
-        let checksum =
-            if self.has_hub_digest() { "the hash that the hub publishes" } else { "the checksum that its store has" };
+        let checksum = match self.info().map(|info| &info.version) {
+            Some(Version::Commit { .. }) => "the hash that the hub publishes",
+            Some(Version::Layer(_)) => "the digest of its layer",
+            _ => "the checksum that its store has",
+        };
         let error = self.reject(&format!("it does not match {checksum}"));
         self.rejection.get_or_init(|| error).clone()
     }

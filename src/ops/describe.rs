@@ -102,7 +102,7 @@ struct Hashers {
 }
 
 fn is_plain_sha256(checksum: &Checksum) -> bool {
-    checksum.algorithm == Algorithm::Sha256 && checksum.part_ends.is_none()
+    checksum.algorithm == Algorithm::Sha256 && checksum.part_ends.is_none() && checksum.wrapping.is_none()
 }
 
 impl Hashers {

@@ -148,16 +148,14 @@ impl ModelReader {
                 // A local file is mapped or given to a driver just to spare the CPU from reading it.
                 (true, false) => false,
             };
-            // The hub's hash of a file is computed in order. If the read is out of order or in several steps, that
+            // The hub's or a registry's hash is computed in order. If the read is out of order or in steps, that
             // takes a second pass anyway, which is best made before the first tensor is handed out.
             let is_read_in_steps = || {
                 delivery == Delivery::Streamed
                     || positions.iter().any(|position| requests[*position].range_in_file().is_none())
                     || shard.header.tensors.len() > shard.header.extents.len()
             };
-            if needs_own_checksums
-                || (shard.file.has_hub_digest() && shard.file.is_unfit_to_seal() && is_read_in_steps())
-            {
+            if needs_own_checksums || (shard.file.has_digest() && shard.file.is_unfit_to_seal() && is_read_in_steps()) {
                 shards.insert(number);
             }
         }

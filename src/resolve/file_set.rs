@@ -155,10 +155,10 @@ impl FileSet {
         }
     }
 
-    /// The commit that the files are of, in a store that has commits.
+    /// The hub's commit or the registry's image that the files are of.
     pub(super) fn commit(&self) -> Option<&str> {
         let first = self.shards.iter().chain(self.companions.iter().flatten()).next()?;
-        if let Version::Commit { commit, .. } = &first.info()?.version { Some(commit) } else { None }
+        first.info()?.version.commit()
     }
 
     /// Whether a commit or a manifest shows the files to be of one version, so that no second listing has to.

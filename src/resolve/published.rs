@@ -69,6 +69,11 @@ fn is_commit(folder: &Folder) -> bool {
     matches!(&folder.root, Address::Remote(remote) if remote.has_commits())
 }
 
+/// Whether `folder` is a commit or a registry's image, whose files no push can replace.
+fn is_immutable(folder: &Folder) -> bool {
+    is_commit(folder) || matches!(&folder.root, Address::Remote(remote) if remote.is_in_registry())
+}
+
 async fn find_manifest(folder: &Folder) -> Result<ManifestState> {
     if is_commit(folder) {
         return Ok(ManifestState::default());
@@ -76,6 +81,10 @@ async fn find_manifest(folder: &Folder) -> Result<ManifestState> {
     let Some(file) = manifest_file(folder).await? else {
         return Ok(ManifestState { may_be_pushed: folder.may_have(JOURNAL), ..ManifestState::default() });
     };
+    // With a manifest, files are cached under other keys than those that their archive was unpacked to.
+    if file.is_unpacked() {
+        return Ok(ManifestState::default());
+    }
     let parsed = match read_manifest(&file).await {
         Ok(manifest) => Some(Arc::new(manifest)),
         Err(error) if error.kind() == ErrorKind::InvalidFormat => {
@@ -133,7 +142,7 @@ async fn read_manifest(file: &Arc<SourceFile>) -> Result<Manifest> {
 /// Whether the listing `now` shows a manifest that was not there `before`, so that bytes were read unchecked.
 pub(super) fn has_manifest_appeared(before: &ManifestState, now: &Folder) -> bool {
     let was_absent = before.file.is_none() && !before.is_ignored;
-    was_absent && !is_commit(now) && now.is_listed_by_store() && now.may_have(MANIFEST)
+    was_absent && !is_immutable(now) && now.is_listed_by_store() && now.may_have(MANIFEST)
 }
 
 /// Turns `error` into `changed` if a push to the folder `root` explains it. `before` is the manifest that was in use.
@@ -168,7 +177,7 @@ pub(crate) async fn manifest_above(context: &Arc<Context>, address: &Address) ->
 
 /// Fails as `changed` while a push is replacing the files of `folder`, or if one was killed in the middle of that.
 pub(crate) async fn check_no_push_is_committing(folder: &Folder) -> Result<()> {
-    if is_commit(folder) || !folder.may_have(JOURNAL) {
+    if is_immutable(folder) || !folder.may_have(JOURNAL) {
         return Ok(());
     }
     let journal = match &folder.root {

@@ -15,6 +15,7 @@ use super::source::{Address, Need, Purpose, Revision, Selection};
 use crate::Result;
 use crate::base::os;
 use crate::context::Context;
+use crate::context::unpacked::listing_path;
 use crate::file::SourceFile;
 use crate::format::layout;
 
@@ -173,6 +174,7 @@ impl VersionRecords {
                 .clone()
                 .filter_map(|(file, _)| file.first_version_link())
                 .chain(files.manifest.saved_path())
+                .chain(self.source.unpacked_listings().iter().map(|name| listing_path(name)))
                 .chain(files.signature.saved_path(&self.id(files)))
                 .collect(),
             files: all.map(describe).collect(),

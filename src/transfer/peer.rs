@@ -50,7 +50,7 @@ pub(crate) fn fingerprint(file: &SourceFile) -> Key {
     let content = match file.manifest_checksums() {
         Some(checksums) => checksums.sha256.to_string(),
         // An ETag tells versions apart only at one address.
-        None if file.is_remote() && !file.has_hub_digest() => file.label.clone(),
+        None if file.is_remote() && !file.has_digest() => file.label.clone(),
         None => String::new(),
     };
     Key::of([file.name.clone(), file.size.to_string(), version, content])

@@ -96,6 +96,7 @@ def test_a_file_in_the_working_folder_cannot_choose_where_bytes_come_from(publis
         {"stall_timeout": "1ms"},
         {"retry_timeout": "1ms"},
         {"requester_pays": True},
+        {"anonymous": True},
     ],
     ids=str,
 )

@@ -12,10 +12,10 @@ from urllib.parse import quote
 import pytest
 import trustme
 
-from . import stores
+from . import registry, stores
 from .wire import MANIFEST, Exchange, Site, Wire
 
-REMOTE = ("s3", "http", "hub", "gs", "az", "webhdfs")
+REMOTE = ("s3", "http", "hub", "gs", "az", "webhdfs", "oci")
 ALL = ("path", *REMOTE)
 # Both are base64, as an Azure key must be.
 SECRET, WRONG = "madeUpSecret0123", "wrongSecret45678"
@@ -289,4 +289,49 @@ class S3(Cloud):
         if call.action == "list" and self.page_size < 1000:
             call.query["max-keys"] = str(self.page_size)
             self.site.sign(call)
+        call.pass_on()
+
+
+class Oci(Cloud):
+    """One tag of a real registry, whose layers are files as oras writes them. The door asks for a password."""
+
+    kind = "oci"
+
+    def __init__(self, server, monkeypatch):
+        super().__init__(monkeypatch)
+        self.server, self.repository = server, server.new_repository()
+        self.layers, self.file_names, self.is_published = {}, {}, False
+        self.open_door(server.url)
+
+    @property
+    def host(self):
+        return self.endpoint.partition("://")[2]
+
+    def settings(self):
+        registry.save_login(self.host, {"auth": registry.basic("me", self.secret)})
+        return {}
+
+    def url(self, key):
+        return f"oci://{self.host}/{self.repository}:v1/{key}"
+
+    def put(self, key, data):
+        self.layers[key] = self.server.put_blob(self.repository, data, annotations={registry.TITLE: key})
+        self.file_names[self.layers[key]["digest"]] = key.rpartition("/")[2]
+        self.is_published = False
+
+    def admit(self, call):
+        call.name = self.file_names.get(call.name, call.name)
+        super().admit(call)
+
+    def refuse(self, call, status, code):
+        call.answer(status, {"errors": [{"code": code, "message": "Refused by the test"}]})
+
+    def serve(self, call):
+        with self.lock:
+            if not self.is_published:
+                self.server.put_image(self.repository, list(self.layers.values()))
+                self.is_published = True
+        if call.headers.get("authorization") != basic(f"me:{SECRET}"):
+            call.refuse(401, "UNAUTHORIZED")
+            call.reply_headers["www-authenticate"] = 'Basic realm="tests"'
         call.pass_on()

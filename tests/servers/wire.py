@@ -146,7 +146,7 @@ class Relay(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             exchange.send(reply)
 
-    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+    do_HEAD = do_PUT = do_PATCH = do_POST = do_DELETE = do_GET
 
     def log_message(self, *args):
         pass

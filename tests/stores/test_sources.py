@@ -23,7 +23,7 @@ from support.models import (
     write_model,
 )
 
-# The hub is left out: a file of a commit cannot change.
+# The hub and registries are left out: a file of a commit or of an image cannot change.
 MUTABLE = ("s3", "http", "gs", "az", "webhdfs")
 IMPATIENT = {"MEGA_RETRY_TIMEOUT": 0.1}
 LARGE = shard_name(1, 1)
@@ -166,7 +166,7 @@ def test_a_replaced_shard_is_noticed_and_alone_is_fetched(cloud, small, other):
     assert loaded["stats"]["bytes_fetched"] < 0.7 * small.size
 
 
-@each("path", *MUTABLE)
+@each("path", "oci", *MUTABLE)
 def test_a_manifest_is_used_and_finds_a_changed_byte(cloud, tmp_path):
     folder, digests = tmp_path / "model", write_model(tmp_path / "model", 2, 1, 200_000)
     mega("manifest", folder)
@@ -216,6 +216,7 @@ def test_each_way_to_miss_a_model_has_its_own_error(cloud, small, cache):
         "gs": ("401", "GOOGLE_BEARER_TOKEN"),
         "az": ("403", "account's key"),
         "webhdfs": ("403", "WEBHDFS_TOKEN"),
+        "oci": ("401", ".docker/config.json"),
     }
     failure("access_denied", cloud.url("llama/"), *words[cloud.kind])
     cloud.configure(endpoint=f"http://127.0.0.1:{unused_port()}")
@@ -304,7 +305,7 @@ def send_whole(call, data):
     call.reply_headers.pop("content-range", None)
 
 
-@each("s3", "http", "hub", "gs", "az")
+@each("s3", "http", "hub", "gs", "az", "oci")
 def test_a_server_that_ignores_ranges_sends_a_file_in_one_stream(cloud, successors):
     model = successors["old"]
     data = (model.folder / LARGE).read_bytes()

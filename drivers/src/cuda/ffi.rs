@@ -26,7 +26,7 @@ macro_rules! functions {
         }
 
         impl Api {
-            fn find_in(library: &'static libloading::Library) -> Result<Self> {
+            fn find_in(library: &libloading::Library) -> Result<Self> {
                 Ok(Self {
                     $(
                         // SAFETY: the types follow cuda.h, and the library stays loaded.
@@ -84,7 +84,8 @@ impl Api {
             let hint = "install the NVIDIA driver, start the container with `--gpus all`, or use the device `cpu`";
             return Err(Error::new("there is no NVIDIA driver: libcuda cannot be loaded", hint));
         };
-        Self::find_in(Box::leak(Box::new(library)))
+        // It is never unloaded, so its functions stay valid.
+        Self::find_in(&std::mem::ManuallyDrop::new(library))
     }
 }
 

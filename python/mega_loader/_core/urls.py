@@ -57,6 +57,9 @@ def below(source: str, *names: str) -> str:
     path = "/".join(name.strip("/") for name in names if name)
     if not path:
         return source
+    if re.fullmatch(r"\s*oci://[^/]+/[^:@]+", source, re.IGNORECASE):
+        # In a registry, a path can only follow a tag.
+        return f"{source.strip().rstrip('/')}:latest/{path}"
     if not _is_encoded(source):
         return f"{source.removesuffix('/')}/{path}"
     base, mark, query = source.partition("?")

@@ -178,6 +178,7 @@ mod tests {
     #[test]
     fn an_endpoint_that_has_never_answered_is_given_up_sooner() {
         let settings = Settings {
+            unpack_cache: None,
             endpoint_url: None,
             anonymous: true,
             requester_pays: false,

@@ -1,5 +1,6 @@
 //! Replies in which a store refuses a request, and the errors that they mean in any store.
 
+use http::header::WWW_AUTHENTICATE;
 use reqwest::Response;
 use url::Url;
 
@@ -29,7 +30,8 @@ const THROTTLING_CODES: [&str; 14] = [
 pub(crate) struct Refusal<'a> {
     /// What errors call the file or folder that was asked for.
     pub subject: &'a str,
-    url: Url,
+    /// Where the reply came from, after redirects.
+    pub url: Url,
     pub status: u16,
     /// The store's own code for the error, such as `NoSuchKey`.
     pub code: Option<String>,
@@ -37,6 +39,8 @@ pub(crate) struct Refusal<'a> {
     pub message: Option<String>,
     /// The region that the store says the bucket is in.
     pub region: Option<String>,
+    /// The `WWW-Authenticate` header, which says how to log in.
+    pub challenge: Option<String>,
 }
 
 impl<'a> Refusal<'a> {
@@ -47,10 +51,10 @@ impl<'a> Refusal<'a> {
             let in_xml = || Some(body.split_once(&format!("<{xml_tag}>"))?.1.split_once('<')?.0);
             header(response.headers(), header_name).or_else(in_xml).and_then(plain_word)
         };
-        // Google and Hadoop write JSON.
+        // Google, Hadoop and registries write JSON.
         let code_in_json = || {
             let json = serde_json::from_str::<serde_json::Value>(&body).ok()?;
-            let pointers = ["/error/errors/0/reason", "/RemoteException/exception"];
+            let pointers = ["/error/errors/0/reason", "/RemoteException/exception", "/errors/0/code"];
             plain_word(pointers.iter().find_map(|pointer| json.pointer(pointer)?.as_str())?)
         };
         Self {
@@ -60,6 +64,7 @@ impl<'a> Refusal<'a> {
             code: find("x-error-code", "Code").or_else(|| find("x-ms-error-code", "Code")).or_else(code_in_json),
             message: find_message(&body),
             region: find("x-amz-bucket-region", "Region"),
+            challenge: header(response.headers(), WWW_AUTHENTICATE).map(String::from),
         }
     }
 
@@ -107,17 +112,17 @@ impl<'a> Refusal<'a> {
     }
 }
 
-/// The message in an error's `body`, which is the XML of S3, Google or Azure, or Google's JSON.
+/// The message in an error's `body`, which is the XML of S3, Google or Azure, or the JSON of Google or a registry.
 fn find_message(body: &str) -> Option<String> {
     if let Some((_, rest)) = body.split_once("<Message>") {
         return Some(quick_xml::escape::unescape(rest.split_once('<')?.0).ok()?.into_owned());
     }
     let json = serde_json::from_str::<serde_json::Value>(body).ok()?;
-    Some(json.pointer("/error/message")?.as_str()?.into())
+    Some(json.pointer("/error/message").or(json.pointer("/errors/0/message"))?.as_str()?.into())
 }
 
 /// `text`, if it is one short word that is safe to put in a message or a host name.
 fn plain_word(text: &str) -> Option<String> {
-    let is_word = (1..64).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
+    let is_word = (1..64).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
     is_word.then(|| text.into())
 }

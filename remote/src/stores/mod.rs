@@ -26,6 +26,7 @@ pub(crate) mod hub;
 pub(crate) mod mount;
 mod platform;
 mod quote;
+pub(crate) mod registry;
 pub(crate) mod s3;
 pub(crate) mod store;
 mod tokens;
@@ -36,6 +37,7 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
+use self::registry::repository::{Registries, Repository};
 use self::store::Store;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::session::Session;
@@ -49,10 +51,12 @@ pub(crate) struct Accounts {
     azure: OnceCell<Arc<azure::Account>>,
     /// What is known of the hub's commits. Its login is quick to find, and may be renewed, so that is not kept.
     hub: Arc<hub::Listings>,
+    registries: Arc<Registries>,
 }
 
 /// The schemes of all stores.
-pub const SCHEMES: [&str; 11] = ["s3", "s3a", "s3n", "gs", "gcs", "az", "hf", "http", "https", "webhdfs", "swebhdfs"];
+pub const SCHEMES: [&str; 12] =
+    ["s3", "s3a", "s3n", "gs", "gcs", "az", "hf", "oci", "http", "https", "webhdfs", "swebhdfs"];
 
 /// The store that `url` names, and the path in it. This sends no request.
 pub(crate) async fn locate(session: &Session, accounts: &Accounts, url: &str) -> Result<(Arc<dyn Store>, String)> {
@@ -73,8 +77,9 @@ pub(crate) async fn locate(session: &Session, accounts: &Accounts, url: &str) ->
         "swebhdfs" => shared(webhdfs::Cluster::locate(settings, true, rest)?),
         "http" | "https" => shared(web::Site::locate(url)?),
         "hf" => shared(hub::Repository::locate(settings, &accounts.hub, rest)?),
+        "oci" => shared(Repository::locate(session, &accounts.registries, rest)?),
         _ => {
-            let hint = "use a path or an s3://, gs://, az://, http(s)://, hf:// or webhdfs:// URL";
+            let hint = "use a path or an s3://, gs://, az://, http(s)://, hf://, oci:// or webhdfs:// URL";
             return Err(Error::new(ErrorKind::Unsupported, format!("`{scheme}://` URLs are not supported"), hint));
         }
     };

@@ -2,6 +2,7 @@
 //!
 //! Paths are percent-decoded and have no leading slash. The path of a folder is empty or ends in a slash.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -28,7 +29,7 @@ const MAX_LISTED: usize = 200_000;
 
 /// Somewhere to read objects from.
 #[async_trait]
-pub(crate) trait Store: Send + Sync {
+pub(crate) trait Store: Any + Send + Sync {
     /// The URL that messages show for `path`. It holds no secret.
     fn display(&self, path: &str) -> String;
 
@@ -87,9 +88,14 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
-    /// Whether its files belong to commits. Only a listing then tells a file's hash.
+    /// Whether its files belong to commits, of which any can be asked for.
     fn has_commits(&self) -> bool {
         false
+    }
+
+    /// Whether a file's version is a hash, which only a listing tells.
+    fn lists_hashes(&self) -> bool {
+        self.has_commits()
     }
 
     /// This store as a bucket, if it is one.

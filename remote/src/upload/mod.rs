@@ -4,11 +4,14 @@
 //!
 //! [`uploader`] is the public face. It leaves uploads in parts to [`multipart`] for S3 and Google, and to [`blocks`]
 //! for Azure. All three send their requests through [`folder`].
+//!
+//! A registry has a protocol of its own, in [`registry`].
 
 mod blocks;
 mod folder;
 mod multipart;
 mod pacer;
 mod progress;
+pub(crate) mod registry;
 pub(crate) mod types;
 pub(crate) mod uploader;

@@ -9,7 +9,7 @@ use super::fields::Options;
 use super::file::{self, Origin};
 use super::parse::invalid_setting;
 use super::settings::SETTINGS;
-use crate::Result;
+use crate::{Error, Result};
 
 impl Options {
     /// The defaults, overridden by the configuration file and then by the `MEGA_*` variables.
@@ -17,7 +17,21 @@ impl Options {
     /// The file is the one that `MEGATENSORS_CONFIG` names, or else `./megatensors.json` if there is one. The latter
     /// can only tune a load: its other keys, such as `cache_dir` and `offline`, are ignored with a warning.
     pub fn from_env() -> Result<Self> {
-        read_options(|name| std::env::var_os(name), Path::new("megatensors.json"))
+        Self::from_env_with(&[])
+    }
+
+    /// The options as [`from_env`](Self::from_env) would read them if these `MEGA_*` variables had these values.
+    pub fn from_env_with(overrides: &[(&str, &str)]) -> Result<Self> {
+        let is_known = |name: &str| name == "MEGA_CACHE_DIR" || SETTINGS.iter().any(|it| it.variable == Some(name));
+        if let Some((name, _)) = overrides.iter().find(|(name, _)| !is_known(name)) {
+            let hint = "name one of the MEGA_* variables; credentials are read only from the environment";
+            return Err(Error::argument(format!("`{name}` is no setting"), hint));
+        }
+        let lookup = |name: &str| match overrides.iter().rfind(|(given, _)| *given == name) {
+            Some((_, value)) => Some(value.into()),
+            None => std::env::var_os(name),
+        };
+        read_options(lookup, Path::new("megatensors.json"))
     }
 }
 

@@ -54,6 +54,7 @@ settings! {
     "cache_local" "MEGA_CACHE_LOCAL", SWITCH, |o, text| o.cache_local = parse_switch(text)?;
     "offline" "MEGA_OFFLINE", SWITCH, |o, text| o.offline = parse_switch(text)?;
     "no_stale" "MEGA_NO_STALE", SWITCH, |o, text| o.no_stale = parse_switch(text)?;
+    "anonymous" "MEGA_ANONYMOUS", SWITCH, |o, text| o.anonymous = parse_switch(text)?;
     "signed_by", "the path of a PEM file that can be read", |o, text| o.set_signed_by(&path_in_file(o, text)).ok()?;
     "requester_pays" "MEGA_REQUESTER_PAYS", SWITCH, |o, text| o.requester_pays = parse_switch(text)?;
     "direct_io" "MEGA_DIRECT_IO", "auto, on or off", |o, text| o.direct_io = text.parse().ok()?;

@@ -114,8 +114,13 @@ pub(crate) struct FileHasher {
 impl FileHasher {
     /// For a file of `size` bytes that should have `checksum`.
     pub fn new(checksum: &Checksum, size: u64) -> Self {
-        let parts = PieceHasher::new(RunningChecksum::new(checksum.algorithm, size), 0, part_ends(checksum, size));
-        Self { checksum: checksum.clone(), parts }
+        let mut running = RunningChecksum::new(checksum.algorithm, size);
+        let mut ends = part_ends(checksum, size);
+        if let Some(wrapping) = &checksum.wrapping {
+            running.update(&wrapping.header);
+            ends = vec![size + wrapping.padding as u64];
+        }
+        Self { checksum: checksum.clone(), parts: PieceHasher::new(running, 0, ends) }
     }
 
     /// Takes the file's next bytes.
@@ -124,7 +129,10 @@ impl FileHasher {
     }
 
     /// Whether the bytes that it was given have the checksum.
-    pub fn matches(self) -> bool {
+    pub fn matches(mut self) -> bool {
+        if let Some(wrapping) = &self.checksum.wrapping {
+            self.parts.update(&vec![0; wrapping.padding]);
+        }
         let parts: Vec<_> = self.parts.finished.into_iter().map(|(_, checksum)| checksum).collect();
         parts_match(&self.checksum, &parts)
     }
@@ -236,6 +244,7 @@ mod tests {
             of(&starts.zip(ends).flat_map(|(start, end)| of(&bytes[start as usize..*end as usize])).collect::<Vec<_>>())
         };
         Checksum {
+            wrapping: None,
             algorithm,
             value: part_ends.as_ref().map_or_else(|| of(bytes), composite),
             part_ends,
@@ -288,8 +297,13 @@ mod tests {
             (Algorithm::GitBlob, "hello\n", "ce013625030ba8dba906f756967f9e9ca394464a"),
         ];
         for (algorithm, text, value) in vectors {
-            let checksum =
-                Checksum { algorithm, value: hex::decode(value).unwrap(), part_ends: None, assumption: None };
+            let checksum = Checksum {
+                algorithm,
+                value: hex::decode(value).unwrap(),
+                part_ends: None,
+                assumption: None,
+                wrapping: None,
+            };
             let mut bytes = text.as_bytes().to_vec();
             assert_eq!(both_ways(&checksum, &bytes, 2), [true; 2], "{algorithm:?}");
             bytes[0] ^= 1;

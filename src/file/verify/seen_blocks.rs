@@ -81,7 +81,7 @@ mod tests {
 
     fn crc32_of(bytes: &[u8]) -> Checksum {
         let value = crc_fast::crc32_iso_hdlc(bytes).to_be_bytes().into();
-        Checksum { algorithm: Algorithm::Crc32, value, part_ends: None, assumption: None }
+        Checksum { algorithm: Algorithm::Crc32, value, part_ends: None, assumption: None, wrapping: None }
     }
 
     fn admit(seen: &mut SeenBlocks, checksum: &Checksum, file: &[u8], block: usize) -> bool {

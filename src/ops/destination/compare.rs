@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use mega_remote::{Digest, Version};
 use sha2::{Digest as _, Sha256};
 
 use crate::Result;
@@ -34,9 +33,9 @@ pub(crate) fn is_known_to_differ(file: &SourceFile, theirs: &Path) -> bool {
 }
 
 fn published_sha256(file: &SourceFile) -> Option<String> {
-    match file.info().map(|info| &info.version) {
-        Some(Version::Commit { digest: Digest::Sha256(published), .. }) => Some(published.clone()),
-        _ => file.manifest_checksums().map(|sums| sums.sha256.to_string()),
+    match file.info().and_then(|info| info.version.sha256()) {
+        Some(published) => Some(published.into()),
+        None => file.manifest_checksums().map(|sums| sums.sha256.to_string()),
     }
 }
 

@@ -1,20 +1,21 @@
-//! Turns an address into a destination that can be written to: a local folder, or a folder in a bucket.
+//! Turns an address into a destination that can be written to: a local folder, a folder in a bucket, or a tag.
 
 use std::path::PathBuf;
 
-use mega_remote::Uploader;
+use mega_remote::{RegistryWriter, StorePath, Uploader};
 
 use crate::context::Context;
 use crate::format::manifest::Manifest;
 use crate::resolve::Address;
 use crate::{Error, ErrorKind, Result, Source};
 
-const WRITABLE_PLACES: &str = "use an s3://, gs:// or az:// URL, or a path";
+const WRITABLE_PLACES: &str = "use an s3://, gs://, az:// or oci:// URL, or a path";
 
 /// Where a push or a manifest is written.
 pub(super) enum Destination {
     Folder(PathBuf),
     Bucket(Uploader),
+    Registry(StorePath),
 }
 
 impl Destination {
@@ -22,15 +23,19 @@ impl Destination {
     pub fn at(place: &Address) -> Result<Self> {
         match place {
             Address::Local(path) => Ok(Self::Folder(path.clone())),
+            Address::Remote(remote) if remote.is_in_registry() => {
+                RegistryWriter::new(remote, &[])?;
+                Ok(Self::Registry(remote.clone()))
+            }
             Address::Remote(remote) => Uploader::new(remote).map(Self::Bucket).ok_or_else(|| {
                 Error::new(ErrorKind::Unsupported, format!("`{place}` cannot be written to"), WRITABLE_PLACES)
             }),
         }
     }
 
-    /// Fails if this is a bucket and mega is offline.
+    /// Fails if this is in a store and mega is offline.
     pub fn check_online(&self, context: &Context) -> Result<()> {
-        if context.options.offline && matches!(self, Self::Bucket(_)) {
+        if context.options.offline && !matches!(self, Self::Folder(_)) {
             return Err(Error::new(
                 ErrorKind::Offline,
                 "mega is offline, and this writes to a store",

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use mega_remote::{Digest, ObjectInfo, Version};
+use mega_remote::ObjectInfo;
 use tokio::sync::OnceCell;
 
 use crate::base::os;
@@ -95,13 +95,12 @@ impl FileToPublish {
         self.checksums().sha256
     }
 
-    /// The SHA-256 of the whole file, if it is hashed or the hub publishes that.
+    /// The SHA-256 of the whole file, if it is hashed or the hub or a registry publishes that.
     pub(super) fn known_sha256(&self) -> Option<Sha> {
         if self.is_hashed() {
             return Some(self.sha256());
         }
-        let Version::Commit { digest: Digest::Sha256(text), .. } = &self.handle.info()?.version else { return None };
-        hex::decode(text).ok()?.try_into().ok().map(Hash)
+        hex::decode(self.handle.info()?.version.sha256()?).ok()?.try_into().ok().map(Hash)
     }
 
     /// Records the result of reading the file. Only the first call counts.
@@ -127,8 +126,13 @@ impl FileToPublish {
     /// Whether its hashes come from a manifest that was written for another upload of it, so that only reading it can
     /// show them to be right.
     pub(super) fn may_differ_from_hashes(&self) -> bool {
-        let etag = self.handle.info().and_then(etag_of);
-        self.handle.manifest_checksums().is_some_and(|listed| etag.is_none() || listed.etag != etag)
+        let Some(listed) = self.handle.manifest_checksums() else { return false };
+        let info = self.handle.info();
+        if let Some(digest) = info.and_then(|info| info.version.sha256()) {
+            return digest != listed.sha256.to_string();
+        }
+        let etag = info.and_then(etag_of);
+        etag.is_none() || listed.etag != etag
     }
 
     /// The manifest entries of hashed `files`. Those that are in a bucket already keep their ETags.

@@ -15,13 +15,21 @@ use crate::base::runtime::{all, blocking};
 use crate::context::Context;
 use crate::format::manifest::{JOURNAL, MANIFEST, Manifest};
 use crate::model::OpenModel;
-use crate::resolve::{Folder, ManifestLookup, Need, Purpose, check_unchanged};
-use crate::{ErrorKind, Result, Source};
+use crate::resolve::{Address, Folder, ManifestLookup, Need, Purpose, check_unchanged};
+use crate::{Error, ErrorKind, Result, Source};
 
 /// Writes the manifest of `source`. Returns the manifest's path or URL, and the names of the files that it lists.
 pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Result<(String, Vec<String>)> {
     let _phases = context.reporter.phased_work();
     let address = source.locate(&context).await?;
+    if matches!(&address, Address::Remote(remote) if remote.is_in_registry()) {
+        let message = format!("`{address}` is in a registry, where nothing can be added to an image");
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            message,
+            "`mega push` it to another tag, which then has a manifest",
+        ));
+    }
     let destination = Destination::at(&address)?;
     destination.check_online(&context)?;
     // Opening the model would take a push's multipart uploads for a folder that has to settle, and wait for them.
@@ -49,6 +57,7 @@ pub(crate) async fn write_manifest(context: Arc<Context>, source: Source) -> Res
             blocking(move || locked.put(MANIFEST, &bytes)).await?;
             Ok((path.join(MANIFEST).display().to_string(), manifest.files.into_keys().collect()))
         }
+        Destination::Registry(_) => unreachable!("a registry has been refused"),
         Destination::Bucket(to) => {
             let writer = ConditionalWriter::new(&context, &to);
             let stored = StoredManifest::read(&writer).await?;

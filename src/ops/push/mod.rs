@@ -1,5 +1,5 @@
-//! Publishes a model from any source, with a manifest, to a bucket or to another folder. Only what has changed is
-//! moved.
+//! Publishes a model from any source, with a manifest, to a bucket, a registry or another folder. Only what has
+//! changed is moved.
 //!
 //! A push first decides, and writes nothing:
 //!
@@ -17,6 +17,8 @@
 //!
 //! So a reader that meets files of two versions can always tell, from the journal or from the manifest's hashes. If a
 //! push is killed, the next one carries on from its journal.
+//!
+//! A `registry` needs no journal, since moving a tag replaces all files at once.
 
 mod bucket;
 mod destination;
@@ -30,10 +32,13 @@ mod options;
 mod plan;
 mod provenance;
 mod reading;
+mod registry;
 mod report;
 mod source;
 
 use std::sync::Arc;
+
+use mega_remote::RegistryWriter;
 
 use self::destination::{Destination, locate};
 pub(crate) use self::file_to_publish::FileToPublish;
@@ -66,6 +71,9 @@ pub(crate) async fn push(context: Arc<Context>, from: Pushable, to: Source, opti
         let message = format!("--patch-only needs a bucket, and `{to}` is a local folder");
         return Err(Error::argument(message, "push to an s3://, gs:// or az:// URL"));
     }
+    if matches!(destination, Destination::Registry(_)) {
+        registry::check_options(&to, &options)?;
+    }
     if let Some((above, prefix)) = manifest_above(&context, &to).await {
         let message =
             format!("the manifest of `{above}` lists the files of `{to}`, and a push there would contradict it");
@@ -91,6 +99,7 @@ pub(crate) async fn push(context: Arc<Context>, from: Pushable, to: Source, opti
             folder::push(&context, &source, &to, &options).await
         }
         Destination::Bucket(to) => bucket::push(&context, &source, to, base, &options).await,
+        Destination::Registry(to) => registry::push(&context, &source, &to, base, &options).await,
     };
     match pushed {
         Ok(pushed) => Ok(pushed),
@@ -106,7 +115,11 @@ async fn companions_for_tensors(
     options: &PushOptions,
 ) -> Result<Vec<Arc<SourceFile>>> {
     let Some(base) = &options.base else { return Ok(Vec::new()) };
-    if ManifestLookup::default().find(&Folder::unlisted(context, to.clone()).list().await?).await?.exists() {
+    let has_been_pushed_to = match to {
+        Address::Remote(tag) if tag.is_in_registry() => !RegistryWriter::new(tag, &[])?.layers().await?.is_empty(),
+        _ => ManifestLookup::default().find(&Folder::unlisted(context, to.clone()).list().await?).await?.exists(),
+    };
+    if has_been_pushed_to {
         return Ok(Vec::new());
     }
     let snapshots =

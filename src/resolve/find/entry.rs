@@ -140,7 +140,9 @@ impl Search<'_> {
             Address::Remote(remote) => remote.split().map(|(parent, name)| (Address::Remote(parent), name)),
         };
         let Some((parent, name)) = split else {
-            return Err(Error::new(ErrorKind::NotFound, format!("`{address}` is a folder, not a file"), "name a file"));
+            let is_image = matches!(address, Address::Remote(remote) if remote.is_in_registry());
+            let hint = if is_image { "name a file after the tag, as in :v1/config.json" } else { "name a file" };
+            return Err(Error::new(ErrorKind::NotFound, format!("`{address}` is a folder, not a file"), hint));
         };
         let folder = self.with_manifest(Folder::unlisted(self.context, parent).list_only(name).await?).await?;
         let mut found = Found::with_shards(&folder, vec![folder.file(name).await?]);

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mega_cache::{BLOCK_SIZE, Key};
-use mega_remote::{Digest, Version};
 
 use super::candidates::Candidates;
 use super::found::Found;
@@ -180,7 +179,7 @@ impl Chosen<'_> {
             let modified = conversion_record::modified(&self.local_root()?.join(&file.name))?;
             return (Some(modified) == source.modified).then_some(true);
         };
-        if let Version::Commit { digest: Digest::Sha256(published), .. } = &info.version {
+        if let Some(published) = info.version.sha256() {
             return Some(published.eq_ignore_ascii_case(&source.hashes.sha256.to_string()));
         }
         let etag = info.version.tag()?;

@@ -5,8 +5,8 @@
 //!
 //! | the source has | the id depends on |
 //! |---|---|
-//! | commits | the commit |
 //! | a manifest that lists the weights | the names and the content of all files in the manifest, except `model.sig` |
+//! | commits, or images | the commit, or the image's digest |
 //! | neither | the names, sizes and ETags of the weights, and of the weights and configs in the folder's listing |
 //!
 //! Users write ids into their deployments, so these definitions are as fixed as a stored format.
@@ -40,11 +40,12 @@ pub(crate) fn manifest_version(entries: &Entries) -> String {
 
 /// The id of `files`, if a commit or a manifest gives it.
 pub(in crate::resolve) fn published_version(files: &FileSet) -> Option<String> {
-    if let Some(commit) = files.commit() {
-        return Some(short_id(commit));
+    match &files.manifest.parsed {
+        Some(manifest) if weight_names(files).iter().all(|name| files.manifest.lists(name)) => {
+            Some(manifest_version(&manifest.files))
+        }
+        _ => files.commit().map(short_id),
     }
-    let manifest = files.manifest.parsed.as_ref()?;
-    weight_names(files).iter().all(|name| files.manifest.lists(name)).then(|| manifest_version(&manifest.files))
 }
 
 /// The id of `files`, which have just been found in `folder`.

@@ -17,8 +17,8 @@ pub(crate) use self::selection::{Need, Purpose, Selection};
 use crate::context::Context;
 use crate::{Error, Result};
 
-/// A folder, an index or a weight file: a path, or a `file://`, `s3://`, `gs://`, `az://`, `http(s)://`, `hf://` or
-/// `webhdfs://` URL.
+/// A folder, an index or a weight file: a path, or a `file://`, `s3://`, `gs://`, `az://`, `http(s)://`, `hf://`,
+/// `oci://` or `webhdfs://` URL.
 ///
 /// Collect several to read them as one model.
 #[derive(Clone)]

@@ -44,8 +44,10 @@ impl Revision {
             return Ok(());
         }
         if !self.is_hex() {
-            let hint = "give a version as `mega cache ls` shows it; it has only hexadecimal digits";
-            let message = format!("the revision `{self}` is no version's id, and only `hf://` has branches and tags");
+            let hint = "give a version as `mega cache ls` shows it; it has only hexadecimal digits. \
+                        A registry's tag or digest goes into its URL";
+            let message =
+                format!("the revision `{self}` is no version's id, and only `hf://` takes a branch or a tag for one");
             return Err(Error::argument(message, hint));
         }
         if self.0.len() < SHORTEST_PREFIX {
@@ -58,7 +60,11 @@ impl Revision {
     /// The error for a `source` that is at the version `current`, when no complete copy of this one is at hand.
     pub fn not_found(&self, source: impl std::fmt::Display, current: &str) -> Error {
         let message = format!("`{source}` is at version {current}, and version {self} is not wholly cached");
-        let hint = "`mega cache ls` lists the cached versions; or push that version again";
+        let hint = if source.to_string().starts_with("oci://") {
+            "`mega cache ls` lists the cached versions; or name that image in the URL, by a tag or by `@sha256:`"
+        } else {
+            "`mega cache ls` lists the cached versions; or push that version again"
+        };
         Error::new(ErrorKind::NotFound, message, hint)
     }
 

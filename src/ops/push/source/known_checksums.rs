@@ -83,7 +83,8 @@ async fn matches(file: &FileToPublish, expected: Expected) -> Result<bool> {
         Expected::Sha256(hash) => file.sha256() == hash,
         Expected::BlockCrcs(crcs) => file.hashes().block_crcs == crcs,
         Expected::GitBlob(value) => {
-            let checksum = Checksum { algorithm: Algorithm::GitBlob, value, part_ends: None, assumption: None };
+            let checksum =
+                Checksum { algorithm: Algorithm::GitBlob, value, part_ends: None, assumption: None, wrapping: None };
             let hasher = FileHasher::new(&checksum, file.handle.size);
             scan(&file.handle, false, hasher, |hasher, block| hasher.update(&block.bytes)).await?.matches()
         }

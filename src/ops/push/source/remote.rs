@@ -19,6 +19,7 @@ use crate::format::signature::SIGNATURE;
 use crate::model::OpenModel;
 use crate::ops::push::file_to_publish::FileToPublish;
 use crate::resolve::{Address, Need, Purpose};
+use crate::transfer::{Plan, cache_and_seal};
 use crate::{Error, ErrorKind, FileChoice, Result, Source};
 
 const REQUESTS_AT_ONCE: usize = 64;
@@ -51,7 +52,11 @@ pub(super) async fn open(
     destination: &Address,
     choice: &FileChoice,
 ) -> Result<(RemoteSource, ChosenFiles)> {
-    let mut destination = if let Address::Remote(remote) = destination { Some(remote) } else { None };
+    // An image never changes, so no push to a registry can disturb its source.
+    let mut destination = match destination {
+        Address::Remote(remote) if !remote.is_in_registry() => Some(remote),
+        _ => None,
+    };
     let is_onto_itself = destination.is_some_and(|it| path_between(address, it).is_some_and(|path| path.is_empty()));
     if is_onto_itself {
         // With a revision, this is a rollback from the cache. All of it is read before anything is replaced.
@@ -97,8 +102,20 @@ pub(super) async fn open(
         check_overlap(&folder, destination, &files, path_in_destination.as_deref())?;
     }
     let provenance = provenance_of(&folder, &files).filter(|_| !is_onto_itself);
+    seal_unpacked(context, &files).await?;
     let files = all(files.into_values().map(FileToPublish::new).collect(), REQUESTS_AT_ONCE).await?;
     Ok((RemoteSource { folder, path_in_destination, provenance, model }, ChosenFiles { files, left_out, manifest }))
+}
+
+/// Checks and seals those of `files` that have come into the cache from a registry's archive, so that the push reads
+/// them there, and not from the archive once more for each.
+async fn seal_unpacked(context: &Arc<Context>, files: &FilesByName) -> Result<()> {
+    let unpacked = files.values().filter(|file| file.is_unpacked() && file.size > 0 && file.is_on_disk());
+    let plans: Vec<_> = unpacked.map(|file| Plan::whole(file).uncounted()).collect();
+    if !plans.is_empty() {
+        cache_and_seal(context, plans, false).await?;
+    }
+    Ok(())
 }
 
 /// Describes the source in words that everyone who can read the destination may see.
@@ -112,6 +129,7 @@ fn provenance_of(folder: &StorePath, files: &FilesByName) -> Option<Provenance> 
     };
     let commit = match &files.values().next()?.info()?.version {
         Version::Commit { commit, .. } => Some(commit.clone()),
+        Version::Layer(file) => Some(format!("sha256:{}", file.image)),
         _ => None,
     };
     Some(Provenance { source, commit })

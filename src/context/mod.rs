@@ -2,6 +2,8 @@
 //!
 //! A context belongs to the process that made it. A forked child has none of its threads, so every call fails there.
 
+pub(crate) mod unpacked;
+
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -9,11 +11,12 @@ use std::time::{Duration, Instant};
 use mega_cache::{Cache, Counts, Hold, ModelId};
 use mega_remote::{Client, Settings};
 
+use self::unpacked::Unpacked;
 use crate::backend::device::DeviceBackends;
 use crate::backend::nogds::Reader;
-use crate::base::os;
 use crate::base::reporter::Reporter;
 use crate::base::runtime::{Process, Task, blocking, locked};
+use crate::base::{os, profiler};
 use crate::format::HeaderCache;
 use crate::{Device, Error, Options, Result, Stats};
 
@@ -63,9 +66,11 @@ impl Context {
         os::allow_open_files(4 * MOST_REQUESTS);
         let affordable = affordable.min(mega_cache::open_file_limit() / 4).max(1);
         let reporter = Arc::new(Reporter::new(options.trace));
-        for warning in &options.tuning.warnings {
+        for warning in options.tuning.warnings.iter().chain(&profiler::warning()) {
             reporter.warn(warning, warning);
         }
+        let cache_dir = options.resolved_cache_dir()?;
+        let cache = Cache::new(&cache_dir, options.cache_limit, options.cache_public, options.stall_timeout);
         let settings = Settings {
             endpoint_url: options.endpoint_url.clone(),
             anonymous: options.anonymous,
@@ -76,11 +81,11 @@ impl Context {
             stall_timeout: options.stall_timeout,
             retry_timeout: options.retry_timeout.unwrap_or(RETRY_TIMEOUT),
             connect_timeout: options.retry_timeout.unwrap_or(Duration::from_secs(3)),
+            unpack_cache: Some(Arc::new(Unpacked(cache.clone()))),
         };
-        let cache_dir = options.resolved_cache_dir()?;
         Ok(Self {
             budget,
-            cache: Cache::new(&cache_dir, options.cache_limit, options.cache_public, options.stall_timeout),
+            cache,
             client: announcing_to(&reporter, &Client::new(settings, reporter.meters.network.clone())),
             process: Process::current()?,
             headers: HeaderCache::current(),
