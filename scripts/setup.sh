@@ -41,3 +41,17 @@ need_program() {
     PATH="$PATH:$tools/$2/bin"
     command -v "$1" >/dev/null || from_conda_forge "$2" "$2"
 }
+
+# need_registry: finds Distribution's server on PATH, or else unpacks Debian's package, which starts no service.
+need_registry() {
+    PATH="$PATH:$tools/registry/usr/bin"
+    command -v docker-registry >/dev/null && return
+    if ! command -v apt-get >/dev/null; then
+        echo "error: an OCI registry is needed. Put Distribution's server on PATH as docker-registry." >&2
+        return 1
+    fi
+    # With lists of its own, apt needs no root.
+    local apt=(apt-get -qq -o "Dir::State::Lists=$tools/registry/lists" -o Dir::Cache= -o "APT::Sandbox::User=$(id -un)")
+    mkdir -p "$tools/registry/lists/partial"
+    (cd "$tools/registry" && "${apt[@]}" update && "${apt[@]}" download docker-registry && dpkg -x ./*.deb .)
+}
