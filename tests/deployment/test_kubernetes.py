@@ -1,4 +1,4 @@
-"""The manifests fit Kubernetes's schema, and their containers' own commands and probes work, with no cluster."""
+"""The chart fits Kubernetes's schema, and its containers' own commands and probes work, with no cluster."""
 
 import contextlib
 import functools
@@ -17,19 +17,15 @@ import kubernetes_validate
 import pytest
 import yaml
 from servers.stores import unused_port
-from support.command import PROGRAM, ROOT, finish, listed, names, wait_until
+from support.chart import EVERYTHING, LEAST, helm, resources
+from support.command import PROGRAM, ROOT, finish, listed, names, run, wait_until
 from support.models import SMALL, contents
 
-MANIFESTS = sorted((ROOT / "docker/kubernetes").iterdir())
 # The first that runs an init container for the pod's life unless told not to, and the latest that the validator knows.
 RELEASES = ["1.29", kubernetes_validate.utils.latest_version()]
 IMAGE_USER = 65532
 # Only root can take a container's user. Anyone else stays who they are, and their group stands in for the cache's.
 IS_ROOT = os.geteuid() == 0
-
-
-def resources(name):
-    return {item["kind"]: item for item in yaml.safe_load_all((ROOT / "docker/kubernetes" / name).read_text())}
 
 
 @pytest.fixture
@@ -38,9 +34,9 @@ def no_network(monkeypatch):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-@pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.name)
-def test_a_manifest_fits_the_schema(no_network, path, release):
-    for resource in resources(path.name).values():
+@pytest.mark.parametrize("values", [LEAST, EVERYTHING], ids=["least", "everything"])
+def test_the_chart_fits_the_schema(no_network, values, release):
+    for resource in map(resources(values).get, ["ConfigMap", "DaemonSet", "Deployment"]):
         assert kubernetes_validate.validate(resource, release, strict=True) in release
 
 
@@ -49,15 +45,50 @@ def test_a_manifest_fits_the_schema(no_network, path, release):
     [("readinessProbe", "readynessProbe"), ("runAsUser", "runAsuser"), ("containerPort: 9464", "containerPort: nine")],
 )
 def test_a_misspelt_field_is_caught(no_network, right, wrong):
-    *_, daemonset = yaml.safe_load_all((ROOT / "docker/kubernetes/daemonset.yaml").read_text().replace(right, wrong))
+    daemonset = yaml.safe_load(yaml.safe_dump(resources()["DaemonSet"]).replace(right, wrong))
     with pytest.raises(kubernetes_validate.ValidationError, match=wrong.split()[-1]):
         kubernetes_validate.validate(daemonset, RELEASES[0], strict=True)
 
 
-def test_the_manifests_agree_with_the_image_and_share_one_cache():
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        ({"image": ""}, "set `image`"),
+        ({"cache": {"hostPath": ""}}, "set `cache.hostPath`"),
+        ({"cache": {"hostPath": "/"}}, "hostPath"),
+        ({"prefetch": {"model": ["s3://models/llama/"]}}, "'model' not allowed"),
+        ({"env": {"MEGA_MAX_BANDWIDTH": 500_000_000}}, "want string"),
+        ({"kserve": {"prefixes": ["oci://"]}}, "prefixes"),
+        ({"prefetch": {}, "server": {}, "kserve": {}}, "nothing to install"),
+    ],
+)
+def test_missing_and_misspelt_values_are_refused(change, words):
+    refusal = helm(LEAST | change, "template")
+    assert refusal.returncode == 1 and words in refusal.stderr, refusal.stderr
+
+
+def test_values_stay_text():
+    odd = 's3://models/a: "b" #{{ c }}/'
+    found = resources(LEAST | {"prefetch": {"models": [odd, "other"]}, "server": {"model": odd}, "env": {"A": odd}})
+    assert found["ConfigMap"]["data"] == {"models.txt": f"{odd}\nother\n"}
+    holder = found["Deployment"]["spec"]["template"]["spec"]["initContainers"][1]
+    assert holder["args"][1] == odd and {"name": "A", "value": odd} in holder["env"]
+
+
+def test_kserve_s_container_fills_its_folder_and_may_run_again(model, tmp_path):
+    container = resources()["ClusterStorageContainer"]["spec"]["container"]
+    env = {variable["name"]: variable["value"] for variable in container["env"]}
+    (tmp_path / "models").mkdir()
+    for _ in range(2):
+        done = run(*container["command"][1:], model.url, tmp_path / "models", **env)
+        assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+        assert contents(tmp_path / "models").items() > contents(model.folder).items()
+
+
+def test_the_workloads_agree_with_the_image_and_share_one_cache():
     assert f"\nUSER {IMAGE_USER}:{IMAGE_USER}\n" in (ROOT / "docker/Dockerfile").read_text()
     caches = []
-    for workload in (resources("daemonset.yaml")["DaemonSet"], resources("init-container.yaml")["Deployment"]):
+    for workload in map(resources().get, ["DaemonSet", "Deployment"]):
         template = workload["spec"]["template"]
         assert workload["spec"]["selector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
         containers = template["spec"]["initContainers"] + template["spec"]["containers"]
@@ -189,7 +220,7 @@ def schedule(monkeypatch):
 
 
 def start_daemon(schedule):
-    found = resources("daemonset.yaml")
+    found = resources()
     pod = schedule(found["DaemonSet"])
     [volume] = [item for item in pod.spec["volumes"] if "configMap" in item]
     assert volume["configMap"]["name"] == found["ConfigMap"]["metadata"]["name"]
@@ -199,7 +230,7 @@ def start_daemon(schedule):
 
 def start_server(schedule, model):
     """Goes as far as the server, and checks what that would read."""
-    pod = schedule(resources("init-container.yaml")["Deployment"])
+    pod = schedule(resources()["Deployment"])
     assert not pod.passes("prefetch", "startupProbe")
     holder = pod.start("prefetch")
     wait_until(lambda: holder.poll() is not None or pod.passes("prefetch", "startupProbe"))
@@ -238,6 +269,17 @@ def test_the_server_s_model_is_held_for_the_pod_s_life_and_the_next_pod_starts_w
     store.reset()
     start_server(schedule, model)
     assert store.moved == 0
+
+
+def test_a_sidecar_that_restarts_stays_at_the_server_s_version(store, publish, schedule):
+    model = publish("llama")
+    (pod, holder), before = start_server(schedule, model), contents(model.folder)
+    pod.remove(holder)
+    wait_until(lambda: not listed()[0]["in_use"])
+    publish("llama")
+    pod.start("prefetch")
+    wait_until(lambda: any(item["in_use"] for item in listed()))
+    assert len(listed()) == 1 and contents(pod.volumes["pod"] / "model") == before
 
 
 def test_a_server_starts_on_what_the_daemonset_fetched_and_keeps_its_version(store, publish, schedule):
