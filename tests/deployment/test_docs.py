@@ -12,7 +12,7 @@ import zarr
 from support.command import PROGRAM, ROOT, mega, run
 from support.llamas import write_gguf_llama, write_llama
 
-JOBS = ["install", "checking", "serving", "files", "diagnosing", "migrating", "patches", "signatures"]
+JOBS = ["install", "checking", "serving", "files", "diagnosing", "migrating", "patches", "registries", "signatures"]
 BLOCK = re.compile(r"^(?P<skip><!-- not run -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -44,8 +44,9 @@ def _samples(_minio, tmp_path_factory):
 
 
 @pytest.fixture
-def reader(_samples, minio, tmp_path, monkeypatch):
-    """What the docs assume: `mega` on PATH, ./llama, and the bucket `models`."""
+def reader(_samples, _registry, minio, tmp_path, monkeypatch):
+    """What the docs assume: `mega` on PATH, ./llama, the bucket `models`, and a registry."""
+    monkeypatch.setenv("REGISTRY", _registry.host)
     shutil.copytree(_samples / "llama", "llama")
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/mega").symlink_to(PROGRAM)
