@@ -160,6 +160,7 @@ class Loader:
     debug_log: bool
     shows_progress: bool
     checks_signatures: bool
+    signed_by: bytes | None
     def __new__(
         cls,
         *,

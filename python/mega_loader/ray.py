@@ -72,7 +72,10 @@ def _start(
     # The other nodes need not have these files.
     settings = with_pem_read(settings)
     # A setting that is wrong here is wrong on every node, so it fails now.
-    Session(settings)
+    keys = Session(settings).loader.signed_by
+    if keys is not None:
+        # A signature that this process's environment demands is demanded on every node.
+        settings["signed_by"] = keys
     return start_fleet(one_source(source), choice, nodes, timeout, settings)
 
 

@@ -41,6 +41,9 @@ pub(crate) struct Loader {
     /// Whether there are keys or roots to verify a model's signature with.
     #[pyo3(get)]
     checks_signatures: bool,
+    /// The PEM of the keys that a model must be signed by, wherever that was set.
+    #[pyo3(get)]
+    signed_by: Option<Vec<u8>>,
 }
 
 /// How far a loader is with all that it has been asked for.
@@ -147,6 +150,7 @@ impl Loader {
 
         let (default_framework, debug_log, shows_progress) = options.for_python();
         let checks_signatures = options.checks_signatures();
+        let signed_by = options.signed_by.clone();
         Ok(Self {
             loader: ProcessOwned::new(mega_loader::Loader::new(options)?),
             read_options,
@@ -157,6 +161,7 @@ impl Loader {
             debug_log,
             shows_progress,
             checks_signatures,
+            signed_by,
         })
     }
 

@@ -12,7 +12,7 @@ pub(crate) fn offline_error<S: AsRef<str>>(missing: impl IntoIterator<Item = S>)
 
 /// The error for a file that differs from its manifest. `how` ends the sentence, as in "in size".
 pub(super) fn differs_from_manifest(label: &str, how: &str) -> Error {
-    let hint =
-        "`mega verify` names the damage; delete the file and push again, or run `mega manifest` if the change is meant";
+    let hint = "`mega verify` names the damage; delete the file and push again, or if the change is meant, run \
+                `mega manifest` and renew any signature";
     Error::new(ErrorKind::Corrupt, format!("`{label}` does not match its manifest {how}"), hint)
 }

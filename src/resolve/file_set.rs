@@ -10,10 +10,11 @@ use super::folder::Folder;
 use super::manifest_state::ManifestState;
 use super::signature_state::SignatureState;
 use super::source::{Address, FileChoice, Need};
+use super::written_files::folders_above;
 use crate::Result;
 use crate::base::runtime::Task;
 use crate::file::SourceFile;
-use crate::format::layout;
+use crate::format::layout::{self, CompanionFilter};
 
 /// A request under way for how long ago a multipart upload to one of the shards last got a part.
 pub(super) type MultipartQuery = Task<Result<Option<Duration>>>;
@@ -110,12 +111,22 @@ impl FileSet {
     }
 
     /// All companions that go with the files for `need`, if they are known.
-    pub(super) fn known_companions(&self, need: Need) -> Option<&[Arc<SourceFile>]> {
-        // A load may come upon the record of a prefetch that chose other files than the default ones.
-        if need == Need::Weights && self.choice.is_some() {
-            return None;
+    pub(super) fn known_companions(&self, need: Need) -> Option<Vec<Arc<SourceFile>>> {
+        let mut companions = self.companions.as_ref().or(self.unrecorded_companions.as_ref())?.clone();
+        if self.has_other_choice(need) {
+            let chosen = self.shards.iter().chain(&self.indexes).map(|file| &*file.name);
+            let rule = CompanionFilter::new(chosen, None);
+            companions.retain(|file| {
+                let is_reached = folders_above(&file.name).all(|folder| rule.takes(&format!("{folder}/"), None));
+                is_reached && rule.takes(&file.name, Some(file.size))
+            });
         }
-        self.companions.as_deref().or(self.unrecorded_companions.as_deref())
+        Some(companions)
+    }
+
+    /// Whether a load has come upon the record of a prefetch that chose more or fewer files than the default ones.
+    pub(super) fn has_other_choice(&self, need: Need) -> bool {
+        need == Need::Weights && self.choice.is_some()
     }
 
     /// Whether the files for `need` are known. A version may have been recorded without companions, or with only those.

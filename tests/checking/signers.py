@@ -32,6 +32,7 @@ class Party:
     kind: str = "p256"
     usage: x509.ObjectIdentifier | None = Usage.CODE_SIGNING
     signs: bool = True
+    issues: bool = True
     days: tuple = (-10, 10)
 
     @property
@@ -55,7 +56,7 @@ class Party:
             *names, self.key.public_key(), 7, *(today + datetime.timedelta(d) for d in self.days)
         )
         builder = builder.add_extension(x509.BasicConstraints(self.is_authority, None), True)
-        bits = [self.signs, not self.signs, False, False, False, self.is_authority, False, False, False]
+        bits = [self.signs, not self.signs, False, False, False, self.is_authority and self.issues, False, False, False]
         builder = builder.add_extension(x509.KeyUsage(*bits), True)
         if self.usage and not self.is_authority:
             builder = builder.add_extension(x509.ExtendedKeyUsage([self.usage]), False)

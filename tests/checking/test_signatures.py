@@ -61,6 +61,8 @@ UNTRUSTED = {
     "another root": ({"issuer": Party("CN=Other", is_authority=True)}, "does not lead to a trusted root"),
     "another root of the same name": ({"issuer": Party(ROOT.name, is_authority=True, kind="p384")}, "is refused"),
     "an issuer that is no authority": ({"issuer": Party("CN=Customer", ROOT)}, "is refused"),
+    "an issuer whose key is not for that": ({"issuer": dataclasses.replace(MIDDLE, issues=False)}, "is refused"),
+    "an authority's": ({"is_authority": True}, "may only sign other certificates"),
     "expired": ({"days": (-10, -1)}, "has expired"),
     "an expired intermediate": ({"issuer": dataclasses.replace(MIDDLE, days=(-10, -1))}, "has expired"),
     "a server's": ({"usage": Usage.SERVER_AUTH}, "not for signing code"),

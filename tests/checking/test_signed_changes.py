@@ -53,7 +53,7 @@ def change_weight(folder):
 
 
 def add_code(folder, name):
-    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text("import os\n")
 
 
@@ -317,6 +317,28 @@ def test_a_local_folder_is_handed_over_only_if_all_of_it_is_signed(folder, name)
     assert name in fails("corrupt", "prefetch", folder, *signed_by())
 
 
+@pytest.mark.parametrize("name", [".mega-push/evil.py", ".mega-staging/x.safetensors", ".mega-encodings/evil.py"])
+def test_nothing_can_hide_in_mega_s_own_folders(folder, name):
+    publish(folder, "signed manifest")
+    add_code(folder, name)
+    assert name in fails("access_denied", "prefetch", folder, *signed_by())
+
+
+@pytest.mark.parametrize("choice", [["--exclude-files", "*.pt"], ["--all"]])
+@pytest.mark.parametrize("change", ["the config", "added code"])
+def test_a_load_checks_what_a_prefetch_with_other_files_has_cached(folder, change, choice):
+    name, make_change = CHANGES[change]
+    digests = publish(folder, "no manifest")
+    add_code(folder, "logs/unsigned.py")
+    prefetch(URL, *signed_by())
+    prefetch(URL, *choice)
+    assert load(URL, *signed_by(), MEGA_OFFLINE=1)["tensors"] == digests
+
+    make_change(folder)
+    prefetch(URL, *choice)
+    assert name in attempt("load", URL, *signed_by(), MEGA_OFFLINE=1)["error"]["message"]
+
+
 def test_a_model_that_a_stranger_has_signed_again_is_refused(folder):
     publish(folder, "signed manifest")
     prefetch(URL, *signed_by())
@@ -341,3 +363,16 @@ def test_an_engine_is_shown_only_signed_files(folder, tmp_path):
     CHANGES["the code"][1](folder)
     with pytest.raises(CorruptError, match=r"modeling\.py"):
         Outline(Origin(URL), reading)
+
+
+@pytest.mark.parametrize("name", ["speakers.pt", "voices.npz", "2_Dense/pytorch_model.bin"])
+def test_an_engine_is_not_shown_changed_weights_that_it_would_read_itself(folder, tmp_path, name):
+    from mega_loader._engines.outline import Origin, Outline, Reading
+
+    add_code(folder, name)
+    publish(folder, "signed manifest")
+    reading = Reading({"signed_by": KEY}, False, tmp_path / "outlines")
+    Outline(Origin(str(folder)), reading)
+    replace(folder / name, b"os", b"re")
+    with pytest.raises(CorruptError, match=name):
+        Outline(Origin(str(folder)), reading)

@@ -276,6 +276,13 @@ def test_nodes_share_a_signed_model_and_each_checks_it(nodes, store, model, tmp_
         assert contents(report["path"]) == contents(model.folder)
 
 
+def test_a_signature_that_the_driver_demands_is_demanded_on_the_nodes(nodes, model, tmp_path, monkeypatch):
+    (tmp_path / "key.pub").write_text(PUBLISHER.public_pem)
+    monkeypatch.setenv("MEGA_SIGNED_BY", "key.pub")
+    with pytest.raises(AccessDeniedError, match="is not signed"):
+        fleet.prefetch(model.url, labels=TWO)
+
+
 def test_warm_nodes_each_take_a_small_patch(nodes, store):
     shutil.copytree(ROOT / "tests/fixtures/encodings-v1", store.root / "models", dirs_exist_ok=True)
     for node in nodes[1:]:

@@ -198,3 +198,9 @@ pub(crate) fn lacks_weights(paths: &[&str]) -> bool {
     let has_usual_companion = paths.iter().any(|path| USUAL_COMPANIONS.contains(path) || *path == PIPELINE_INDEX);
     paths.iter().all(|path| !holds_weights(path) && (is_document(path) || (has_usual_companion && is_config(path))))
 }
+
+/// Whether `path` is named like the weights of its folder's own model, and not like a head, a voice or a component.
+pub(crate) fn is_main_weights(path: &str) -> bool {
+    let is_named_model = [MODEL, DIFFUSION_MODEL].contains(&&*base_name_without(path, None));
+    !path.contains('/') && holds_weights(path) && (is_named_model || is_gguf(path))
+}

@@ -24,7 +24,9 @@ pub(crate) use self::ambiguity::two_sets_error;
 pub(crate) use self::choose::ChosenWeights;
 pub(crate) use self::choose::choose;
 pub(crate) use self::companions::CompanionFilter;
-pub(crate) use self::companions::{USUAL_COMPANIONS, describes_model, is_model_file_below, lacks_weights};
+pub(crate) use self::companions::{
+    USUAL_COMPANIONS, describes_model, is_main_weights, is_model_file_below, lacks_weights,
+};
 pub(crate) use self::components::{is_of_a_rank, is_part_of_model, is_usual_component, must_have_weights};
 pub(crate) use self::copies::{base_name, has_variants, of_variant};
 pub(crate) use self::kinds::{

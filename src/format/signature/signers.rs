@@ -5,7 +5,7 @@ use rustls_pki_types::{
     CertificateDer, SignatureVerificationAlgorithm, SubjectPublicKeyInfoDer, TrustAnchor, UnixTime,
 };
 use webpki::aws_lc_rs::{ECDSA_P256_SHA256, ECDSA_P384_SHA384, ECDSA_P521_SHA512};
-use webpki::{EndEntityCert, KeyUsage, RawPublicKeyEntity};
+use webpki::{EndEntityCert, KeyUsage, RawPublicKeyEntity, VerifiedPath};
 use x509_cert::der::Decode;
 use x509_cert::der::oid::ObjectIdentifier;
 use x509_cert::ext::pkix;
@@ -60,11 +60,15 @@ impl Roots {
     pub fn check_chain(&self, leaf: &EndEntityCert<'_>, intermediates: &[CertificateDer<'_>]) -> Result<(), String> {
         let usage = KeyUsage::required_if_present(CODE_SIGNING.as_bytes());
         let now = UnixTime::now();
-        match leaf.verify_for_usage(webpki::ALL_VERIFICATION_ALGS, &self.0, intermediates, now, usage, None, None) {
+        let algorithms = webpki::ALL_VERIFICATION_ALGS;
+        match leaf.verify_for_usage(algorithms, &self.0, intermediates, now, usage, None, Some(&check_issuers)) {
             Ok(_) => Ok(()),
             Err(webpki::Error::UnknownIssuer) => Err("its certificate does not lead to a trusted root".into()),
             Err(webpki::Error::CertExpired { .. }) => Err("its certificate has expired".into()),
             Err(webpki::Error::RequiredEkuNotFoundContext(_)) => Err("its certificate is not for signing code".into()),
+            Err(webpki::Error::CaUsedAsEndEntity) => {
+                Err("its certificate is an authority's, which may only sign other certificates".into())
+            }
             Err(other) => Err(format!("its certificate is refused ({other})")),
         }
     }
@@ -88,6 +92,18 @@ impl Roots {
             Err("it was not made with its certificate's key, or has been changed since".into())
         }
     }
+}
+
+/// Fails if the key usage of an intermediate in `path` leaves out signing certificates. webpki does not look at that.
+fn check_issuers(path: &VerifiedPath<'_>) -> Result<(), webpki::Error> {
+    for issuer in path.intermediate_certificates() {
+        let details = x509_cert::Certificate::from_der(&issuer.der()).map_err(|_| webpki::Error::BadDer)?;
+        let usage = details.tbs_certificate().get_extension::<pkix::KeyUsage>().map_err(|_| webpki::Error::BadDer)?;
+        if usage.is_some_and(|(_, usage)| !usage.key_cert_sign()) {
+            return Err(webpki::Error::EndEntityUsedAsCa);
+        }
+    }
+    Ok(())
 }
 
 /// Whether `certificate` says that it is for digital signatures, or for signing code.

@@ -61,7 +61,8 @@ impl Audit {
             _ => format!("`{file}` {problem}, which affects {}", some_of(tensors)),
         };
         let message = self.damaged.iter().map(describe).collect::<Vec<_>>().join("; ");
-        let hint = "delete what is damaged and push again, or run `mega manifest` if the change is meant";
+        let hint = "delete what is damaged and push again, or if the change is meant, run `mega manifest` and renew any \
+                    signature";
         if self.damaged.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::Corrupt, message, hint)) }
     }
 }

@@ -40,7 +40,7 @@ pub(in crate::resolve) async fn check_contents(
 
     let mut unread_check = None;
     if need == Need::Weights {
-        let mut unread = files.known_companions(need).unwrap_or_default().to_vec();
+        let mut unread = files.known_companions(need).unwrap_or_default();
         unread.retain(|file| {
             let is_at_hand = !is_from_records || file.is_on_disk();
             is_at_hand && !is_exempt(&file.name) && layout::is_for_config_calls(&file.name, file.size)

@@ -11,15 +11,18 @@ use crate::base::runtime::blocking;
 use crate::context::Context;
 use crate::file::SourceFile;
 use crate::format::layout;
+use crate::format::manifest::{HiddenKind, JOURNAL, MANIFEST};
+use crate::format::signature::SIGNATURE;
 use crate::resolve::file_set::FileSet;
-use crate::resolve::signature_state::{TrustedSignature, is_exempt};
+use crate::resolve::signature_state::TrustedSignature;
 use crate::resolve::source::{Address, Need};
+use crate::resolve::written_files::WRITTEN_FILES;
 use crate::{Error, ErrorKind, Result};
 
 /// If `files` are in a local folder and have a trusted signature, fails unless that covers every file in the folder.
 ///
 /// The files that `need` covers have been compared with the signature already. The others are compared now, except that
-/// a caller who wants only the config and the tokenizer does not wait for weights to be read.
+/// a caller who wants only the config and the tokenizer does not wait for the model's main weights to be read.
 pub(crate) async fn check_local_folder(context: &Arc<Context>, files: &FileSet, need: Need) -> Result<()> {
     let (Some(signature), Address::Local(root)) = (&files.signature.trusted, &files.folder) else { return Ok(()) };
     let checked: HashSet<_> = files.needed(need).iter().map(|file| file.name.clone()).collect();
@@ -37,9 +40,17 @@ pub(crate) async fn check_local_folder(context: &Arc<Context>, files: &FileSet, 
     let opened: Result<Vec<_>> = blocking(open_others).await;
     let mut others = opened?;
     if need == Need::Companions {
-        others.retain(|file| layout::is_for_config_calls(&file.name, file.size));
+        others.retain(|file| !layout::is_main_weights(&file.name));
     }
     check_other_files(context, signature, &files.folder, others).await
+}
+
+/// Whether the file at `path` is the signature, or one that mega keeps in a folder. Any other file in mega's hidden
+/// folders could be found by a program that searches for code or weights.
+fn is_own_file(path: &str) -> bool {
+    [SIGNATURE, MANIFEST, JOURNAL].contains(&path)
+        || path.rsplit('/').next() == Some(WRITTEN_FILES)
+        || HiddenKind::of(path).is_some()
 }
 
 /// Adds the files in the subfolder `prefix` of `root` to `paths`, and fails at the first that is not signed.
@@ -51,12 +62,10 @@ fn walk(signature: &TrustedSignature, root: &Path, prefix: &str, paths: &mut Vec
     for item in fs::read_dir(&folder).map_err(unlisted)? {
         let item = item.map_err(unlisted)?;
         let path = format!("{prefix}{}", item.file_name().to_string_lossy());
-        let is_folder = item.path().is_dir();
-        if layout::is_bookkeeping(&path) || (is_exempt(&path) && !is_folder) {
-            continue;
-        }
-        if is_folder {
+        if item.path().is_dir() {
             walk(signature, root, &format!("{path}/"), paths)?;
+        } else if is_own_file(&path) {
+            continue;
         } else if signature.digest(&path).is_some() {
             paths.push(path);
         } else {

@@ -23,7 +23,7 @@ pub(in crate::resolve) fn check_names(
 ) -> Result<()> {
     let weights = files.needed(Need::Weights);
     let companions = files.known_companions(selection.need());
-    let mut present: BTreeSet<_> = companions.into_iter().flatten().map(|file| &*file.name).collect();
+    let mut present: BTreeSet<_> = companions.iter().flatten().map(|file| &*file.name).collect();
     present.retain(|name| !is_exempt(name));
     present.extend(weights.iter().map(|file| &*file.name));
     if selection.purpose == Purpose::RawFile {
@@ -36,7 +36,8 @@ pub(in crate::resolve) fn check_names(
         expected.extend(expected_weights(&signature.files, files, selection));
     }
     let is_file_alone = files.is_named_file && files.indexes.is_empty() && !selection.has_neighbours;
-    if companions.is_some() && !is_file_alone && selection.purpose != Purpose::RawFile {
+    let are_all_known = companions.is_some() && !files.has_other_choice(selection.need());
+    if are_all_known && !is_file_alone && selection.purpose != Purpose::RawFile {
         expected.extend(expected_companions(&signature.files, files, selection, &present));
     }
     expected.retain(|path| !present.contains(path.as_str()) && !is_exempt(path));
