@@ -330,7 +330,7 @@ def _registry(tmp_path_factory, _no_outside_settings):
 @pytest.fixture
 def repository(_registry):
     """An empty repository of that registry, behind a wire."""
-    from support.registries import Repository
+    from registries.clients import Repository
 
     with Repository(_registry) as repository:
         yield repository

@@ -11,8 +11,8 @@ import urllib.request
 import pytest
 import trustme
 import yaml
+from deployment.chart import EVERYTHING, LEAST, helm
 from servers.stores import unused_port
-from support.chart import EVERYTHING, LEAST, helm
 
 TOKEN = "made-up-token"
 STORAGE_CONTAINERS = "/apis/serving.kserve.io/v1alpha1/clusterstoragecontainers"

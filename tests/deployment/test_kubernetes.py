@@ -16,8 +16,8 @@ from pathlib import Path
 import kubernetes_validate
 import pytest
 import yaml
+from deployment.chart import EVERYTHING, LEAST, helm, resources
 from servers.stores import unused_port
-from support.chart import EVERYTHING, LEAST, helm, resources
 from support.command import PROGRAM, ROOT, finish, listed, names, run, wait_until
 from support.models import SMALL, contents
 

@@ -254,7 +254,9 @@ def test_a_single_file_overwritten_in_place_is_caught(store, model):
     assert load(f"{store.url}/models/llama/{path.name}", MEGA_CONCURRENCY=1)["tensors"] == read_digests(path)
 
 
-def test_a_list_of_sources_is_held_to_one_version(store, model, tmp_path):
+def test_a_list_of_sources_is_held_to_one_version(store, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGA_SETTLE_TIME", "3")
+
     def read(**settings):
         urls = [model.url + model.shard(number).name for number in (1, 2, 3)]
         return hash_arrays(load_state_dict(urls, framework="numpy", **settings))

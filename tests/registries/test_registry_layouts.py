@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import zstandard
+from registries.clients import CONTAINER, GZIP_LAYER, MODEL_PACK, below, entry, oras_push, tar, tool
 from servers.registry import IMAGE, TITLE, digest_of
 from servers.wire import INDEX, Flip, once
 from support.command import checked_by, fails, listed, load, mega, prefetch
 from support.llamas import write_gguf_llama
 from support.models import BLOCK, cached_files, flip_byte, flip_inside, shard_name, size_of, tree, write_model
-from support.registries import CONTAINER, GZIP_LAYER, MODEL_PACK, below, entry, oras_push, tar, tool
 
 FOLDER, SHARD = Path("model"), shard_name(1, 2)
 FILE_PATH = "org.cncf.model.filepath"

@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 
 import pytest
+from registries.clients import Repository, oras_pull, oras_push, tool
 from servers import registry
 from servers.registry import PASSWORD, REFRESH_TOKEN, USER, basic, save_login
 from servers.wire import once
 from support.command import fails, load, mega, run
 from support.models import tree, write_model
-from support.registries import Repository, oras_pull, oras_push, tool
 
 FOLDER = Path("model")
 

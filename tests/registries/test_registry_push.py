@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from registries.clients import CONTAINER, GZIP_LAYER, below, oras_pull, oras_push, tar
 from servers.registry import TITLE
 from servers.wire import MANIFEST, Flip, flipped, once
 from support.command import checked_by, fails, finish, load, mega, prefetch, start
 from support.models import BLOCK, flip_byte, hash_arrays, hashes, read_digests, shard_name, size_of, tree, write_model
-from support.registries import CONTAINER, GZIP_LAYER, below, oras_pull, oras_push, tar
 
 FOLDER, SHARD = Path("model"), shard_name(1, 2)
 

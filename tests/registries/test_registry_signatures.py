@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 from checking.signers import sign_model, signed_by
+from registries.clients import CONTAINER, GZIP_LAYER, below, oras_push, tar
 from support.command import checked_by, fails, load, mega, prefetch
 from support.models import flip_byte, shard_name, size_of, tree, write_model
-from support.registries import CONTAINER, GZIP_LAYER, below, oras_push, tar
 
 FOLDER, SHARD = Path("model"), shard_name(1, 2)
 

@@ -4,8 +4,7 @@ import json
 import subprocess
 
 import yaml
-
-from .command import ROOT
+from support.command import ROOT
 
 LEAST = {
     "image": "registry.example.com/mega:0.1.0",

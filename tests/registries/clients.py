@@ -6,8 +6,7 @@ import tarfile
 
 from servers.registry import TITLE
 from servers.wire import Wire
-
-from .models import tree
+from support.models import tree
 
 MODEL_PACK = "application/vnd.cncf.model.config.v1+json"
 CONTAINER = "application/vnd.oci.image.config.v1+json"
