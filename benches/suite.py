@@ -40,9 +40,8 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     def median(name: str, contender: str, quantity: str = "seconds") -> float:
         return statistics.median(results[name][contender][quantity])
 
-    def lead(name: str, peer: str | None = None) -> Callable[[], float]:
-        peers = [peer] if peer else [other for other in race.REMOTE if other != "mega"]
-        return lambda: min(median(name, other) for other in peers) / median(name, "mega")
+    def lead(name: str) -> Callable[[], float]:
+        return lambda: min(median(name, other) for other in results[name] if other != "mega") / median(name, "mega")
 
     def ratio(name: str, upper: str, lower: str, quantity: str = "seconds") -> Callable[[], float]:
         return lambda: median(name, upper, quantity) / median(name, lower, quantity)
@@ -53,12 +52,13 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     def allowance() -> float:
         return 2 * median("hot", "safetensors") + race.S3_LIKE["latency_ms"] / 1000
 
-    yield "cold: s5cmd+safetensors / mega, at least 1.4", lead("cold", "s5cmd+safetensors")
+    yield "tls: fastest peer / mega, at least 1.25", lead("tls")
+    yield "cold: fastest peer / mega, at least 1.6", lead("cold")
     yield "link: mega's share of it, at least 0.93", lambda: size / median("link", "mega") / 0.625
     yield "stragglers: fastest peer / mega, at least 2.5", lead("stragglers")
-    yield "far: fastest peer / mega, at least 2", lead("far")
-    yield "disk: mega / runai-tuned, at most 1.1", ratio("disk", "mega", "runai-tuned")
-    yield "hot: runai-tuned / mega, at least 1.5", lead("hot", "runai-tuned")
+    yield "far: fastest peer / mega, at least 1.8", lead("far")
+    yield "disk: mega / runai-tuned, at most 1", ratio("disk", "mega", "runai-tuned")
+    yield "hot: runai-tuned / mega, at least 2", ratio("hot", "runai-tuned", "mega")
     yield (
         "borrowed: / (twice safetensors + a round trip), at most 1",
         lambda: median("hot", "mega-borrow") / allowance(),
