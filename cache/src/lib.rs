@@ -12,7 +12,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `error`, `key`, `table` | errors, names, and blocks with their CRCs |
+//! | `error`, `key`, `table`, `checkpoints` | errors, names, and blocks with their CRCs |
 //! | `disk` | the cache's folder: its layout, permissions, atomic writes and system calls |
 //! | `shared_state`, `eviction_lock` | the one file through which processes coordinate, and the main lock on it |
 //! | `context` | the settings and state that all handles on a cache share |
@@ -25,6 +25,7 @@
 //! | `cache` | the public face of all these |
 
 mod cache;
+mod checkpoints;
 mod context;
 mod disk;
 mod entry;
@@ -40,6 +41,7 @@ mod space;
 mod table;
 
 pub use cache::Cache;
+pub use checkpoints::CHECKPOINT_EVERY;
 pub use disk::descriptors::{DescriptorPool, Pooled};
 pub use disk::os::{Disk, disk, open_file_limit};
 pub use disk::presence::Presence;

@@ -4,21 +4,21 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mega_cache::{BLOCK_SIZE, Cache, Claim, Entry, Key, SealOutcome, Writer, block_range, is_safe_name};
+use mega_cache::{BLOCK_SIZE, Cache, Claim, Crc, Entry, Key, SealOutcome, Writer, block_range, is_safe_name};
 
 const SIZE: u64 = BLOCK_SIZE * 2 + 1000;
 
 struct Fixture {
     cache: Cache,
     bytes: Vec<u8>,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 impl Fixture {
     fn new() -> Self {
         let (folder, mut bytes) = (tempfile::tempdir().unwrap(), vec![0; SIZE as usize]);
         fastrand::Rng::with_seed(0).fill(&mut bytes);
-        Self { cache: Cache::new(folder.path(), None, false, Duration::from_secs(10)), bytes, _folder: folder }
+        Self { cache: Cache::new(folder.path(), None, false, Duration::from_secs(10)), bytes, folder }
     }
 
     fn open(&self) -> Arc<Entry> {
@@ -142,5 +142,58 @@ fn names_cannot_leave_a_folder() {
     assert!(is_safe_name("sub dir/é..bin"));
     for name in ["", "/a", "../a", "a/../../b", "a//b", "a/", ".", "a\\b", "a\nb"] {
         assert!(!is_safe_name(name), "{name:?}");
+    }
+}
+
+/// The file called `name` of the only entry, which is partial.
+fn file_of_entry(fixture: &Fixture, name: &str) -> std::fs::File {
+    let folder = std::fs::read_dir(fixture.folder.path().join("v1/partial")).unwrap().next().unwrap().unwrap();
+    std::fs::File::options().read(true).write(true).open(folder.path().join(name)).unwrap()
+}
+
+#[test]
+fn any_part_of_a_block_passes_until_one_of_its_bytes_changes() {
+    let (fixture, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(1));
+    let entry = fixture.open();
+    fixture.fill(&entry, &[0, 2]);
+    assert_eq!(entry.read_part(BLOCK_SIZE, &mut [0]), None);
+    // This block has two writers, and comes in pieces of odd sizes.
+    win(&entry, 1).append(&fixture.block(1)[..70_001]).unwrap();
+    let mut writer = win(&entry, 1);
+    writer.resume().unwrap();
+    fixture.block(1)[70_001..].chunks(33_333).for_each(|piece| writer.append(piece).unwrap());
+
+    let data = file_of_entry(&fixture, "data");
+    for _ in 0..300 {
+        let block = rng.usize(..3);
+        let range = block_range(SIZE, block);
+        let (any, last) = (rng.u64(range.clone()), range.end - 1);
+        let start = rng.choice([range.start, any, any, last]).unwrap();
+        let part = start as usize..range.end.min(start + rng.u64(1..40_000)) as usize;
+        let mut bytes = vec![0; part.len()];
+        assert_eq!(entry.read_part(start, &mut bytes), Some(Crc::of(fixture.block(block))));
+        assert!(bytes == fixture.bytes[part.clone()]);
+
+        let at = rng.usize(part);
+        data.write_all_at(&[!fixture.bytes[at]], at as u64).unwrap();
+        assert_eq!(entry.read_part(start, &mut bytes), None);
+        data.write_all_at(&[fixture.bytes[at]], at as u64).unwrap();
+    }
+}
+
+#[test]
+fn checkpoints_that_are_damaged_or_of_other_bytes_are_not_used() {
+    let fixture = Fixture::new();
+    let entry = fixture.open();
+    fixture.fill(&entry, &[0, 1, 2]);
+    let table = file_of_entry(&fixture, "table");
+    let mut of_first_block = [0; 1028];
+    table.read_exact_at(&mut of_first_block, 24).unwrap();
+    table.write_all_at(&of_first_block, 24 + 1028).unwrap();
+    table.write_all_at(&[!of_first_block[4]], 24 + 4).unwrap();
+    for block in 0..2 {
+        let mut bytes = [0; 100];
+        assert_eq!(entry.read_part(block as u64 * BLOCK_SIZE, &mut bytes), Some(Crc::of(fixture.block(block))));
+        assert_eq!(bytes, fixture.block(block)[..100]);
     }
 }

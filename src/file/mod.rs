@@ -46,4 +46,4 @@ pub(crate) use self::peers::{announce_reading, share_presence};
 pub(crate) use self::source_file::{Origin, SourceFile, is_within_limit};
 pub(crate) use self::unchecked::HashedBlock;
 pub use self::verify::CheckedBy;
-pub(crate) use self::verify::{BlockHasher, Evidence, FileHasher, Verdict, join_crc32c};
+pub(crate) use self::verify::{BlockHasher, Evidence, FileHasher, PartHasher, Verdict, join_crc32c, parts_match};

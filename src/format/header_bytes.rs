@@ -91,6 +91,11 @@ impl HeaderBytes {
         }
     }
 
+    /// Whether any of `range` has been read.
+    pub fn overlaps(&self, range: &Range<u64>) -> bool {
+        self.parts().any(|(start, part)| overlap(&(start..start + part.len() as u64), range).is_some())
+    }
+
     /// Whether `bytes`, read at `offset`, equal what has been read before, wherever the two overlap.
     pub fn agrees_with(&self, offset: u64, bytes: &[u8]) -> bool {
         let read = offset..offset + bytes.len() as u64;

@@ -35,6 +35,11 @@ impl ReadLog {
         }
     }
 
+    /// The route of the first read of `file`.
+    pub(super) fn route_of(&self, file: &str) -> Option<Route> {
+        locked(&self.0).files.get(file).map(|(route, _)| route.clone())
+    }
+
     /// `verified`, `stale` and `routes` as `mega load --json` has them, with a revision number. `None` if that number
     /// is the `known` one, so that a caller can ask after each of many reads at no cost.
     pub fn summary(&self, is_stale: bool, known: Option<u64>) -> Option<(u64, Value)> {

@@ -1,10 +1,11 @@
 //! An open model, with the state that its reads share: what has been checked of each shard, and what has been counted.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use mega_cache::Counts;
+use futures_util::future::join_all;
+use mega_cache::{BLOCK_SIZE, Counts};
 
 use super::allocator::Allocator;
 use super::checksums::{SCAN_WINDOW, ShardChecker, Thoroughness};
@@ -17,7 +18,7 @@ use crate::context::Context;
 use crate::file::share_presence;
 use crate::memory::region::Memory;
 use crate::model::OpenModel;
-use crate::resolve::Need;
+use crate::resolve::{Need, Snapshot};
 use crate::{Backend, ErrorKind, Result};
 
 pub(crate) struct ModelReader {
@@ -30,6 +31,10 @@ pub(crate) struct ModelReader {
     /// For the cache's counters, which count an open model as one hit or one miss, however many reads it has.
     has_read: AtomicBool,
     has_fetched: AtomicBool,
+    /// Whether a read has ended with nothing left for later ones to revalidate.
+    is_final: AtomicBool,
+    /// The bytes of small reads that the cache's counters have yet to be told of.
+    uncounted_bytes: AtomicU64,
 }
 
 /// How the results of a list of requests reach the caller.
@@ -51,6 +56,8 @@ impl ModelReader {
             allocator: OnceLock::new(),
             has_read: AtomicBool::new(false),
             has_fetched: AtomicBool::new(false),
+            is_final: AtomicBool::new(false),
+            uncounted_bytes: AtomicU64::new(0),
         })
     }
 
@@ -95,7 +102,28 @@ impl ModelReader {
             context.update_cache_counters(Counts { hits: is_hit.into(), misses: is_miss.into(), ..Counts::default() });
             context.charge_small_files().await;
         }
+        let are_final = join_all(self.model.snapshots.iter().map(Snapshot::is_final)).await;
+        self.is_final.store(!are_final.contains(&false), Relaxed);
         Ok(())
+    }
+
+    /// Whether a read that fetches nothing may end without [`finish_read`](Self::finish_read).
+    pub(super) fn is_final(&self) -> bool {
+        self.is_final.load(Relaxed)
+    }
+
+    /// Counts `bytes` that such a read has taken from the cache. Its counters are in a file, so they get them in bulk.
+    pub(super) fn count_small_read(&self, bytes: u64) {
+        self.context().reporter.add_from_cache(bytes);
+        if self.uncounted_bytes.fetch_add(bytes, Relaxed) > BLOCK_SIZE {
+            self.flush_counts();
+        }
+    }
+
+    fn flush_counts(&self) {
+        if self.uncounted_bytes.swap(0, Relaxed) > 0 && self.context().check_process().is_ok() {
+            self.context().update_cache_counters(Counts::default());
+        }
     }
 
     /// Checks all of each of `shards`, unless that has been done. Returns whether anything was fetched.
@@ -160,5 +188,11 @@ impl ModelReader {
             }
         }
         shards
+    }
+}
+
+impl Drop for ModelReader {
+    fn drop(&mut self) {
+        self.flush_counts();
     }
 }

@@ -369,7 +369,7 @@ impl Snapshot {
             check.clone().await?;
         }
         let mut validity = self.validity.lock().await;
-        if validity.is_final || (self.is_from_records() && validity.is_confirmed) {
+        if self.is_beyond_doubt(&validity) {
             return Ok(());
         }
         if self.is_from_records() {
@@ -421,6 +421,15 @@ impl Snapshot {
     pub async fn record_durably(&self) -> Result<()> {
         let validity = self.validity.lock().await;
         self.write_record(&validity, Durability::Synced).await
+    }
+
+    /// Whether [`revalidate`](Self::revalidate), having passed, will never have anything more to do.
+    pub async fn is_final(&self) -> bool {
+        self.is_beyond_doubt(&*self.validity.lock().await)
+    }
+
+    fn is_beyond_doubt(&self, validity: &Validity) -> bool {
+        validity.is_final || (self.is_from_records() && validity.is_confirmed)
     }
 
     async fn write_record(&self, validity: &Validity, durability: Durability) -> Result<()> {

@@ -48,6 +48,8 @@ pub(crate) struct Job {
     pub is_repair: bool,
     /// Whether the block is first to be built from other files in the cache.
     pub needs_building: bool,
+    /// Whether its targets are read from the cache one by one, without the rest of the block.
+    pub is_sparse: bool,
     /// The read that has already brought the block into its reader's scratch buffer, if there was one.
     pub finished_read: Option<DirectRead>,
     /// Where the job goes when it is finished, if its file is being hashed from front to back.
@@ -71,6 +73,7 @@ impl Job {
             routes_tried: 0,
             is_repair: false,
             needs_building: false,
+            is_sparse: false,
             finished_read: None,
             ordered_hasher: None,
             page_releaser: None,

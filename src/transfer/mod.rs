@@ -33,6 +33,7 @@
 //! | `delta` | builds a missing block from other files in the cache, as a first step on the disk path |
 //! | `page_cache` | gives back the page cache behind a prefetch |
 //! | `header`, `document` | read and parse a weight file's header, or an index |
+//! | `small` | reads and checks a few bytes of a cached block, without the rest |
 //! | `small_shards` | fetches many tiny shards before their headers |
 //! | `peer` | gives blocks to other nodes, and caches theirs |
 //! | `scan` | reads a file at its source from front to back, bypassing the cache |
@@ -59,6 +60,7 @@ mod scan;
 mod scheduler;
 mod seal;
 mod signed;
+mod small;
 mod small_shards;
 mod space;
 #[cfg(test)]
@@ -79,6 +81,6 @@ pub(crate) use self::scan::{
     Blocks, READ_AHEAD_BLOCKS, blocks_at_source, blocks_read_twice, files_at_once, read_ahead, scan,
 };
 pub(crate) use self::signed::{Caching, hash_against_signature, matches_signature};
-pub(crate) use self::small_shards::fetch_small_shards;
-pub(crate) use self::small_shards::small_shards;
+pub(crate) use self::small::{SMALL_READ, read_small};
+pub(crate) use self::small_shards::{fetch_small_shards, small_shards};
 pub(crate) use self::whole::{blocks_in_cache, is_in_cache};

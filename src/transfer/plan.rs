@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use mega_cache::{BLOCK_SIZE, block_count, block_range, blocks_of};
+use mega_cache::{BLOCK_SIZE, CHECKPOINT_EVERY, block_count, block_range, blocks_of};
 
 use super::goal::Recheck;
 use super::page_cache::PageCacheReleaser;
+use super::small::SMALL_READ;
 use crate::file::{CachedBlocks, SourceFile};
 use crate::memory::target::Target;
 use crate::memory::upload::GpuUploader;
@@ -90,7 +91,7 @@ pub(super) struct WantedBlocks {
     pub blocks: BTreeMap<usize, WantedBlock>,
 }
 
-/// What is wanted of one block. It is always read or fetched whole, so that it can be checked.
+/// What is wanted of one block. It is always fetched whole, so that it can be checked.
 #[derive(Default)]
 pub(super) struct WantedBlock {
     /// The memory that wants parts of it: in file order, without overlaps. Empty if only the cache wants it.
@@ -99,17 +100,29 @@ pub(super) struct WantedBlock {
     pub progress_bytes: u64,
     /// Whether it goes to the plan's [`PageCacheReleaser`], if there is one.
     pub releases_pages: bool,
+    /// Whether one of `targets` is part of a range that is not small.
+    has_large_target: bool,
+}
+
+impl WantedBlock {
+    /// Whether it is much cheaper to read and check its targets one by one than all its `len` bytes.
+    pub fn is_sparse(&self, len: u64) -> bool {
+        let cost: usize = self.targets.iter().map(|target| target.window.len() + 2 * CHECKPOINT_EVERY).sum();
+        !self.has_large_target && cost > 0 && cost as u64 <= len / 8
+    }
 }
 
 impl WantedBlocks {
     /// Adds the bytes that `target` wants, and gives each of their blocks its part of the target.
     fn add_target(&mut self, target: Target) {
         let Target { offset, mut window } = target;
+        let is_large = window.len() as u64 > SMALL_READ;
         for (block, part) in split_at_blocks(offset..offset + window.len() as u64) {
             let len = part.end - part.start;
             let wanted = self.blocks.entry(block).or_default();
             wanted.targets.push(Target { offset: part.start, window: window.take(len as usize) });
             wanted.progress_bytes += len;
+            wanted.has_large_target |= is_large;
         }
     }
 
@@ -146,7 +159,7 @@ impl WantedBlocks {
 }
 
 /// Each block that `range` touches, with the part of the range that lies in it.
-fn split_at_blocks(range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
+pub(super) fn split_at_blocks(range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
     blocks_of(&range).map(move |block| {
         let start = range.start.max(block as u64 * BLOCK_SIZE);
         (block, start..block_range(range.end, block).end)

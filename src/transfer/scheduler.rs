@@ -33,6 +33,7 @@ use super::network::{FetchQueue, Route, StalledBlocks, send};
 use super::plan::{CacheState, Plan, Step};
 use crate::Result;
 use crate::base::os;
+use crate::base::ranges::length;
 use crate::base::runtime::joined;
 use crate::context::Context;
 use crate::file::{CachedBlocks, SourceFile, offline_error};
@@ -96,10 +97,12 @@ impl Transfer {
         }
 
         let state = cache_state(&plan, &cached, may_cache, ordered_hasher.is_some());
+        let may_read_parts = file.uses_cache() && plan.uploader.is_none() && ordered_hasher.is_none();
         self.context.reporter.add_total(plan.wanted.progress_bytes());
         for (block, wanted) in plan.wanted.blocks {
             let has_targets = !wanted.targets.is_empty();
             let mut job = Job::new(&file, file_index, block);
+            job.is_sparse = may_read_parts && wanted.is_sparse(length(&job.range()));
             job.targets = wanted.targets;
             job.progress_bytes = wanted.progress_bytes;
             job.ordered_hasher = ordered_hasher.clone();

@@ -66,7 +66,8 @@ def running(loader, source):
 def filled(cache):
     """For each entry, the bytes that its table records of each block."""
     with contextlib.suppress(FileNotFoundError):  # An entry moves when it is sealed.
-        tables = {path.parent.name: path.read_bytes() for path in cache.glob("v1/*/*/table")}
+        blocks = {path.parent: -(-path.stat().st_size // BLOCK) for path in cache.glob("v1/*/*/data")}
+        tables = {folder.name: (folder / "table").read_bytes()[: 8 * count] for folder, count in blocks.items()}
         return [[size for size, _ in struct.iter_unpack("<II", table)] for table in tables.values()]
     return []
 

@@ -3,7 +3,7 @@
 //! Other processes may seal, remove or replace an entry at any time. So a handle knows its data by inode, and looks up
 //! its folder afresh whenever it needs a path.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::{Deref, Range};
@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use rustix::io::Errno;
 
 use super::notes;
+use crate::checkpoints::{CHECKPOINT_EVERY, Checkpoints, StoredCheckpoints};
 use crate::context::CacheContext;
 use crate::disk::descriptors::Pooled;
 use crate::disk::fork::CloseOnFork;
@@ -21,7 +22,7 @@ use crate::disk::layout::{DATA, PARTIAL, SEALED, STAMP, TABLE};
 use crate::disk::os::{self, Lock};
 use crate::error::{At, Result};
 use crate::key::Key;
-use crate::table::{Crc, Fill, ROW, block_count, block_range};
+use crate::table::{BLOCK_SIZE, Crc, Fill, ROW, block_count, block_range};
 
 /// A shared lock on this range of the data file, far past its end, says that the entry is in use. A mapping keeps the
 /// lock alive, because it keeps the open file alive.
@@ -47,6 +48,8 @@ pub struct Entry {
     claims: Mutex<HashSet<usize>>,
     /// For each block, whether this handle wrote all of it or saw it pass its CRC.
     checked: Vec<AtomicBool>,
+    /// The checkpoints that this handle has worked out, for blocks that have none stored.
+    own_checkpoints: Mutex<HashMap<usize, StoredCheckpoints>>,
     /// For each block, whether this handle has had its space charged.
     pub(crate) reserved: Vec<AtomicBool>,
     /// The first error from writing to disk. The kernel reports such an error only once, so a later sync would pass.
@@ -109,6 +112,7 @@ impl Entry {
             read_only,
             claims: Mutex::default(),
             checked: flag_for_each_block(),
+            own_checkpoints: Mutex::default(),
             reserved: flag_for_each_block(),
             writeback_error: OnceLock::new(),
         })
@@ -263,6 +267,43 @@ impl Entry {
     pub fn read_whole(&self, block: usize, into: &mut [u8]) -> bool {
         let fill = self.fill(block);
         fill.len as usize == into.len() && self.read_and_check(block, fill, into)
+    }
+
+    /// Fills `into` with the bytes at `offset`, which lie within one block, and reads little more to check them. Returns
+    /// the CRC of that whole block. `None` if the block is incomplete, or the bytes cannot be read or fail their check.
+    pub fn read_part(&self, offset: u64, into: &mut [u8]) -> Option<u32> {
+        let block = (offset / BLOCK_SIZE) as usize;
+        let range = block_range(self.size, block);
+        let fill = Some(self.fill(block)).filter(|fill| fill.covers(&range))?;
+        let checkpoints = self.checkpoints(block, fill)?;
+
+        let wanted = (offset - range.start) as usize;
+        let start = wanted / CHECKPOINT_EVERY * CHECKPOINT_EVERY;
+        let end = (wanted + into.len()).next_multiple_of(CHECKPOINT_EVERY).min(fill.len as usize);
+        let mut bytes = vec![0; end - start];
+        os::read_at(&self.files().ok()?.data, &mut bytes, range.start + start as u64).ok()?;
+        into.copy_from_slice(&bytes[wanted - start..][..into.len()]);
+        checkpoints.confirm(start, &bytes).then_some(fill.crc)
+    }
+
+    /// The checkpoints of the complete `block`. If it has none, it is read whole, once.
+    fn checkpoints(&self, block: usize, fill: Fill) -> Option<StoredCheckpoints> {
+        let mut stored = StoredCheckpoints::blank(fill.len as usize);
+        let read = os::read_at(&self.files().ok()?.table, &mut stored.0, StoredCheckpoints::offset(self.size, block));
+        if read.is_ok() && stored.belong_to(fill.crc) {
+            return Some(stored);
+        }
+        let own = || self.own_checkpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = own().get(&block).filter(|known| known.belong_to(fill.crc)) {
+            return Some(known.clone());
+        }
+        let mut bytes = vec![0; fill.len as usize];
+        if !self.read_and_check(block, fill, &mut bytes) {
+            return None;
+        }
+        let found = Checkpoints::of(&bytes).to_stored()?;
+        own().insert(block, found.clone());
+        Some(found)
     }
 
     fn read_and_check(&self, block: usize, fill: Fill, into: &mut [u8]) -> bool {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::handle::{Entry, EntryFiles};
+use crate::checkpoints::{Checkpoints, StoredCheckpoints};
 use crate::disk::os::{self, Lock};
 use crate::error::{At, Result};
 use crate::table::{Crc, Fill, ROW, block_range};
@@ -36,7 +37,7 @@ pub struct Writer {
     files: Arc<EntryFiles>,
     block: usize,
     /// The CRC of the bytes that are written.
-    crc: Crc,
+    checkpoints: Checkpoints,
     /// How many bytes of the block are in the data file.
     written: u32,
     /// How many of those the table lists.
@@ -99,7 +100,7 @@ impl Writer {
             entry: entry.clone(),
             files,
             block,
-            crc: Crc::resume(fill.crc),
+            checkpoints: Checkpoints::resume(fill.len as usize, fill.crc),
             written: fill.len,
             recorded: fill.len,
             buffered: Vec::new(),
@@ -120,7 +121,7 @@ impl Writer {
     /// How many bytes of the block it has accepted, written or buffered, and their CRC. This is right after a failed
     /// write too.
     pub fn taken(&self) -> (u64, Crc) {
-        let mut crc = self.crc.clone();
+        let mut crc = self.checkpoints.crc().clone();
         crc.update(&self.buffered);
         (self.written() + self.buffered.len() as u64, crc)
     }
@@ -130,7 +131,10 @@ impl Writer {
         // The table is not read again: where locks do nothing, another writer may have changed it.
         let mut start = vec![0; self.written as usize];
         let read = os::read_at(&self.files.data, &mut start, self.range().start);
-        if read.is_err() || Crc::of(&start) != self.crc.value() {
+        let found = Checkpoints::of(&start);
+        if read.is_ok() && found.crc().value() == self.checkpoints.crc().value() {
+            self.checkpoints = found;
+        } else {
             start.clear();
             self.restart()?;
         }
@@ -140,7 +144,7 @@ impl Writer {
 
     /// Empties the block.
     pub fn restart(&mut self) -> Result<()> {
-        self.crc = Crc::default();
+        self.checkpoints = Checkpoints::default();
         self.written = 0;
         self.has_seen_all = true;
         self.buffered.clear();
@@ -173,11 +177,16 @@ impl Writer {
             return Err(error).at("write", &self.entry.error_path());
         }
         let buffered = std::mem::take(&mut self.buffered);
-        self.crc.update(&buffered);
-        self.crc.update(bytes);
+        self.checkpoints.update(&buffered);
+        self.checkpoints.update(bytes);
         self.written += (buffered.len() + bytes.len()) as u32;
         let is_complete = range.start + self.written() == range.end;
         self.entry.set_checked(self.block, is_complete && self.has_seen_all);
+        if is_complete && let Some(stored) = self.checkpoints.to_stored() {
+            self.entry.context.dir.add_uncharged(stored.0.len() as u64);
+            // Without them, a reader takes the whole block.
+            let _ = os::write_at(&self.files.table, &stored.0, StoredCheckpoints::offset(self.entry.size, self.block));
+        }
         if is_complete || self.written - self.recorded >= RECORD_EVERY {
             self.update_table()?;
         }
@@ -190,7 +199,7 @@ impl Writer {
     }
 
     fn update_table(&mut self) -> Result<()> {
-        let row = Fill { len: self.written, crc: self.crc.value() }.encode();
+        let row = Fill { len: self.written, crc: self.checkpoints.crc().value() }.encode();
         if let Err(error) = os::write_at(&self.files.table, &row, (self.block * ROW) as u64) {
             return Err(error).at("write", &self.entry.error_path());
         }

@@ -3,13 +3,17 @@
 //! A [`FileHasher`] takes the file from front to back, and works for any checksum. A [`BlockHasher`] takes one block,
 //! so blocks can come in any order; that works only for a CRC, or for a file of one block.
 //!
-//! A composite checksum is that of a multipart upload: the checksum of the parts' checksums, one after another.
+//! A composite checksum is that of a multipart upload: the checksum of the parts' checksums, one after another. Each
+//! part has a [`PartHasher`], so several can be hashed at once.
+
+use std::ops::Range;
 
 use mega_cache::{block_count, block_range};
 use mega_remote::{Algorithm, Checksum};
 use sha2::Digest;
 
 use super::crc::CrcKind;
+use crate::base::ranges::overlap;
 
 /// The checksum of the bytes so far, by one algorithm.
 enum RunningChecksum {
@@ -90,7 +94,7 @@ impl PieceHasher {
 }
 
 /// Whether a file whose parts have the checksums `parts` has `checksum`. Unless that is composite, there is one part.
-fn parts_match(checksum: &Checksum, parts: &[Vec<u8>]) -> bool {
+pub(crate) fn parts_match(checksum: &Checksum, parts: &[Vec<u8>]) -> bool {
     let joined = parts.concat();
     if checksum.part_ends.is_none() {
         return joined == checksum.value;
@@ -105,35 +109,74 @@ fn part_ends(checksum: &Checksum, size: u64) -> Vec<u64> {
     checksum.part_ends.clone().unwrap_or_else(|| vec![size])
 }
 
+/// Computes the checksum of one part of a file, which is given to it from front to back.
+pub(crate) struct PartHasher {
+    /// The bytes of the file that it has yet to be given.
+    pub remaining: Range<u64>,
+    running: RunningChecksum,
+    /// How many zeros the checksum covers after the part.
+    padding: usize,
+}
+
+impl PartHasher {
+    /// One for each part of a file of `size` bytes that should have `checksum`, in order.
+    pub fn for_each_part(checksum: &Checksum, size: u64) -> Vec<Self> {
+        let mut hashers = Vec::new();
+        let mut start = 0;
+        for end in part_ends(checksum, size) {
+            let mut running = RunningChecksum::new(checksum.algorithm, size);
+            let mut padding = 0;
+            if let Some(wrapping) = &checksum.wrapping {
+                running.update(&wrapping.header);
+                padding = wrapping.padding;
+            }
+            hashers.push(Self { remaining: start..end, running, padding });
+            start = end;
+        }
+        hashers
+    }
+
+    /// Takes those of `bytes`, which lie at `offset` in the file, that are its next ones.
+    pub fn update(&mut self, offset: u64, bytes: &[u8]) {
+        if let Some((_, own)) = overlap(&self.remaining, &(offset..offset + bytes.len() as u64)) {
+            self.remaining.start += own.len() as u64;
+            self.running.update(&bytes[own]);
+        }
+    }
+
+    /// The part's checksum, for [`parts_match`].
+    pub fn finish(mut self) -> Vec<u8> {
+        self.running.update(&vec![0; self.padding]);
+        self.running.finish_and_reset()
+    }
+}
+
 /// Compares a file, which is given to it from front to back, with a checksum.
 pub(crate) struct FileHasher {
     checksum: Checksum,
-    parts: PieceHasher,
+    parts: Vec<PartHasher>,
+    offset: u64,
 }
 
 impl FileHasher {
     /// For a file of `size` bytes that should have `checksum`.
     pub fn new(checksum: &Checksum, size: u64) -> Self {
-        let mut running = RunningChecksum::new(checksum.algorithm, size);
-        let mut ends = part_ends(checksum, size);
-        if let Some(wrapping) = &checksum.wrapping {
-            running.update(&wrapping.header);
-            ends = vec![size + wrapping.padding as u64];
-        }
-        Self { checksum: checksum.clone(), parts: PieceHasher::new(running, 0, ends) }
+        Self { checksum: checksum.clone(), parts: PartHasher::for_each_part(checksum, size), offset: 0 }
     }
 
     /// Takes the file's next bytes.
     pub fn update(&mut self, bytes: &[u8]) {
-        self.parts.update(bytes);
+        let start = self.offset;
+        self.offset += bytes.len() as u64;
+        let first = self.parts.partition_point(|part| part.remaining.end <= start);
+        for part in self.parts[first..].iter_mut().take_while(|part| part.remaining.start < self.offset) {
+            part.update(start, bytes);
+        }
     }
 
     /// Whether the bytes that it was given have the checksum.
-    pub fn matches(mut self) -> bool {
-        if let Some(wrapping) = &self.checksum.wrapping {
-            self.parts.update(&vec![0; wrapping.padding]);
-        }
-        let parts: Vec<_> = self.parts.finished.into_iter().map(|(_, checksum)| checksum).collect();
+    pub fn matches(self) -> bool {
+        let parts: Vec<_> = self.parts.into_iter().map(PartHasher::finish).collect();
         parts_match(&self.checksum, &parts)
     }
 }

@@ -12,7 +12,7 @@
 //! - Its CRC-32C, which every later read of the block must have too. So whatever is concluded about the file holds for
 //!   all bytes that were handed out, and goes on holding for the cache's copy.
 //! - Its share of the store's checksum, if that is a CRC. A hash cannot be joined from shares, so the transfer computes
-//!   it from front to back with a [`FileHasher`], and reports the result.
+//!   each part from front to back with a [`PartHasher`], and reports the result.
 //!
 //! Once every block has been seen, the transfer asks for the comparison. The CRC-32Cs of a file that has passed go into
 //! a note in the cache, so that later runs neither ask the store for its checksum nor compute it.
@@ -26,7 +26,7 @@ mod verdict;
 mod verifier;
 
 pub(crate) use self::crc::join_crc32c;
-pub(crate) use self::hasher::{BlockHasher, FileHasher};
+pub(crate) use self::hasher::{BlockHasher, FileHasher, PartHasher, parts_match};
 pub use self::verdict::CheckedBy;
 pub(crate) use self::verdict::{Evidence, Verdict};
 pub(crate) use self::verifier::Verifier;

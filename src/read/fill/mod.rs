@@ -2,6 +2,7 @@
 //!
 //! Each request is served in one of three ways: [`borrow`] maps it, [`copy`] copies it from an offset in its file, and
 //! [`assemble`] decodes or gathers it. [`verdict`] then asks each file's verifier about the bytes that were read.
+//! One small tensor may skip all that, by way of [`small`].
 
 mod assemble;
 mod block_check;
@@ -9,6 +10,7 @@ mod borrow;
 mod copy;
 mod outcome;
 mod shard_plan;
+mod small;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,6 +37,11 @@ pub(super) async fn read_at_once(
     options: ReadOptions,
     given: Option<Vec<Memory>>,
 ) -> Result<Loaded> {
+    if let ([request], None) = (&requests[..], &given)
+        && let Some(loaded) = small::read(reader, request, options)
+    {
+        return Ok(loaded);
+    }
     let given = if given.is_some() { given } else { reader.callers_memory(&requests, options)? };
     let own = reader.clone();
     let work = async move {

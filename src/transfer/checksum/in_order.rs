@@ -1,20 +1,22 @@
-//! Hashes a file from front to back while its blocks arrive in any order, for a checksum that is not a CRC.
+//! Hashes a file from front to back while its blocks arrive in any order, for a checksum that is not a CRC. If that
+//! is made from the hashes of an upload's parts, each part is hashed by itself, so that one file can use all cores.
 //!
 //! Finished jobs wait here for their turn. They hold no bytes of their own: each block is put together again from its
 //! targets, so that the hash is of what the caller gets, and from the cache where no target wants it.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use mega_cache::{BLOCK_SIZE, Crc, block_count};
+use futures_util::future::try_join_all;
+use mega_cache::{BLOCK_SIZE, Crc, blocks_of};
 use mega_drivers::Writable;
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::Result;
 use crate::base::ranges::length;
 use crate::base::runtime::{blocking, locked};
-use crate::file::{FileHasher, SourceFile};
+use crate::file::{PartHasher, SourceFile, parts_match};
 use crate::memory::host::Buffer;
 use crate::transfer::job::Job;
 
@@ -37,6 +39,9 @@ impl HashingPool {
     }
 }
 
+/// A finished job. Two parts share it if one ends within its block.
+type SharedJob = Arc<Mutex<Job>>;
+
 /// Hashes `file` from its `finished_jobs`, and tells its verifier the result. If some block cannot be had, it tells
 /// nothing.
 pub(crate) async fn hash_in_order(
@@ -45,37 +50,69 @@ pub(crate) async fn hash_in_order(
     pool: Arc<HashingPool>,
 ) -> Result<()> {
     let Some(checksum) = file.verifier.due_checksum() else { return Ok(()) };
-    let mut hasher = FileHasher::new(checksum, file.size);
-    let mut waiting = BTreeMap::new();
-    for block in 0..block_count(file.size) {
-        let job = loop {
-            if let Some(job) = waiting.remove(&block) {
-                break job;
+    let mut senders = HashMap::<usize, Vec<oneshot::Sender<SharedJob>>>::new();
+    let mut parts = Vec::new();
+    for hasher in PartHasher::for_each_part(checksum, file.size) {
+        let mut jobs = Vec::new();
+        for block in blocks_of(&hasher.remaining) {
+            let (sender, job) = oneshot::channel();
+            senders.entry(block).or_default().push(sender);
+            jobs.push(job);
+        }
+        parts.push(hash_part(hasher, jobs, &pool));
+    }
+    let hand_out = async move {
+        while let Some(job) = finished_jobs.recv().await {
+            let to_parts = senders.remove(&job.block).unwrap_or_default();
+            let shares = std::iter::repeat_n(Arc::new(Mutex::new(job)), to_parts.len());
+            for (sender, share) in to_parts.into_iter().zip(shares) {
+                // This fails if the part has been given up.
+                let _ = sender.send(share);
             }
-            let Some(job) = finished_jobs.recv().await else { return Ok(()) };
-            waiting.insert(job.block, job);
-        };
+        }
+        Ok(())
+    };
+    let ((), hashes) = tokio::try_join!(hand_out, try_join_all(parts))?;
+    if let Some(hashes) = hashes.into_iter().collect::<Option<Vec<_>>>() {
+        file.verifier.record_hash(parts_match(checksum, &hashes));
+    }
+    Ok(())
+}
+
+/// The hash of one part, from the `jobs` of its blocks. `None` if one of those cannot be had.
+async fn hash_part(
+    mut hasher: PartHasher,
+    jobs: Vec<oneshot::Receiver<SharedJob>>,
+    pool: &HashingPool,
+) -> Result<Option<Vec<u8>>> {
+    for job in jobs {
+        let Ok(job) = job.await else { return Ok(None) };
         let _core = pool.cores.acquire().await;
         let mut buffer = pool.take_buffer()?;
         let (advanced, buffer) = blocking(move || (hash_block(hasher, job, &mut buffer), buffer)).await;
         locked(&pool.buffers).push(buffer);
-        let Some(advanced) = advanced? else { return Ok(()) };
+        let Some(advanced) = advanced? else { return Ok(None) };
         hasher = advanced;
     }
-    file.verifier.record_hash(hasher.matches());
-    Ok(())
+    Ok(Some(hasher.finish()))
 }
 
 /// Adds the block of `job` to `hasher`, and gives that back. `None` if the block cannot be had.
-fn hash_block(mut hasher: FileHasher, mut job: Job, buffer: &mut [u8]) -> Result<Option<FileHasher>> {
-    let Some(bytes) = reassemble(&mut job, buffer)? else { return Ok(None) };
-    let file = &job.file;
-    file.check_against_header(job.range().start, bytes)?;
-    if !file.verifier.admit(job.block, Crc::of(bytes), None) {
+fn hash_block(mut hasher: PartHasher, job: SharedJob, buffer: &mut [u8]) -> Result<Option<PartHasher>> {
+    let mut own = locked(&job);
+    let (file, block, offset) = (own.file.clone(), own.block, own.range().start);
+    let Some(bytes) = reassemble(&mut own, buffer)? else { return Ok(None) };
+    drop(own);
+    file.check_against_header(offset, bytes)?;
+    if !file.verifier.admit(block, Crc::of(bytes), None) {
         return Err(file.reject_checksum());
     }
-    file.context.reporter.meters.hashing.time(bytes.len(), || hasher.update(bytes));
-    job.release_pages();
+    let (hashing, before) = (&file.context.reporter.meters.hashing, hasher.remaining.start);
+    hashing.time(0, || hasher.update(offset, bytes));
+    hashing.add_bytes(hasher.remaining.start - before);
+    if let Some(Ok(job)) = Arc::into_inner(job).map(Mutex::into_inner) {
+        job.release_pages();
+    }
     Ok(Some(hasher))
 }
 

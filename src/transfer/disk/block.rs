@@ -16,9 +16,11 @@ use crate::base::ranges::length;
 use crate::file::{BlockCheck, LocalFile, MAX_TRIES, OpenEntry, Origin, OwnChecksumsMark, announce_reading};
 use crate::format::manifest::Hash;
 use crate::memory::host::Buffer;
+use crate::memory::target::Target;
 use crate::transfer::delta::{self, BuildOutcome};
 use crate::transfer::goal::{Goal, Recheck};
 use crate::transfer::job::{Job, MAX_CACHE_FAILURES, ServedBy};
+use crate::transfer::small::read_cached_part;
 use crate::{Error, ErrorKind, Result};
 
 /// What has become of a job.
@@ -75,7 +77,7 @@ pub(super) fn read_block(mut job: Job, goal: Goal, scratch: &mut Buffer) -> Resu
 
 /// The direct read into a scratch buffer that [`read_block`] would start with for `job`, if any.
 pub(super) fn direct_read(job: &Job, goal: Goal) -> Option<DirectRead> {
-    if job.needs_building || job.uploader.is_some() {
+    if job.needs_building || job.is_sparse || job.uploader.is_some() {
         return None;
     }
     if let Origin::Local(local) = &job.file.origin {
@@ -94,6 +96,10 @@ fn readers(job: &Job) -> Readers {
 /// file's verifier has seen.
 fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<Option<ReadFrom>> {
     let file = job.file.clone();
+    let read_part = |target: &mut Target| read_cached_part(&file, &open.entry, target.offset, target.window.host());
+    if job.is_sparse && job.targets.iter_mut().all(read_part) {
+        return Ok(Some(ReadFrom::PageCache));
+    }
     let data = match open.entry.file() {
         Ok(data) => data,
         Err(error) if error.kind() == NotFound => return Ok(None),
