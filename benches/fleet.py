@@ -24,6 +24,7 @@ import mega_loader.ray
 import psutil
 from harness import MEGA, isolate
 from make_model import make_model
+from race import touch_memory
 from servers.cluster import Cluster
 from servers.simstore import S3_LIKE, SimStore
 
@@ -95,6 +96,7 @@ def object_store_peak(raylet: int) -> int:
 
 
 def ray_prefetch(store: SimStore, cluster: Cluster) -> Figures:
+    touch_memory(3 << 30)
     usage = Usage()
     with measured(store) as figures:
         usage.start()

@@ -1,6 +1,7 @@
 //! The loader, which holds the settings of one call or one open model, and makes all other objects.
 
 use std::collections::BTreeMap;
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
@@ -231,7 +232,7 @@ impl Loader {
     /// `chooses_all` promises that it names them all, so that reading can start before it is called.
     #[pyo3(signature = (sources, *, choose, chooses_all))]
     fn load(&self, py: Python<'_>, sources: Vec<PathBuf>, choose: Py<PyAny>, chooses_all: bool) -> Result<Vec<Tensor>> {
-        let mut callback = ChooseCallback { function: choose, raised: None };
+        let mut callback = ChooseCallback { function: choose, chooses_all, raised: None };
         let chooser = if chooses_all { Chooser::All } else { Chooser::Unknown };
         let choose = |model: &mega_loader::Model| {
             self.give_allocator(model);
@@ -413,6 +414,8 @@ impl Loader {
 /// The Python function that chooses a load's tensors. The library calls it again each time that the load starts over.
 struct ChooseCallback {
     function: Py<PyAny>,
+    /// Whether it only objects, and never leaves out. It is then shown one tensor of each dtype and shape.
+    chooses_all: bool,
     /// What the last call raised. The library cannot be given it, so it is told to read nothing.
     raised: Option<PyErr>,
 }
@@ -425,8 +428,12 @@ impl ChooseCallback {
                 return Vec::new();
             }
             self.raised = None;
-            let offered: Vec<_> = model.tensors().map(TensorInfo::from).collect();
+            let mut seen = HashSet::new();
+            let offered =
+                model.tensors().filter(|info| !self.chooses_all || seen.insert((info.dtype.name(), &info.shape)));
+            let offered: Vec<_> = offered.map(TensorInfo::from).collect();
             match self.function.call1(py, (offered,)).and_then(|names| names.extract(py)) {
+                Ok(_) if self.chooses_all => model.tensors().map(|info| info.name.clone()).collect(),
                 Ok(names) => names,
                 Err(error) => {
                     self.raised = Some(error);

@@ -49,31 +49,29 @@ fn whole_width(info: &mega_loader::TensorInfo) -> Option<u8> {
 /// A tensor that has been read. Frameworks take it by DLPack, by NumPy's array interface, or as its `allocation`.
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Tensor {
-    #[pyo3(get)]
-    info: TensorInfo,
     memory: Memory,
 }
 
 enum Memory {
     Own(OwnMemory),
     /// What the framework's allocator has returned for it.
-    Allocated(Py<PyAny>),
+    Allocated(Py<PyAny>, Box<TensorInfo>),
 }
 
 impl Tensor {
     pub fn new(tensor: mega_loader::Tensor) -> Self {
         let info = tensor.info().into();
         let memory = match tensor.into_gpu_owner() {
-            Ok(allocation) => Memory::Allocated(allocation),
-            Err(tensor) => Memory::Own(OwnMemory::new(tensor)),
+            Ok(allocation) => Memory::Allocated(allocation, Box::new(info)),
+            Err(tensor) => Memory::Own(OwnMemory { owner: Arc::new(tensor) }),
         };
-        Self { info, memory }
+        Self { memory }
     }
 
     fn own(&self) -> PyResult<&OwnMemory> {
         match &self.memory {
             Memory::Own(memory) => Ok(memory),
-            Memory::Allocated(_) => Err(PyBufferError::new_err("the tensor's memory is its framework's")),
+            Memory::Allocated(..) => Err(PyBufferError::new_err("the tensor's memory is its framework's")),
         }
     }
 }
@@ -82,29 +80,30 @@ impl Tensor {
 struct OwnMemory {
     /// Rust never reads the bytes again: they are the framework's to change.
     owner: Arc<mega_loader::Tensor>,
-    /// The shape that is exported.
-    shape: Vec<i64>,
-    /// Bytes of one exported element.
-    width: u8,
 }
 
 impl OwnMemory {
-    fn new(tensor: mega_loader::Tensor) -> Self {
-        let info = tensor.info();
-        let (shape, width) = match whole_width(info) {
-            Some(width) => (info.shape.iter().map(|length| *length as i64).collect(), width),
-            None => (vec![info.size as i64], 1),
-        };
-        Self { owner: Arc::new(tensor), shape, width }
+    /// The shape that is exported.
+    fn shape(&self) -> Vec<i64> {
+        let info = self.owner.info();
+        match whole_width(info) {
+            Some(_) => info.shape.iter().map(|length| *length as i64).collect(),
+            None => vec![info.size as i64],
+        }
+    }
+
+    /// The bytes of one exported element.
+    fn width(&self) -> u8 {
+        element_width(self.owner.info())
     }
 
     fn export<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
-        let prepared = Dynamic::compact(self.shape.clone()).prepare_as::<M>();
+        let prepared = Dynamic::compact(self.shape()).prepare_as::<M>();
         let mut header =
             prepared.map_err(|error| PyBufferError::new_err(error.to_string()))?.initialize(self.owner.clone());
         header
             .set_data(std::ptr::with_exposed_provenance_mut(self.owner.address() as usize))
-            .set_dtype(DLDataType::scalar(DLDataTypeCode::INT, self.width * 8))
+            .set_dtype(DLDataType::scalar(DLDataTypeCode::INT, self.width() * 8))
             .set_device(self.device());
         // SAFETY: shape and width describe exactly the tensor's bytes, which are writable and which the header's clone
         // of `owner` keeps alive.
@@ -137,10 +136,18 @@ impl DlpackExporter for OwnMemory {
 
 #[pymethods]
 impl Tensor {
+    #[getter]
+    fn info(&self) -> TensorInfo {
+        match &self.memory {
+            Memory::Own(memory) => memory.owner.info().into(),
+            Memory::Allocated(_, info) => (**info).clone(),
+        }
+    }
+
     /// What the framework's allocator has returned for this tensor, if its memory is from there.
     #[getter]
     fn allocation(&self) -> Option<&Py<PyAny>> {
-        if let Memory::Allocated(allocation) = &self.memory { Some(allocation) } else { None }
+        if let Memory::Allocated(allocation, _) = &self.memory { Some(allocation) } else { None }
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -168,8 +175,8 @@ impl Tensor {
         }
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
-        interface.set_item("shape", PyTuple::new(py, &memory.shape)?)?;
-        interface.set_item("typestr", format!("<i{}", memory.width))?;
+        interface.set_item("shape", PyTuple::new(py, memory.shape())?)?;
+        interface.set_item("typestr", format!("<i{}", memory.width()))?;
         interface.set_item("data", (memory.owner.address(), false))?;
         Ok(interface)
     }

@@ -30,7 +30,8 @@ pub(super) fn load(invocation: &mut Invocation<'_>, arguments: &Load) -> Result<
     let infos: Vec<_> = loaded.tensors.iter().map(|tensor| tensor.info().clone()).collect();
     let digests = if arguments.digest { digests(loaded.tensors)? } else { Vec::new() };
 
-    let mut tensors = tensors_json(&infos);
+    // For many tensors, this takes more memory than all else.
+    let mut tensors = tensors_json(if invocation.common.json || arguments.digest { &infos } else { &[] });
     let mut text = String::new();
     for ((name, tensor), digest) in tensors.iter_mut().zip(digests) {
         text += &format!("{digest}  {}\n", printable(name));

@@ -28,6 +28,11 @@ impl HeaderNotes {
         Self { ends: entry.note(ENDS_NOTE).unwrap_or_default(), pieces: entry.note(PIECES_NOTE).unwrap_or_default() }
     }
 
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        self.ends.len() + self.pieces.len()
+    }
+
     /// Whether the cache has noted a header for `file`.
     pub fn exist_for(file: &SourceFile) -> bool {
         file.entry().and_then(|entry| entry.note(ENDS_NOTE)).is_some_and(|note| !note.is_empty())

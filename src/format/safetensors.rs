@@ -2,6 +2,7 @@
 //!
 //! The tensors must account for every byte after the header, with no gap and no overlap.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
@@ -20,8 +21,9 @@ const METADATA_KEY: &str = "__metadata__";
 
 /// What the header says of one tensor.
 #[derive(Deserialize)]
-struct Record {
-    dtype: String,
+struct Record<'a> {
+    #[serde(borrow)]
+    dtype: Cow<'a, str>,
     shape: Shape,
     /// Its start and its end, counted from the end of the header.
     data_offsets: (u64, u64),
@@ -56,12 +58,12 @@ impl<'de> Visitor<'de> for Shape {
 
 /// The header as written. It has its own visitor, since parsing into a map would hide a repeated name.
 #[derive(Default)]
-struct Directory {
-    records: Vec<(String, Record)>,
+struct Directory<'a> {
+    records: Vec<(String, Record<'a>)>,
     metadata: Map<String, Value>,
 }
 
-impl<'de> Visitor<'de> for Directory {
+impl<'de> Visitor<'de> for Directory<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -69,17 +71,22 @@ impl<'de> Visitor<'de> for Directory {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        let mut names = HashSet::new();
+        let twice = |name: &str| A::Error::custom(format_args!("`{name}` appears twice"));
+        let mut has_metadata = false;
         while let Some(name) = map.next_key::<String>()? {
-            if !names.insert(name.clone()) {
-                return Err(A::Error::custom(format_args!("`{name}` appears twice")));
-            }
             if name == METADATA_KEY {
+                if std::mem::replace(&mut has_metadata, true) {
+                    return Err(twice(&name));
+                }
                 self.metadata = map.next_value::<Option<Metadata>>()?.unwrap_or_default().0;
             } else {
                 self.records.push((name, map.next_value()?));
                 TENSORS.check_in_json(self.records.len() as u64)?;
             }
+        }
+        let mut names = HashSet::with_capacity(self.records.len());
+        if let Some((name, _)) = self.records.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(twice(name));
         }
         Ok(self)
     }
@@ -102,6 +109,8 @@ pub(super) fn parse(file: &HeaderBytes) -> Parsed<Header> {
 
     records.sort_by_key(|(_, record)| record.data_offsets);
     let mut header = Header { metadata, len, ..Header::default() };
+    header.tensors.reserve_exact(records.len());
+    header.extents.reserve_exact(records.len());
     let mut end = data_start;
     for (name, Record { dtype, shape, data_offsets: (from, to) }) in records {
         let dtype = dtype_named(&name, &dtype)?;
@@ -125,7 +134,7 @@ pub(super) fn parse(file: &HeaderBytes) -> Parsed<Header> {
     header.finish(data_start..end)
 }
 
-fn parse_json(bytes: &[u8]) -> serde_json::Result<Directory> {
+fn parse_json(bytes: &[u8]) -> serde_json::Result<Directory<'_>> {
     let mut json = serde_json::Deserializer::from_slice(bytes);
     let directory = json.deserialize_map(Directory::default())?;
     json.end()?;

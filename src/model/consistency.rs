@@ -61,7 +61,7 @@ async fn check(context: &Context, snapshots: &[Snapshot], shards: &[Shard], is_l
 
 /// Fails if two shards have a tensor of the same name.
 pub(super) fn by_name(shards: &[Shard]) -> Result<ByName> {
-    let mut by_name = ByName::new();
+    let mut by_name = ByName::with_capacity(shards.iter().map(|shard| shard.header.tensors.len()).sum());
     for (number, shard) in shards.iter().enumerate() {
         for (tensor, info) in shard.infos().enumerate() {
             if let Some(first) = by_name.insert(info.name.clone(), TensorId { shard: number, tensor }) {

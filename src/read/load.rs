@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::fill::read_at_once;
 use super::loaded::Loaded;
 use super::log::ReadLog;
 use super::model::Model;
 use super::options::ReadOptions;
 use super::reader::ModelReader;
+use super::request::TensorRequest;
 use super::speculation::SpeculativeRead;
+use crate::base::os;
 use crate::context::Context;
 use crate::model::OpenModel;
 use crate::resolve::{Need, Purpose, Snapshot, Source};
@@ -53,14 +56,25 @@ pub(crate) async fn load(
     if let Some(speculation) = speculation
         && let Some(loaded) = reader.spawn(speculation.finish(reader.clone()))?.await?
     {
+        trim_heap_for(loaded.tensors.len());
         return Ok(loaded);
     }
 
     let revalidation = reader.spawn(revalidate_if_fetched(reader.clone()))?;
     let model = Model { reader };
-    let names = choose(&model);
-    let (loaded, ()) = tokio::try_join!(model.read(&names, options), revalidation)?;
+    let requests = TensorRequest::for_each_name(&model.reader.model, &choose(&model))?;
+    trim_heap_for(requests.len());
+    let (loaded, ()) = tokio::try_join!(read_at_once(&model.reader, requests, options, None), revalidation)?;
+    drop(model);
+    trim_heap_for(loaded.tensors.len());
     Ok(loaded)
+}
+
+/// With very many `tensors`, each step of a load leaves tens of megabytes free, on another thread than the next step's.
+fn trim_heap_for(tensors: usize) {
+    if tensors >= 20_000 {
+        os::trim_heap();
+    }
 }
 
 /// Opening a model of very many small shards fetches them all. Its revalidation can then run beside the read.

@@ -27,6 +27,8 @@ pub(crate) const HEADERS_AT_ONCE: usize = 256;
 const RANGES_AT_ONCE: usize = 64;
 /// Parsing this many bytes takes less time than handing them to another thread.
 const PARSED_IN_PLACE: usize = 16 << 10;
+/// A speculative read parses a header beside the real one. For a larger header, that costs more than it saves.
+const LARGEST_SPECULATIVE: usize = 2 << 20;
 
 /// The header of `file`. It is read once, and later calls get the same result.
 pub(crate) async fn read_header(file: Arc<SourceFile>) -> Result<Arc<Header>> {
@@ -38,6 +40,9 @@ pub(crate) async fn read_header(file: Arc<SourceFile>) -> Result<Arc<Header>> {
 
 async fn load_header(file: &Arc<SourceFile>) -> Result<Arc<Header>> {
     let stored_notes = HeaderNotes::read(file);
+    if file.context.is_speculative && stored_notes.size() > LARGEST_SPECULATIVE {
+        return Err(Error::new(ErrorKind::Unsupported, "the header is too large to parse twice", ""));
+    }
     let mut bytes = stored_notes.decode(file.size).unwrap_or_else(|| HeaderBytes::new(file.size));
     let memo_key = if let Some(checksums) = file.block_checksums() {
         bytes = read_listed_ranges(file, checksums, &bytes).await?;

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,7 @@ from mega_loader import (
     NotFoundError,
     UnreachableError,
 )
+from mega_loader._distributed.wire import Listener, Offer
 from servers import stores
 from servers.cluster import Cluster
 from servers.simstore import etag_of
@@ -43,6 +45,7 @@ import os, pathlib, signal, sys, time
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import numpy
     from mega_loader._distributed.peer import Peer
+    from mega_loader._distributed.wire import Offer
 
     folder, read, write = pathlib.Path(os.environ["MEGA_CACHE_DIR"]).parent, Peer.read, Peer.write
 
@@ -59,9 +62,16 @@ if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
         if (folder / "fault.freeze").exists():
             (folder / f"fault.frozen.{os.getpid()}").touch()
             os.kill(os.getpid(), signal.SIGSTOP)
+        # What comes from Ray's object store is read-only.
+        (folder / ("fault.saw-direct" if data.flags.writeable else "fault.saw-stored")).touch()
         return write(self, piece, data, crc)
 
-    Peer.read, Peer.write = faulty_read, faulty_write
+    def faulty_fetch(self, into, timeout, fetch=Offer.fetch):
+        if (folder / "fault.firewall").exists():
+            raise TimeoutError
+        fetch(self, into, timeout)
+
+    Peer.read, Peer.write, Offer.fetch = faulty_read, faulty_write, faulty_fetch
 """
 
 
@@ -292,6 +302,30 @@ def test_warm_nodes_each_take_a_small_patch(nodes, store):
     assert store.moved < 20_000 and total(reports, "bytes_received") < 100
     expected = json.loads((store.root / "models/digests.json").read_text())["step-2"]
     assert [read_digests(Path(report["path"])) for report in reports] == [expected] * 2
+
+
+@pytest.mark.parametrize("way", ["direct", "stored"])
+def test_pieces_go_through_the_object_store_only_behind_a_firewall(nodes, model, way):
+    if way == "stored":
+        for node in nodes:
+            (node.folder / "fault.firewall").touch()
+    reports = of(nodes[1:], fleet.prefetch(model.url, labels=TWO))
+    assert sum(report["bytes_fetched"] for report in reports) < model.size + LITTLE
+    assert {path.name for node in nodes for path in node.folder.glob("fault.saw-*")} == {f"fault.saw-{way}"}
+    assert_ready(nodes[1:], reports, model)
+
+
+def test_an_offered_piece_goes_only_to_its_ticket():
+    piece, into = os.urandom(1 << 20), memoryview(bytearray(1 << 20))
+    with contextlib.closing(Listener("127.0.0.1")) as listener, ThreadPoolExecutor() as pool:
+        deadline = time.monotonic() + 20
+        serving = pool.submit(listener.serve, memoryview(piece), lambda: time.monotonic() > deadline, 20)
+        with pytest.raises(ConnectionError):
+            Offer(listener.offer.address, bytes(32)).fetch(into, 20)
+        assert not any(into)
+        listener.offer.fetch(into, 20)
+        serving.result(5)
+    assert into == piece
 
 
 def test_a_piece_that_is_damaged_on_the_way_is_refused(nodes, model):

@@ -56,7 +56,9 @@ def test_a_load_of_few_tensors_reads_few_bytes(expected):
     before = bytes_read()
     loaded = load_state_dict(URL, framework="numpy", tensor_filter=names.__contains__)
     assert bytes_read() - before < BLOCK
-    assert {name: array.tobytes() for name, array in loaded.items()} == {name: expected[name].tobytes() for name in names}
+    assert {name: array.tobytes() for name, array in loaded.items()} == {
+        name: expected[name].tobytes() for name in names
+    }
 
 
 @pytest.mark.parametrize("has_checkpoints", [True, False])
@@ -78,5 +80,5 @@ def test_offline_a_rotten_tensor_is_an_error(expected, cache):
         sound, rotten = model.keys()[2000], model.keys()[3000]
         flip_inside(cached_files(cache, larger_than=BLOCK)[0], expected[rotten].tobytes())
         assert model.get_tensor(sound).tobytes() == expected[sound].tobytes()
-        with pytest.raises(MegaError, match="of-00001.safetensors"):
+        with pytest.raises(MegaError, match="of-00001"):
             model.get_tensor(rotten)

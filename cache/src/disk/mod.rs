@@ -5,6 +5,7 @@ pub(crate) mod descriptors;
 pub(crate) mod dir;
 pub(crate) mod fork;
 pub(crate) mod layout;
+pub(crate) mod mapped;
 pub(crate) mod os;
 pub(crate) mod presence;
 pub(crate) mod scratch;

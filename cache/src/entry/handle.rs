@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::io::Errno;
@@ -52,6 +52,8 @@ pub struct Entry {
     own_checkpoints: Mutex<HashMap<usize, StoredCheckpoints>>,
     /// For each block, whether this handle has had its space charged.
     pub(crate) reserved: Vec<AtomicBool>,
+    /// How many threads are in a system call that writes the data.
+    pub(super) write_queue: AtomicUsize,
     /// The first error from writing to disk. The kernel reports such an error only once, so a later sync would pass.
     pub(super) writeback_error: OnceLock<Errno>,
 }
@@ -114,6 +116,7 @@ impl Entry {
             checked: flag_for_each_block(),
             own_checkpoints: Mutex::default(),
             reserved: flag_for_each_block(),
+            write_queue: AtomicUsize::new(0),
             writeback_error: OnceLock::new(),
         })
     }

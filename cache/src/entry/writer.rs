@@ -3,12 +3,14 @@
 //! A writer locks the block, so that only one process fetches it. It writes the data first and the table second, so
 //! that after a kill the table lists only bytes that were written, and the next writer can go on from there.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::handle::{Entry, EntryFiles};
 use crate::checkpoints::{Checkpoints, StoredCheckpoints};
+use crate::disk::mapped::MappedRange;
 use crate::disk::os::{self, Lock};
 use crate::error::{At, Result};
 use crate::table::{Crc, Fill, ROW, block_range};
@@ -17,6 +19,8 @@ use crate::table::{Crc, Fill, ROW, block_range};
 const RECORD_EVERY: u32 = 256 << 10;
 /// Writes that start and end at multiples of this get the page cache's large pages, and cost about 15% less.
 const ALIGN: usize = 64 << 10;
+/// If so many threads are in line to `write` to the file, a block that begins is written as a [`MappedRange`].
+const LONGEST_QUEUE: usize = 2;
 
 /// The answer to [`Entry::claim`].
 #[derive(Debug)]
@@ -44,6 +48,8 @@ pub struct Writer {
     recorded: u32,
     /// The bytes that follow the written ones, and wait for enough more to reach a multiple of [`ALIGN`].
     buffered: Vec<u8>,
+    /// The block, if it is being written through a mapping.
+    mapped: Option<MappedRange>,
     /// Whether this writer has written or checked every byte so far.
     has_seen_all: bool,
 }
@@ -104,6 +110,7 @@ impl Writer {
             written: fill.len,
             recorded: fill.len,
             buffered: Vec::new(),
+            mapped: None,
             has_seen_all: fill.len == 0,
         }))
     }
@@ -173,7 +180,7 @@ impl Writer {
         if self.written == 0 && !self.entry.reserved[self.block].swap(true, Relaxed) {
             self.entry.context.dir.add_uncharged(range.end - range.start);
         }
-        if let Err(error) = os::write_both_at(&self.files.data, &self.buffered, bytes, range.start + self.written()) {
+        if let Err(error) = self.write_data(bytes) {
             return Err(error).at("write", &self.entry.error_path());
         }
         let buffered = std::mem::take(&mut self.buffered);
@@ -191,6 +198,24 @@ impl Writer {
             self.update_table()?;
         }
         Ok(())
+    }
+
+    /// Puts the buffered bytes and `bytes` into the data file.
+    fn write_data(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let (data, queue) = (&self.files.data, &self.entry.write_queue);
+        if self.written == 0 && queue.load(Relaxed) >= LONGEST_QUEUE {
+            self.mapped = MappedRange::new(data, self.range()).ok();
+        }
+        if self.mapped.as_ref().is_some_and(|block| block.write_both_at(&self.buffered, bytes, self.written as usize)) {
+            return Ok(());
+        }
+        // If the disk is at fault, this finds out why.
+        self.mapped = None;
+        let offset = self.range().start + self.written();
+        queue.fetch_add(1, Relaxed);
+        let result = os::write_both_at(data, &self.buffered, bytes, offset);
+        queue.fetch_sub(1, Relaxed);
+        result
     }
 
     /// Starts writing the block to disk, so that dirty pages do not pile up.
@@ -219,5 +244,30 @@ impl Drop for Writer {
         }
         os::unlock(&self.files.table, lock_range(self.block));
         self.entry.claims().remove(&self.block);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{BLOCK_SIZE, Cache, Key, SealOutcome};
+
+    #[test]
+    fn blocks_that_meet_a_queue_are_mapped_and_read_back_like_the_others() {
+        let (folder, mut bytes) = (tempfile::tempdir().unwrap(), vec![0; 2 * BLOCK_SIZE as usize + 100_001]);
+        fastrand::Rng::with_seed(2).fill(&mut bytes);
+        let cache = Cache::new(folder.path(), None, false, Duration::from_secs(10));
+        let entry = cache.open(&Key::of(["object"]), bytes.len() as u64).unwrap();
+        for (block, whole) in bytes.chunks(BLOCK_SIZE as usize).enumerate() {
+            entry.write_queue.store(if block == 1 { 0 } else { LONGEST_QUEUE }, Relaxed);
+            let mut writer = Writer::try_lock(&entry, block).unwrap().unwrap();
+            whole.chunks(77_777).for_each(|piece| writer.append(piece).unwrap());
+            assert_eq!(writer.mapped.is_some(), block != 1);
+            let mut read = Vec::new();
+            assert!(entry.read(block, &mut read) && read == whole);
+        }
+        assert!(matches!(entry.seal().unwrap(), SealOutcome::Done));
     }
 }

@@ -90,7 +90,8 @@ class Framework(abc.ABC):
             return self._finish(self._empty(integers, shape, dtype), dtype)
         if pick:
             integers = self._pick(integers.reshape(whole), pick)
-        return self._finish(integers.reshape(shape), dtype)
+        # In PyTorch a reshaped tensor keeps its original, which doubles the cost of a small one.
+        return self._finish(integers if list(integers.shape) == shape else integers.reshape(shape), dtype)
 
     @abc.abstractmethod
     def check_gpu(self) -> None:

@@ -105,7 +105,7 @@ def load_state_dict(
     keys: dict[str, str] = {}
 
     def choose(offered: list[TensorInfo]) -> list[str]:
-        """The names to read. It is called again if the load starts over."""
+        """The names to read. It is called again if the load starts over. With `chooses_all`, it only gets samples."""
         nonlocal keys
         keys = select(offered, maker, tensor_filter, key_mapping)
         names: dict[str, str] = {}
@@ -124,7 +124,8 @@ def load_state_dict(
     loaded.reverse()
     while loaded:
         tensor = loaded.pop()
-        state[keys[tensor.info.name]] = maker.tensor(tensor)
+        name = tensor.info.name
+        state[name if chooses_all else keys[name]] = maker.tensor(tensor)
     return state
 
 

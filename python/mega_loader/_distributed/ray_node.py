@@ -4,17 +4,19 @@ Each piece has an order among the nodes that lack it. The first, its owner, take
 start, or else from the store; a later one asks the first that works. A node waits only for nodes before it, so none
 waits in a circle, even if they disagree about who is alive.
 
-A sender's thread stays with its piece until the receiver has written it. That is what bounds the object store's use.
+A sender's thread stays with its piece until the receiver has written it. That is what bounds the memory in use.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import random
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,6 +28,7 @@ from .._core.errors import ChangedError, MegaError, UnreachableError
 from .._core.session import Session
 from .peer import Peer, PeerCounters
 from .ray_calls import Outcome, attempt, outcome_of, wait_for
+from .wire import Listener, Offer
 
 if TYPE_CHECKING:
     from .. import _native
@@ -37,6 +40,8 @@ _PULLED_AT_ONCE = 8
 _MOST_SERVED_DIRECTLY = 2
 # After this many damaged copies of a piece, a node stops asking its peers for it.
 _MOST_REFUSALS = 2
+# What `accept` gives for an offer that it could not fetch.
+_NOT_FETCHED = "not fetched"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,6 +213,10 @@ class Node:
         self._session: Session | None = None
         self._peer: Peer | None = None
         self._download: _Download | None = None
+        # If not, pieces go through Ray's object store. That is encrypted if Ray's own traffic is.
+        self._sends_directly = os.environ.get("RAY_USE_TLS", "0").lower() in ("", "0", "false")
+        # Each thread's memory for the piece that it receives. New pages would cost more than the transfer.
+        self._rooms = threading.local()
 
     @property
     def _loader(self) -> _native.Loader:
@@ -294,15 +303,26 @@ class Node:
 
     @ray.method(concurrency_group="accept")
     def accept(self, version: str, piece: int, data: Any, crc: int) -> Outcome:
-        """Caches a piece that another node has sent. Gives whether it was taken."""
+        """Caches a piece that another node has sent or offered. Gives whether it was taken, or `_NOT_FETCHED`."""
         download = self._download_of(version)
         if download is None:
             return Outcome(False)
+        if isinstance(data, Offer):
+            offer, data = data, self._room(download.peer.piece_sizes[piece])
+            try:
+                offer.fetch(data.data, download.timeout / 2)
+            except OSError:
+                return Outcome(_NOT_FETCHED)
         outcome = attempt(lambda: download.peer.write(piece, numpy.ascontiguousarray(data), crc))
         if outcome.value:
             download.cached[piece] = True
         download.failure = download.failure or outcome.error
         return outcome
+
+    def _room(self, size: int) -> Any:
+        if len(getattr(self._rooms, "array", ())) < size:
+            self._rooms.array = numpy.empty(size, numpy.uint8)
+        return self._rooms.array[:size]
 
     def _download_of(self, version: str) -> _Download | None:
         download = self._download
@@ -314,10 +334,35 @@ class Node:
             raise UnreachableError("the node has moved on to another version")
         if may_lack:
             download.get_from_origin(piece)
-        data, crc = download.peer.read(piece)
-        accepted = download.actors[to].accept.remote(version, piece, numpy.asarray(data), crc)
-        # The object store has its own copy now.
-        del data
-        ready, _ = ray.wait([accepted], timeout=download.timeout / 2)
-        if ready and outcome_of(accepted).value:
-            self._counters.add("bytes_sent", download.peer.piece_sizes[piece])
+        tensor, crc = download.peer.read(piece)
+        data = numpy.asarray(tensor)
+
+        def call_accept(carried: object) -> Any:
+            return download.actors[to].accept.remote(version, piece, carried, crc)
+
+        timeout = download.timeout / 2
+        taken = _offer(data, call_accept, timeout) if self._sends_directly else _NOT_FETCHED
+        if taken == _NOT_FETCHED:
+            self._sends_directly = False
+            taken = _value_of(call_accept(data), timeout)
+        if taken:
+            self._counters.add("bytes_sent", data.nbytes)
+
+
+def _offer(data: Any, call_accept: Callable[[Offer], Any], timeout: float) -> object:
+    """Lets another node fetch `data` from this one. Returns what its `accept` gives."""
+    try:
+        listener = Listener(ray.util.get_node_ip_address())
+    except OSError:
+        return _NOT_FETCHED
+    deadline = time.monotonic() + timeout
+    with contextlib.closing(listener):
+        call = call_accept(listener.offer)
+        listener.serve(data.data, lambda: time.monotonic() > deadline or bool(ray.wait([call], timeout=0)[0]), timeout)
+    return _value_of(call, max(0, deadline - time.monotonic()))
+
+
+def _value_of(call: Any, timeout: float) -> object:
+    """What `call` gives, or `None` if it fails or is late."""
+    ready, _ = ray.wait([call], timeout=timeout)
+    return outcome_of(call).value if ready else None

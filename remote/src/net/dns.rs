@@ -8,9 +8,11 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use hyper_util::client::legacy::connect::dns::Name;
+use reqwest::dns::{Addrs, Resolve, Resolving};
 use tokio::sync::OnceCell;
 
 use crate::util::locked;
@@ -24,8 +26,8 @@ const LIFETIME: Duration = Duration::from_secs(2);
 type Answer = OnceCell<Result<Vec<SocketAddr>, (io::ErrorKind, String)>>;
 
 /// The latest lookup of each host.
-#[derive(Default)]
-pub(super) struct SharedLookups(Mutex<HashMap<String, Lookup>>);
+#[derive(Clone, Default)]
+pub(super) struct SharedLookups(Arc<Mutex<HashMap<String, Lookup>>>);
 
 struct Lookup {
     began: Instant,
@@ -50,14 +52,12 @@ impl SharedLookups {
         lookup.connections += 1;
         lookup.answer.clone()
     }
-}
 
-impl Resolve for SharedLookups {
-    fn resolve(&self, name: Name) -> Resolving {
-        let answer = self.join(name.as_str(), Instant::now());
+    fn look_up(&self, host: &str) -> Resolving {
+        let (answer, host) = (self.join(host, Instant::now()), host.to_owned());
         Box::pin(async move {
             let look_up = || async {
-                let found = tokio::net::lookup_host((name.as_str(), 0)).await;
+                let found = tokio::net::lookup_host((&*host, 0)).await;
                 found.map(Iterator::collect).map_err(|error| (error.kind(), error.to_string()))
             };
             match answer.get_or_init(look_up).await.clone() {
@@ -65,6 +65,28 @@ impl Resolve for SharedLookups {
                 Err((kind, text)) => Err(io::Error::new(kind, text).into()),
             }
         })
+    }
+}
+
+/// For reqwest.
+impl Resolve for SharedLookups {
+    fn resolve(&self, name: reqwest::dns::Name) -> Resolving {
+        self.look_up(name.as_str())
+    }
+}
+
+/// For hyper.
+impl tower::Service<Name> for SharedLookups {
+    type Response = Addrs;
+    type Error = tower::BoxError;
+    type Future = Resolving;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, name: Name) -> Resolving {
+        self.look_up(name.as_str())
     }
 }
 

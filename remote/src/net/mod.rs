@@ -6,7 +6,9 @@
 
 pub(crate) mod address;
 pub(crate) mod backoff;
+mod direct;
 mod dns;
+mod gcm;
 pub(crate) mod link;
 pub(crate) mod outage;
 pub(crate) mod pause;
@@ -16,5 +18,6 @@ pub(crate) mod refusal;
 pub(crate) mod reply;
 pub(crate) mod request;
 pub(crate) mod session;
+mod tls;
 pub(crate) mod transport;
 pub(crate) mod window;

@@ -14,10 +14,10 @@ use crate::error::{Error, ErrorKind, find_cause};
 use crate::settings::variable;
 
 /// The error of a CONNECT request to a proxy. hyper-util does not export it by name.
-type TunnelError = <Tunnel<HttpConnector> as tower_service::Service<http::Uri>>::Error;
+type TunnelError = <Tunnel<HttpConnector> as tower::Service<http::Uri>>::Error;
 
 /// The name of the variable that gives a proxy for the scheme of `url`, if one is set.
-fn setting_for(url: &Url) -> Option<String> {
+pub(super) fn setting_for(url: &Url) -> Option<String> {
     let names = [format!("{}_proxy", url.scheme()), "all_proxy".into()].into_iter();
     names.flat_map(|name| [name.to_ascii_uppercase(), name]).find(|name| variable(name).is_some())
 }

@@ -1,23 +1,24 @@
-//! Sending one HTTP request: connections, certificates and redirects.
+//! Sending one HTTP request: connections and redirects.
 //!
 //! Credentials go only to the origin that they were made for, and a redirect may not leave TLS.
 
+use std::error::Error as StdError;
 use std::sync::{Arc, OnceLock};
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, LOCATION};
 use http::{HeaderMap, HeaderValue, Method};
-use reqwest::{Certificate, Response};
+use reqwest::{RequestBuilder, Response};
 use url::Url;
 
 use super::address::origin;
+use super::direct::{AGENT, DirectClient};
 use super::dns::SharedLookups;
 use super::link::Link;
-use super::proxy;
 use super::reply::header;
 use super::request::StoreRequest;
+use super::{proxy, tls};
 use crate::error::{Error, ErrorKind, Result, Retry, is_certificate_error, root_cause};
 use crate::meter::Operation;
-use crate::settings::variable;
 
 pub(crate) const MAX_REDIRECTS: usize = 10;
 
@@ -31,54 +32,65 @@ pub(crate) struct Transport {
 
 #[derive(Default)]
 struct LazyClient {
-    client: OnceLock<Result<reqwest::Client>>,
+    clients: OnceLock<Result<Clients>>,
     /// What is wrong with the proxy that is set for this scheme, if anything.
     proxy_error: OnceLock<Option<Error>>,
 }
 
+struct Clients {
+    /// It can do all, and is used where there is a proxy.
+    general: reqwest::Client,
+    direct: DirectClient,
+    has_proxy: bool,
+}
+
 impl Transport {
-    /// The client for requests to `url`.
+    /// A client for requests to `url`.
     pub fn client(&self, url: &Url) -> Result<&reqwest::Client> {
-        let has_tls = url.scheme() == "https";
-        let lazy = if has_tls { &self.https } else { &self.http };
+        Ok(&self.clients(url)?.general)
+    }
+
+    fn clients(&self, url: &Url) -> Result<&Clients> {
+        let lazy = if url.scheme() == "https" { &self.https } else { &self.http };
         if let Some(error) = lazy.proxy_error.get_or_init(|| proxy::unusable_setting(url))
             && !proxy::is_exempt(url)
         {
             return Err(error.clone());
         }
-        lazy.client.get_or_init(|| build_client(has_tls)).as_ref().map_err(Clone::clone)
+        lazy.clients.get_or_init(|| Clients::for_scheme_of(url)).as_ref().map_err(Clone::clone)
     }
 }
 
-fn build_client(has_tls: bool) -> Result<reqwest::Client> {
-    // HTTP/2 would put all ranges on one TCP connection.
-    let mut builder = reqwest::Client::builder()
-        .http1_only()
-        .redirect(reqwest::redirect::Policy::none())
-        .user_agent(concat!("mega/", env!("CARGO_PKG_VERSION")))
-        .dns_resolver(Arc::new(SharedLookups::default()));
-    // reqwest applies a `*` in NO_PROXY only to host names, and not to IP addresses.
-    if proxy::are_all_exempt() {
-        builder = builder.no_proxy();
+impl Clients {
+    fn for_scheme_of(url: &Url) -> Result<Self> {
+        let has_tls = url.scheme() == "https";
+        let config = if has_tls { tls::trusting_the_system()? } else { tls::trusting_nobody()? };
+        let mut builder = reqwest::Client::builder()
+            .http1_only()
+            .redirect(reqwest::redirect::Policy::none())
+            .user_agent(AGENT)
+            .dns_resolver(SharedLookups::default())
+            .tls_backend_preconfigured(config.clone());
+        // reqwest applies a `*` in NO_PROXY only to host names, and not to IP addresses.
+        if proxy::are_all_exempt() {
+            builder = builder.no_proxy();
+        }
+        let general = builder.build().map_err(tls::setup_error)?;
+        Ok(Self { general, direct: DirectClient::new(config, has_tls), has_proxy: proxy::setting_for(url).is_some() })
     }
-    builder = if has_tls { builder.tls_certs_merge(extra_certificates()?) } else { builder.tls_certs_only([]) };
-    builder.build().map_err(|error| {
-        let hint = "install the system's CA certificates, or name a PEM file in SSL_CERT_FILE";
-        Error::argument(format!("cannot set up TLS: {}", root_cause(&error)), hint).with_source(error)
-    })
-}
 
-/// The certificates in `AWS_CA_BUNDLE`. They are added to the system's, whereas `SSL_CERT_FILE` replaces those.
-fn extra_certificates() -> Result<Vec<Certificate>> {
-    // Images often point both variables at the system's bundle, which is slow to parse twice.
-    let bundle = variable("AWS_CA_BUNDLE").filter(|path| Some(path) != variable("SSL_CERT_FILE").as_ref());
-    let Some(path) = bundle else { return Ok(Vec::new()) };
-    let unreadable = |cause: String| {
-        let message = format!("cannot read the certificates in `{path}`: {cause}");
-        Error::argument(message, "point AWS_CA_BUNDLE at a PEM file")
-    };
-    let pem = std::fs::read(&path).map_err(|error| unreadable(error.to_string()).with_source(error))?;
-    Certificate::from_pem_bundle(&pem).map_err(|error| unreadable(root_cause(&error)).with_source(error))
+    /// Sends `request`, which is for `subject` at `url`.
+    async fn send(&self, subject: &str, url: &Url, request: RequestBuilder) -> Result<Response> {
+        let explain = |error| explain_failure(subject, url, error);
+        if self.has_proxy && !proxy::is_exempt(url) {
+            return request.send().await.map_err(explain);
+        }
+        let request = request.build().map_err(explain)?;
+        // A user name and a password have been moved from this one to a header.
+        let bare_url = request.url().clone();
+        let sent = self.direct.send(bare_url, request.try_into().map_err(explain)?).await;
+        sent.map_err(|error| explain_any_failure(subject, url, error.is_connect(), error))
+    }
 }
 
 /// Sends requests about one file or folder, and counts them.
@@ -117,7 +129,8 @@ impl RequestSender<'_> {
 
     /// Sends `request` to `url`, which is its own address or one that it was redirected to.
     async fn send_to(self, url: &Url, request: &StoreRequest, headers: &HeaderMap) -> Result<Response> {
-        let client = self.transport.client(url)?;
+        let clients = self.transport.clients(url)?;
+        let client = &clients.general;
         let mut builder = match &request.write {
             None => client.get(url.clone()),
             Some((Method::HEAD, _)) => client.head(url.clone()),
@@ -131,8 +144,8 @@ impl RequestSender<'_> {
             builder = builder.headers(request.credentials.clone());
         }
         let operation = Arc::new(self.count_request());
-        let sent = builder.header(ACCEPT_ENCODING, HeaderValue::from_static("identity")).send().await;
-        let mut response = sent.map_err(|error| explain_failure(self.subject, url, error))?;
+        let builder = builder.header(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let mut response = clients.send(self.subject, url, builder).await?;
         // The request counts as under way until its response is dropped.
         response.extensions_mut().insert(operation);
         if let Some((_, payload)) = &request.write {
@@ -184,7 +197,15 @@ pub(crate) fn too_many_redirects(subject: &str, request: &StoreRequest) -> Error
 
 /// Words a failure of the connection to `url` for the user, and decides whether to retry.
 pub(crate) fn explain_failure(subject: &str, url: &Url, error: reqwest::Error) -> Error {
-    let error = error.without_url();
+    explain_any_failure(subject, url, error.is_connect(), error.without_url())
+}
+
+fn explain_any_failure(
+    subject: &str,
+    url: &Url,
+    is_connect: bool,
+    error: impl StdError + Send + Sync + 'static,
+) -> Error {
     let cause = root_cause(&error);
     let broken = Error::broken(subject, &origin(url), &cause);
     let explained = if is_certificate_error(&error) {
@@ -192,7 +213,7 @@ pub(crate) fn explain_failure(subject: &str, url: &Url, error: reqwest::Error) -
         Error { hint, ..broken.with_retry(Retry::Never) }
     } else if proxy::wants_credentials(&error) {
         proxy::refusal(subject, url)
-    } else if error.is_connect() {
+    } else if is_connect {
         let message = format!("cannot connect to {} for `{subject}`: {cause}", origin(url));
         let hint = proxy::connection_hint(url).unwrap_or_default() + &broken.hint;
         Error { message, hint, ..broken.with_retry(Retry::Unconnected) }

@@ -13,7 +13,9 @@ mod signals;
 pub(crate) use self::files::{absolute, create_parent, read_at, reopen_direct, stamp, user_cache_dir, write_at};
 pub(crate) use self::limits::{allow_open_files, cores, grow_descriptor_table, memory_limit};
 pub(crate) use self::mounts::{filesystem_type, mount_of, mounts_of_type};
-pub(crate) use self::pages::{is_resident, make_pages, page_size, prefer_huge_pages, release_pages, start_writeback};
+pub(crate) use self::pages::{
+    is_resident, make_pages, page_size, prefer_huge_pages, release_pages, start_writeback, trim_heap,
+};
 pub(crate) use self::signals::block_sigpipe_on_this_thread;
 #[cfg(feature = "cli")]
 pub(crate) use self::signals::let_signals_end_init;

@@ -23,6 +23,13 @@ pub(crate) fn start_writeback(file: &File, offset: u64, len: u64) {
     }
 }
 
+/// Gives the heap's free pages back. glibc keeps them for the thread that had them, where no other can use them.
+pub(crate) fn trim_heap() {
+    // SAFETY: the call takes no pointers.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::malloc_trim(0) };
+}
+
 /// Whether the page of `file` at `offset` is in the page cache. `map` is a mapping of the whole file. Where the kernel
 /// will not tell, the answer is yes.
 ///

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::rounds::{State, compress, compress_two, is_pairing_faster};
+use super::rounds::{Block, State, compress, compress_two, is_pairing_faster};
 use crate::base::runtime::locked;
 
 const INITIAL: State = [0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19];
@@ -47,8 +47,7 @@ impl Message {
 
     /// Hashes what is waiting and then `bytes`, up to their last whole block.
     fn add_alone(&mut self, mut bytes: &[u8]) {
-        let lacking = self.waiting.len().next_multiple_of(BLOCK) - self.waiting.len();
-        self.waiting.extend_from_slice(bytes.split_off(..lacking.min(bytes.len())).unwrap_or_default());
+        self.fill_last_block(&mut bytes);
         compress(&mut self.state, self.waiting.as_chunks().0);
         self.take_waiting(self.waiting.len() / BLOCK * BLOCK);
         let (blocks, rest) = bytes.as_chunks();
@@ -57,13 +56,37 @@ impl Message {
         self.waiting.extend_from_slice(rest);
     }
 
-    /// Hashes as much of what is waiting here and in `other` as both have.
-    fn hash_with(&mut self, other: &mut Self) {
-        let len = self.waiting.len().min(other.waiting.len()) / BLOCK * BLOCK;
-        let blocks = [self.waiting[..len].as_chunks().0, other.waiting[..len].as_chunks().0];
-        compress_two([&mut self.state, &mut other.state], blocks);
-        self.take_waiting(len);
-        other.take_waiting(len);
+    /// Hashes what is waiting and then `bytes`, for as long as `other` has bytes waiting. Returns the rest of `bytes`.
+    fn add_with<'a>(&mut self, mut bytes: &'a [u8], other: &mut Self) -> &'a [u8] {
+        self.fill_last_block(&mut bytes);
+        let mut theirs = other.waiting.as_chunks().0;
+        let before = theirs.len();
+        let mut pair = |ours: &[Block]| {
+            let count = ours.len().min(theirs.len());
+            compress_two([&mut self.state, &mut other.state], [&ours[..count], &theirs[..count]]);
+            theirs = &theirs[count..];
+            count * BLOCK
+        };
+        let of_waiting = pair(self.waiting.as_chunks().0);
+        let of_bytes = if of_waiting == self.waiting.len() { pair(bytes.as_chunks().0) } else { 0 };
+        let of_other = (before - theirs.len()) * BLOCK;
+        self.take_waiting(of_waiting);
+        self.hashed += of_bytes as u64;
+        other.take_waiting(of_other);
+        &bytes[of_bytes..]
+    }
+
+    /// Moves so many of `bytes` to the waiting ones that those are whole blocks, or else all.
+    fn fill_last_block(&mut self, bytes: &mut &[u8]) {
+        let lacking = self.waiting.len().next_multiple_of(BLOCK) - self.waiting.len();
+        self.waiting.extend_from_slice(bytes.split_off(..lacking.min(bytes.len())).unwrap_or_default());
+    }
+
+    /// Trades buffers with `other`, but not their bytes. `other` has just read its own, so that is in the core's cache.
+    fn trade_buffers(&mut self, other: &mut Self) {
+        let theirs = other.waiting.clone();
+        other.waiting.clone_from(&self.waiting);
+        self.waiting = std::mem::replace(&mut other.waiting, theirs);
     }
 
     /// Notes that the first `len` waiting bytes have been hashed.
@@ -90,21 +113,25 @@ impl PairedHasher {
         Self(Arc::new(Mutex::new(Message::new())))
     }
 
-    pub fn update(&mut self, bytes: &[u8]) {
+    pub fn update(&mut self, mut bytes: &[u8]) {
         let mut message = locked(&self.0);
         if !is_pairing_faster() {
             return message.add_alone(bytes);
         }
-        message.waiting.extend_from_slice(bytes);
         // The partner is not waited for, since its own thread may be trying to lock this one.
         if let Some(partner) = WAITING.take().upgrade()
             && let Ok(mut other) = partner.try_lock()
         {
-            message.hash_with(&mut other);
+            bytes = message.add_with(bytes, &mut other);
             if other.waiting.len() >= BLOCK {
+                message.waiting.extend_from_slice(bytes);
                 return WAITING.set(Arc::downgrade(&partner));
             }
+            if message.waiting.len() < BLOCK {
+                message.trade_buffers(&mut other);
+            }
         }
+        message.waiting.extend_from_slice(bytes);
         if message.waiting.len() > MAX_WAITING {
             message.add_alone(&[]);
         }

@@ -18,6 +18,8 @@ use crate::base::ranges::overlap;
 /// The checksum of the bytes so far, by one algorithm.
 enum RunningChecksum {
     Crc(CrcKind, Box<crc_fast::Digest>),
+    /// boto3's default. Without AVX-512, this library is the faster one.
+    Crc32(crc32fast::Hasher),
     Sha256(sha2::Sha256),
     Sha1(sha1::Sha1),
     Md5(md5::Md5),
@@ -27,7 +29,8 @@ impl RunningChecksum {
     /// Starts a checksum of `size` bytes. Only Git's hash depends on the size.
     fn new(algorithm: Algorithm, size: u64) -> Self {
         match algorithm {
-            Algorithm::Crc32 | Algorithm::Crc32c | Algorithm::Crc64Nvme => {
+            Algorithm::Crc32 => Self::Crc32(crc32fast::Hasher::new()),
+            Algorithm::Crc32c | Algorithm::Crc64Nvme => {
                 let kind = CrcKind::of(algorithm).expect("it is a CRC");
                 Self::Crc(kind, Box::new(kind.digest()))
             }
@@ -41,6 +44,7 @@ impl RunningChecksum {
     fn update(&mut self, bytes: &[u8]) {
         match self {
             Self::Crc(_, digest) => digest.update(bytes),
+            Self::Crc32(crc) => crc.update(bytes),
             Self::Sha256(hash) => hash.update(bytes),
             Self::Sha1(hash) => hash.update(bytes),
             Self::Md5(hash) => hash.update(bytes),
@@ -51,6 +55,7 @@ impl RunningChecksum {
     fn finish_and_reset(&mut self) -> Vec<u8> {
         match self {
             Self::Crc(kind, digest) => kind.to_bytes(digest.finalize_reset()),
+            Self::Crc32(crc) => std::mem::take(crc).finalize().to_be_bytes().to_vec(),
             Self::Sha256(hash) => hash.finalize_reset().to_vec(),
             Self::Sha1(hash) => hash.finalize_reset().to_vec(),
             Self::Md5(hash) => hash.finalize_reset().to_vec(),
