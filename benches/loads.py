@@ -8,12 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import boto3
 import race
+from botocore.config import Config
 from harness import MEGA
 from make_model import make_model
+from minio_tls import MinioOverTls
 from safetensors import safe_open
 from safetensors.torch import save_file
-from servers import minio_server
 from servers.simstore import S3_LIKE, SimStore
 
 Contender = tuple[str, str, dict[str, str]]
@@ -26,10 +28,11 @@ cpu = sum(os.times()[:4])
 with open({path!r}, "w") as file:
     file.write(str(sum(os.times()[:4]) - cpu))
 """
-PEERS = {name: race.REMOTE[name] for name in ("mega", "s5cmd+safetensors", "runai-tuned")}
+S5CMD = "s5cmd+safetensors"
+PEERS = {name: race.REMOTE[name] for name in ("mega", S5CMD, "runai-tuned")}
 # It has no room, so nothing is written to it.
 UNCACHED = (*race.MEGA[:2], {"MEGA_CACHE_LIMIT": "1MB"})
-PREFETCH = ("from mega_loader import prefetch", "prefetch(URL)\ntensors = {}", {})
+NO_TENSORS = "tensors = {}"
 
 
 def race_model(work: Path) -> Path:
@@ -54,7 +57,7 @@ def trials(
                     race.run_once(contender, store, model, scratch)
                 race.set_page_cache([scratch if is_hot else getattr(store, "root", model), model], resident=True)
                 seconds, (count, total) = race.run_once(contender, store, model, scratch)
-                sums |= {(count, total)} if load != PREFETCH[1] else set()
+                sums |= set() if load.endswith(NO_TENSORS) else {(count, total)}
                 results[name]["seconds"].append(seconds)
                 results[name]["cpu"].append(float(cpu.read_text()))
                 if not is_hot:
@@ -72,20 +75,32 @@ def stages(work: Path, runs: int) -> Trials:
         with SimStore(work / "store", **S3_LIKE) as plain, SimStore(listed, **S3_LIKE) as verified:
             entries = {name: (contender, plain) for name, contender in PEERS.items()}
             entries |= {"mega, manifest": (race.MEGA, verified), "mega, uncached": (UNCACHED, plain)}
-            cold = trials(entries | {"mega, prefetch": (PREFETCH, plain)}, work, runs)
-            hot = {f"{name}, hot": (race.LOCAL[name], plain) for name in ("mega", "runai-tuned")}
-            return cold | trials(hot, work, runs, is_hot=True)
+            cold = trials(entries, work, runs)
+            return cold | trials({"mega, hot": (race.MEGA, plain)}, work, runs, is_hot=True)
 
 
-def minio(work: Path, runs: int) -> Trials:
-    with tempfile.TemporaryDirectory(dir=work) as home:
-        with minio_server.start(Path(home)) as store:
-            upload = ["s5cmd", "--endpoint-url", store.url, "--log", "error", "cp", f"{race_model(work)}/", race.URL]
-            subprocess.run(upload, env=os.environ | store.s3_env(), check=True)
-            results = trials({name: (contender, store) for name, contender in PEERS.items()}, work, runs)
-        with minio_server.start(Path(home), tls=True) as store:
-            entries = {f"{name}, TLS": (PEERS[name], store) for name in ("mega", "s5cmd+safetensors")}
-            return results | trials(entries, work, runs)
+def bare_program(store: Any, model: Path, connections: int) -> Contender:
+    """remote/examples/bare.rs on the shards of `model`."""
+    env = store.s3_env()
+    keys = {name.lower(): env[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    s3 = boto3.client("s3", "us-east-1", endpoint_url=store.url, config=Config(signature_version="s3v4"), **keys)
+    objects = []
+    for path in sorted(model.glob("*.safetensors")):
+        url = s3.generate_presigned_url("get_object", {"Bucket": "models", "Key": f"llama/{path.name}"})
+        objects += [url, str(path.stat().st_size)]
+    program = str(Path(MEGA).with_name("examples") / "bare")
+    return "", f"subprocess.run([{program!r}, '{connections}', SCRATCH, *{objects}], check=True)\n{NO_TENSORS}", {}
+
+
+def bare(work: Path, runs: int) -> Trials:
+    """The bare program beside mega and the fastest peer, in the scenarios where the cores are the limit."""
+    model, results = race_model(work), {}
+    for scenario, connections, peer in ("tls", 8, S5CMD), ("cold", 48, S5CMD), ("far", 256, "s5cmd-wide"):
+        shape = race.SCENARIOS[scenario][1]
+        with SimStore(work / "store", **shape) if shape else MinioOverTls(work / "minio", model) as store:
+            contenders = {"mega": race.MEGA, peer: race.REMOTE[peer], "bare": bare_program(store, model, connections)}
+            results |= trials({f"{name}, {scenario}": (it, store) for name, it in contenders.items()}, work, runs)
+    return results
 
 
 def cut(model: Path, folder: Path, count: int) -> None:

@@ -54,9 +54,12 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
 
     yield "tls: fastest peer / mega, at least 1.25", lead("tls")
     yield "cold: fastest peer / mega, at least 1.6", lead("cold")
+    yield "cold with a manifest: s5cmd / mega, at least 1.4", ratio("stages", loads.S5CMD, "mega, manifest")
     yield "link: mega's share of it, at least 0.93", lambda: size / median("link", "mega") / 0.625
     yield "stragglers: fastest peer / mega, at least 2.5", lead("stragglers")
     yield "far: fastest peer / mega, at least 1.8", lead("far")
+    for scenario in ("tls", "cold", "far"):
+        yield f"{scenario}: mega / the bare program", ratio("bare", f"mega, {scenario}", f"bare, {scenario}")
     yield "disk: mega / runai-tuned, at most 1", ratio("disk", "mega", "runai-tuned")
     yield "hot: runai-tuned / mega, at least 2", ratio("hot", "runai-tuned", "mega")
     yield (
@@ -72,7 +75,7 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     yield "prefetch: peak memory at 20 GB / at 4", ratio("prefetch", "mega, 20 GB", "mega, 4 GB", "peak_mib")
     costs = {
         "receiving, and filling tensors": lambda: cpu("mega, uncached"),
-        "TLS": lambda: cpu("mega, TLS", "minio") - cpu("mega", "minio"),
+        "TLS": lambda: cpu("mega, tls", "bare") - cpu("mega, cold", "bare"),
         "CRC and cache": lambda: cpu("mega") - cpu("mega, uncached"),
         "SHA-256": lambda: cpu("mega, manifest") - cpu("mega"),
         "a hot load": lambda: cpu("mega, hot"),
@@ -83,11 +86,11 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
 
 
 def main() -> None:
-    names = [*race.SCENARIOS, "stages", "minio", "shards", "prefetch"]
+    names = [*race.SCENARIOS, "stages", "bare", "shards", "prefetch"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(names)}")
     parser.add_argument("--work", type=Path, required=True, help="where to put the models")
-    parser.add_argument("--runs", type=int, help="by default 11 for the race and for shards, and 5 for the rest")
+    parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"there is no benchmark {unknown.pop()}")
@@ -95,7 +98,7 @@ def main() -> None:
     size = sum(path.stat().st_size for path in loads.race_model(work).glob("*.safetensors")) / 1e9
     for name in arguments.names or names:
         print(f"== {name}", flush=True)
-        results[name] = run(name, work, arguments.runs or (11 if name in [*race.SCENARIOS, "shards"] else 5))
+        results[name] = run(name, work, arguments.runs)
         for contender, row in results[name].items():
             row |= {quantity: [round(figure, 3) for figure in figures] for quantity, figures in row.items()}
             shown = (

@@ -39,23 +39,25 @@ impl ReadPlan {
     /// Plans the requests at `positions`.
     pub fn new(requests: &[TensorRequest], positions: &[usize]) -> Self {
         let mut plan = Self::default();
-        let mut by_storage = BTreeMap::<_, Vec<_>>::new();
+        let mut stored = Vec::with_capacity(positions.len());
         for &position in positions {
             let request = &requests[position];
             if request.info.size == 0 {
                 plan.copies.insert(position, 0);
             } else {
-                by_storage.entry((request.id.shard, request.layout().extents.start)).or_default().push(position);
+                stored.push(position);
             }
         }
-        for group in by_storage.into_values() {
+        let storage = |position: &usize| (requests[*position].id.shard, requests[*position].layout().extents.start);
+        stored.sort_by_key(storage);
+        for group in stored.chunk_by(|a, b| storage(a) == storage(b)) {
             let ranges: Option<Vec<_>> = group.iter().map(|position| requests[*position].range_in_file()).collect();
             match ranges {
                 // A transfer puts each byte of a file in only one place, so tensors that overlap cannot be copied.
                 Some(ranges) if find_overlapping_pair(ranges.iter().cloned().zip(0..)).is_none() => {
-                    plan.copies.extend(group.into_iter().zip(ranges.iter().map(|range| range.start)));
+                    plan.copies.extend(group.iter().copied().zip(ranges.iter().map(|range| range.start)));
                 }
-                _ => plan.assemblies.push(Assembly::new(requests, group)),
+                _ => plan.assemblies.push(Assembly::new(requests, group.into())),
             }
         }
         plan

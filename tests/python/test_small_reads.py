@@ -56,9 +56,7 @@ def test_a_load_of_few_tensors_reads_few_bytes(expected):
     before = bytes_read()
     loaded = load_state_dict(URL, framework="numpy", tensor_filter=names.__contains__)
     assert bytes_read() - before < BLOCK
-    assert {name: array.tobytes() for name, array in loaded.items()} == {
-        name: expected[name].tobytes() for name in names
-    }
+    assert list(loaded) == names and all(loaded[name].tobytes() == expected[name].tobytes() for name in names)
 
 
 @pytest.mark.parametrize("has_checkpoints", [True, False])

@@ -99,7 +99,7 @@ pub(super) async fn copy(
     reader: &Arc<ModelReader>,
     requests: &[TensorRequest],
     offsets: &BTreeMap<usize, u64>,
-    memories: BTreeMap<usize, Memory>,
+    memories: Vec<(usize, Memory)>,
     destination: &Arc<DeviceBackends>,
     outcome: &mut Outcome,
 ) -> Result<Vec<(usize, Memory)>> {

@@ -100,38 +100,39 @@ pub(super) async fn read(
     }
     context.reporter.meters.calls.add_bytes(requests.iter().map(|request| request.info.size).sum());
     assert_eq!(memories.len(), requests.len(), "each request is served in one way");
-    let tensors = requests.into_iter().zip(memories.into_values());
-    let tensors = tensors.map(|(request, data)| Tensor { info: request.info, data }).collect();
+    let tensors = requests.into_iter().zip(memories);
+    let tensors = tensors.map(|(request, (_, data))| Tensor { info: request.info, data }).collect();
     Ok(Loaded::new(tensors, routes, &reader.model))
 }
 
-/// The filled memory of each request, by position.
+/// The position and the filled memory of each request, in order.
 async fn fill(
     reader: &Arc<ModelReader>,
     requests: &[TensorRequest],
     options: ReadOptions,
     destination: &Arc<DeviceBackends>,
     given: Option<Vec<Memory>>,
-) -> Result<(BTreeMap<usize, Memory>, Outcome)> {
+) -> Result<(Vec<(usize, Memory)>, Outcome)> {
     let mut outcome = Outcome::default();
-    let mut filled = BTreeMap::new();
+    let mut borrowed = BTreeMap::new();
     if given.is_none() {
-        filled = borrow::borrow(reader, requests, options, destination, &mut outcome).await?;
+        borrowed = borrow::borrow(reader, requests, options, destination, &mut outcome).await?;
     }
-    let positions: Vec<_> = (0..requests.len()).filter(|position| !filled.contains_key(position)).collect();
+    let positions: Vec<_> = (0..requests.len()).filter(|position| !borrowed.contains_key(position)).collect();
     let ReadPlan { copies, assemblies } = ReadPlan::new(requests, &positions);
 
     let may_replace_memory = given.is_none() && options.device == Device::Cpu;
     let sizes = positions.iter().map(|position| requests[*position].info.size).collect();
     let memories = allocate(destination.clone(), sizes, given).await?;
-    let (for_copies, for_assemblies) =
-        positions.into_iter().zip(memories).partition(|(position, _)| copies.contains_key(position));
+    let mut for_copies: Vec<_> = positions.into_iter().zip(memories).collect();
+    let for_assemblies = for_copies.extract_if(.., |(position, _)| !copies.contains_key(position)).collect();
 
     let copying = copy::copy(reader, requests, &copies, for_copies, destination, &mut outcome);
     let assembling = assemble::assemble(reader, requests, assemblies, for_assemblies, may_replace_memory);
     let (copied, (assembled, assembly_outcome)) = tokio::try_join!(copying, assembling)?;
-    filled.extend(verdict::check_copies(reader, requests, copied, &mut outcome).await?);
-    filled.extend(assembled);
+    let mut filled = verdict::check_copies(reader, requests, copied, &mut outcome).await?;
+    filled.extend(borrowed.into_iter().chain(assembled));
+    filled.sort_unstable_by_key(|(position, _)| *position);
     outcome.merge(assembly_outcome);
     Ok((filled, outcome))
 }

@@ -28,7 +28,7 @@ pub(super) async fn check_copies(
             due.insert(shard);
         }
     }
-    let mut finished = Vec::new();
+    let mut finished = Vec::with_capacity(copies.len());
     let mut checks = Vec::new();
     for (position, memory) in copies {
         let request = &requests[position];

@@ -77,7 +77,7 @@ impl FetchQueue {
             missing_count: 0,
             busy_count: 0,
             last_reclaim: Instant::now(),
-            packs: PackPolicy::new(),
+            packs: PackPolicy::new(Instant::now(), mega_remote::busy_time()),
             patching: 0,
         }
     }
@@ -160,7 +160,8 @@ impl FetchQueue {
         let queue = &mut self.files[file_index];
         let Some((_, first)) = queue.missing.first_key_value() else { return Ok(None) };
         let same_history = first.routes_tried;
-        let Some((route, routes_tried)) = Route::next(first, self.packs.is_worthwhile()) else {
+        let is_pack_worthwhile = self.packs.is_worthwhile(Instant::now(), mega_remote::busy_time());
+        let Some((route, routes_tried)) = Route::next(first, is_pack_worthwhile) else {
             return Err(file.patch_only().expect("any other file has a route").cannot_be_built());
         };
         let max_blocks = patched_blocks(&file, route).unwrap_or(max_blocks);

@@ -22,9 +22,14 @@ const ROUNDS: u8 = 3;
 /// A transfer takes this many blocks from packs before it asks whether that pays. A shorter one is over before a
 /// measurement would mean much, and decoding so few costs little.
 const BLOCKS_ON_TRUST: usize = (512 << 20) / BLOCK_SIZE as usize;
-/// The threads that take the replies are the limit if they are at work for more than this share of the time.
-const SATURATED: f64 = 0.95;
-const MEASURING_TIME: Duration = Duration::from_millis(100);
+/// Packs are given up if the threads that take the replies are at work for more than this share of the time.
+const SATURATED: f64 = 0.9;
+/// Below this share, they have the time to decode.
+const SPARE: f64 = 0.75;
+/// Replies come in waves, so a shorter time would show either a wave or a gap.
+const MEASURING_TIME: Duration = Duration::from_millis(300);
+/// Once the link has proved too slow for plain bytes, packs are kept for this long, even if they fill the cores.
+const HOLD: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
@@ -66,21 +71,27 @@ pub(super) struct PackPolicy {
     /// When the current measurement began, and how long the threads had been at work by then.
     since: (Instant, Duration),
     are_cores_the_limit: bool,
+    held_until: Instant,
 }
 
 impl PackPolicy {
-    pub fn new() -> Self {
-        Self { packed_blocks: 0, since: (Instant::now(), mega_remote::busy_time()), are_cores_the_limit: false }
+    /// `busy` is how long the threads have been at work, up to `now`.
+    pub fn new(now: Instant, busy: Duration) -> Self {
+        Self { packed_blocks: 0, since: (now, busy), are_cores_the_limit: false, held_until: now }
     }
 
     /// Whether the next request should be for a pack.
-    pub fn is_worthwhile(&mut self) -> bool {
+    pub fn is_worthwhile(&mut self, now: Instant, busy: Duration) -> bool {
         let (began, busy_before) = self.since;
-        let elapsed = began.elapsed();
-        if elapsed >= MEASURING_TIME {
-            let busy = mega_remote::busy_time();
-            self.are_cores_the_limit = busy.saturating_sub(busy_before) > elapsed.mul_f64(SATURATED);
-            self.since = (Instant::now(), busy);
+        if now - began >= MEASURING_TIME {
+            let share = busy.saturating_sub(busy_before).div_duration_f64(now - began);
+            if self.are_cores_the_limit && share < SPARE {
+                self.are_cores_the_limit = false;
+                self.held_until = now + HOLD;
+            } else if share > SATURATED && now >= self.held_until {
+                self.are_cores_the_limit = true;
+            }
+            self.since = (now, busy);
         }
         self.packed_blocks < BLOCKS_ON_TRUST || !self.are_cores_the_limit
     }
@@ -88,5 +99,31 @@ impl PackPolicy {
     /// Notes that so many `blocks` have been requested from a pack.
     pub fn note_request(&mut self, blocks: usize) {
         self.packed_blocks += blocks;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Of 100 requests, one for each measurement, how many are for packs if each kind keeps the threads so busy.
+    fn packed_requests(with_packs: f64, without: f64) -> usize {
+        let (mut now, mut busy) = (Instant::now(), Duration::ZERO);
+        let mut policy = PackPolicy::new(now, busy);
+        policy.note_request(BLOCKS_ON_TRUST);
+        let request = |_: &usize| {
+            let is_packed = policy.is_worthwhile(now, busy);
+            now += MEASURING_TIME;
+            busy += MEASURING_TIME.mul_f64(if is_packed { with_packs } else { without });
+            is_packed
+        };
+        (0..100).filter(request).count()
+    }
+
+    #[test]
+    fn packs_are_used_unless_plain_bytes_would_fill_the_cores_too() {
+        assert_eq!(packed_requests(0.5, 0.3), 100);
+        assert_eq!(packed_requests(1.0, 0.6), 97);
+        assert_eq!(packed_requests(1.0, 0.85), 1);
     }
 }
