@@ -33,7 +33,6 @@
 //! | `delta` | builds a missing block from other files in the cache, as a first step on the disk path |
 //! | `page_cache` | gives back the page cache behind a prefetch |
 //! | `header`, `document` | read and parse a weight file's header, or an index |
-//! | `small` | reads and checks a few bytes of a cached block, without the rest |
 //! | `small_shards` | fetches many tiny shards before their headers |
 //! | `peer` | gives blocks to other nodes, and caches theirs |
 //! | `scan` | reads a file at its source from front to back, bypassing the cache |
@@ -60,7 +59,6 @@ mod scan;
 mod scheduler;
 mod seal;
 mod signed;
-mod small;
 mod small_shards;
 mod space;
 #[cfg(test)]
@@ -69,18 +67,18 @@ mod whole;
 
 pub(crate) use self::checksum::{compare_at_source, published_checksum, with_true_parts};
 pub(crate) use self::copies::is_intact_copy;
+pub(crate) use self::disk::read_small;
 pub(crate) use self::document::{read_document, reread_document};
 pub(crate) use self::goal::{Goal, Recheck, is_cache_failure};
 pub(crate) use self::header::{HEADERS_AT_ONCE, may_be_foreign, read_header, reread_header};
 pub(crate) use self::keep::{Keeper, drop_kept};
 pub(crate) use self::page_cache::PageCacheReleaser;
-pub(crate) use self::plan::Plan;
+pub(crate) use self::plan::{Plan, SMALL_READ};
 pub(crate) use self::run::cache_and_seal;
 pub(crate) use self::run::{read_range, read_without_caching, run};
 pub(crate) use self::scan::{
     Blocks, READ_AHEAD_BLOCKS, blocks_at_source, blocks_read_twice, files_at_once, read_ahead, scan,
 };
 pub(crate) use self::signed::{Caching, hash_against_signature, matches_signature};
-pub(crate) use self::small::{SMALL_READ, read_small};
 pub(crate) use self::small_shards::{fetch_small_shards, small_shards};
 pub(crate) use self::whole::{blocks_in_cache, is_in_cache};

@@ -11,10 +11,12 @@ use mega_cache::{BLOCK_SIZE, CHECKPOINT_EVERY, block_count, block_range, blocks_
 
 use super::goal::Recheck;
 use super::page_cache::PageCacheReleaser;
-use super::small::SMALL_READ;
 use crate::file::{CachedBlocks, SourceFile};
 use crate::memory::target::Target;
 use crate::memory::upload::GpuUploader;
+
+/// A read of up to this many bytes takes less time than handing it to another thread and back.
+pub(crate) const SMALL_READ: u64 = 256 << 10;
 
 /// What one transfer is to do with one file.
 pub(crate) struct Plan {

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from mega_loader import MegaError, MegaWarning, load_state_dict, mega_open, prefetch
+from mega_loader import MegaWarning, OfflineError, load_state_dict, mega_open, prefetch
 from safetensors.numpy import load_file
 from support.models import BLOCK, cached_files, flip_inside, write_model
 
@@ -78,5 +78,5 @@ def test_offline_a_rotten_tensor_is_an_error(expected, cache):
         sound, rotten = model.keys()[2000], model.keys()[3000]
         flip_inside(cached_files(cache, larger_than=BLOCK)[0], expected[rotten].tobytes())
         assert model.get_tensor(sound).tobytes() == expected[sound].tobytes()
-        with pytest.raises(MegaError, match="of-00001"):
+        with pytest.warns(MegaWarning, match="damaged"), pytest.raises(OfflineError, match="of-00001"):
             model.get_tensor(rotten)

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use mega_cache::Crc;
 use sha2::{Digest, Sha256};
 
+use super::small::read_cached_part;
 use crate::backend::nogds::{DirectRead, ReadError, ReadFrom, Reader, Readers, SECTOR};
 use crate::base::ranges::length;
 use crate::file::{BlockCheck, LocalFile, MAX_TRIES, OpenEntry, Origin, OwnChecksumsMark, announce_reading};
@@ -20,7 +21,6 @@ use crate::memory::target::Target;
 use crate::transfer::delta::{self, BuildOutcome};
 use crate::transfer::goal::{Goal, Recheck};
 use crate::transfer::job::{Job, MAX_CACHE_FAILURES, ServedBy};
-use crate::transfer::small::read_cached_part;
 use crate::{Error, ErrorKind, Result};
 
 /// What has become of a job.

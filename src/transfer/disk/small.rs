@@ -4,13 +4,10 @@
 
 use mega_cache::{BLOCK_SIZE, Entry, block_range};
 
-use super::plan::split_at_blocks;
 use crate::DirectIo;
 use crate::backend::nogds::read_exact;
 use crate::file::{Origin, SourceFile};
-
-/// A read of up to this many bytes takes less time than handing it to another thread and back.
-pub(crate) const SMALL_READ: u64 = 256 << 10;
+use crate::transfer::plan::split_at_blocks;
 
 /// Fills `into` with the bytes of `file` at `offset`, on the calling thread. Returns false unless they are on local
 /// disk, and have passed all that a transfer would check.
