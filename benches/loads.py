@@ -11,7 +11,7 @@ from typing import Any
 import boto3
 import race
 from botocore.config import Config
-from harness import MEGA
+from harness import MEGA, Trials
 from make_model import make_model
 from minio_tls import MinioOverTls
 from safetensors import safe_open
@@ -19,8 +19,6 @@ from safetensors.torch import save_file
 from servers.simstore import S3_LIKE, SimStore
 
 Contender = tuple[str, str, dict[str, str]]
-# For each contender, the lists `seconds` and `cpu`.
-Trials = dict[str, dict[str, list[float]]]
 
 TIMED = """
 cpu = sum(os.times()[:4])

@@ -5,16 +5,17 @@ It is the race of race.py, on weights that compress as trained ones do. The othe
 
 import argparse
 import shutil
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import MEGA
+from harness import MEGA, Trials, record
 from make_model import make_model
 from race import race
 
 MODEL = "store/models/llama"
+# The fastest in the race's `link`.
+PEERS = ["runai-tuned", "s5cmd+safetensors"]
 
 
 def prepare(work: Path) -> None:
@@ -34,17 +35,13 @@ def main() -> None:
     work = args.work.absolute() / "packs"
     prepare(work)
     for scenario in ("link", "cold"):
-        times: dict[str, list[float]] = {}
+        entries = [("mega, packed", "packed", "mega"), ("mega, no pack", "manifest", "mega")]
+        entries += [(peer, "plain", peer) for peer in PEERS if scenario == "link"]
+        trials: Trials = {name: {"seconds": []} for name, _, _ in entries}
         for _ in range(args.runs):
-            for folder, only in ("packed", ["mega"]), ("manifest", ["mega"]), ("plain", None):
-                if folder == "plain" and scenario == "cold":
-                    continue
-                for name, seconds in race(scenario, 1, work / folder, only)[0].items():
-                    times.setdefault(f"{name}, {folder}", []).extend(seconds)
-        for name, seconds in times.items():
-            print(
-                f"{scenario:5} {name:28} {statistics.median(seconds):6.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-            )
+            for name, folder, contender in entries:
+                trials[name]["seconds"] += race(scenario, 1, work / folder, [contender])[0][contender]
+        record(f"packed {scenario}", trials)
 
 
 if __name__ == "__main__":

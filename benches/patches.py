@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import zstandard
-from harness import MEGA, isolate
+from harness import MEGA, isolate, record
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -79,11 +79,14 @@ def run(models: Path, work: Path, site: Site) -> None:
     def show(what: str, count: int) -> None:
         print(f"| {what} | {count / 1e6:.2f} MB | {count / size:.2%} |", flush=True)
 
-    def load(what: str, node: str, url: str, name: str) -> None:
+    def load(what: str, node: str, url: str, name: str) -> int:
+        """Returns the bytes that came over the wire."""
         digests = mega(node, "load", url, "--digest")["tensors"]
+        fetched = site.down
         if what:
-            show(what, site.down)
+            show(what, fetched)
         assert digests == mega(node, "load", models / name, "--digest")["tensors"]
+        return fetched
 
     print("| | on the wire | of the model |\n|---|---|---|")
     urls = [f"{site.source}step{number}/" for number in range(3)]
@@ -92,7 +95,7 @@ def run(models: Path, work: Path, site: Site) -> None:
     load("", "skipper", urls[0], "step0")
     for number in (1, 2):
         mega("pusher", "push", models / f"step{number}", urls[number], "--base", urls[number - 1])
-    load("a warm node takes a step", "follower", urls[1], "step1")
+    step = load("a warm node takes a step", "follower", urls[1], "step1")
     load("a warm node takes two at once", "skipper", urls[2], "step2")
 
     for name, what in ("step1", "a step"), ("random", "1% of the values"), ("lora", "a merged LoRA"):
@@ -115,6 +118,7 @@ def run(models: Path, work: Path, site: Site) -> None:
         for found, seconds in zip(rates.values(), (applying, sum(after[:2]) - sum(before[:2])), strict=True):
             found.append(size / seconds / 1e9)
         shutil.rmtree(work / "timed")
+    record("step", {"mega": {"megabytes": [step / 1e6]}, "the changed file": {"megabytes": [size / 1e6]}})
     for what, found in rates.items():
         print(f"{what}: {statistics.median(found):.2f} GB/s a core")
 

@@ -12,14 +12,10 @@ from typing import Any
 
 import loads
 import race
-from harness import HERE
+from harness import HERE, Results, record, stored_results
 
-RESULTS = HERE / "results.json"
 # 100 Gbit/s.
 FAST_LINK_GBPS = 12.5
-
-# For each benchmark, each contender and each quantity, the figure of every run.
-Results = dict[str, dict[str, dict[str, list[float]]]]
 
 
 def run(name: str, work: Path, runs: int) -> Any:
@@ -94,21 +90,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    work, results = arguments.work.absolute(), json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    work = arguments.work.absolute()
     size = sum(path.stat().st_size for path in loads.race_model(work).glob("*.safetensors")) / 1e9
     for name in arguments.names or names:
-        print(f"== {name}", flush=True)
-        results[name] = run(name, work, arguments.runs)
-        for contender, row in results[name].items():
-            row |= {quantity: [round(figure, 3) for figure in figures] for quantity, figures in row.items()}
-            shown = (
-                f"{statistics.median(row[what]):7.3f} {what} ({min(row[what])} to {max(row[what])})" for what in row
-            )
-            print(f"{contender:24}", *shown, flush=True)
-        lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
-        RESULTS.write_text(f"{{\n{lines}\n}}\n")
+        record(name, run(name, work, arguments.runs))
     print("== from results.json")
-    for words, figure in conclusions(results, size):
+    for words, figure in conclusions(stored_results(), size):
         try:
             print(f"{figure():6.2f}  {words}")
         except KeyError:

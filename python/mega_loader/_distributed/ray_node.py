@@ -352,7 +352,7 @@ class Node:
 def _offer(data: Any, call_accept: Callable[[Offer], Any], timeout: float) -> object:
     """Lets another node fetch `data` from this one. Returns what its `accept` gives."""
     try:
-        listener = Listener(ray.util.get_node_ip_address())
+        listener = Listener(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
     except OSError:
         return _NOT_FETCHED
     deadline = time.monotonic() + timeout
