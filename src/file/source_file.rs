@@ -2,13 +2,14 @@
 //!
 //! The version is fixed when the value is made. A read gets bytes of that version, or fails.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use mega_cache::{Entry, Key, OwnedPath};
+use mega_cache::{Entry, Key, OwnedPath, block_range};
 use mega_remote::{Object, ObjectInfo, StorePath, Version};
 use tokio::sync::OnceCell;
 
@@ -19,6 +20,7 @@ use super::local::LocalFile;
 use super::manifest_entry::{EntryChoice, ManifestEntry};
 use super::memory::MemoryFile;
 use super::verify::Verifier;
+use crate::base::runtime::locked;
 use crate::context::Context;
 use crate::format::layout::is_document;
 use crate::format::manifest::{FileChecksums, Manifest};
@@ -65,6 +67,10 @@ pub(crate) struct SourceFile {
     pub header: OnceCell<Result<Arc<Header>>>,
     /// The bytes that the header was parsed from. Every later read of them must give the same.
     header_bytes: OnceLock<HeaderBytes>,
+    /// The blocks that hold some of those bytes, and have been read whole and compared with them.
+    compared_blocks: Mutex<HashSet<usize>>,
+    /// Whether its data, or the cache's copy, is on a disk of this machine.
+    pub is_on_own_disk: OnceLock<bool>,
     /// Why the file is known to be wrong. Tensors that were read before may be wrong too, so every later read fails.
     rejection: OnceLock<Error>,
     manifest_entry: Option<ManifestEntry>,
@@ -182,6 +188,8 @@ impl SourceFile {
             was_fetched_early: AtomicBool::new(false),
             header: OnceCell::new(),
             header_bytes: OnceLock::new(),
+            compared_blocks: Mutex::default(),
+            is_on_own_disk: OnceLock::new(),
             rejection: OnceLock::new(),
             manifest_entry: None,
             encoded: None,
@@ -444,6 +452,16 @@ impl SourceFile {
     /// Records the bytes that its header was parsed from. Only the first call counts.
     pub fn set_header_bytes(&self, bytes: HeaderBytes) {
         self.header_bytes.get_or_init(|| bytes);
+    }
+
+    /// Whether `block` holds some of the header, and has yet to be compared with it.
+    pub fn awaits_header_comparison(&self, block: usize) -> bool {
+        self.header_bytes().is_some_and(|header| header.overlaps(&block_range(self.size, block)))
+            && !locked(&self.compared_blocks).contains(&block)
+    }
+
+    pub fn note_header_comparison(&self, block: usize) {
+        locked(&self.compared_blocks).insert(block);
     }
 
     /// Fails as `corrupt` if `bytes`, read at `offset`, differ from those that the header was parsed from.

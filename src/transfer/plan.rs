@@ -27,6 +27,8 @@ pub(crate) struct Plan {
     pub(super) page_releaser: Option<Arc<PageCacheReleaser>>,
     /// Whether the cache gets what is fetched, and may evict for it.
     pub(super) fills_cache: bool,
+    /// Whether a cached block is read whole even if little of it is wanted.
+    pub reads_whole_blocks: bool,
 }
 
 impl Plan {
@@ -38,6 +40,7 @@ impl Plan {
             uploader: None,
             page_releaser: None,
             fills_cache: true,
+            reads_whole_blocks: false,
         }
     }
 

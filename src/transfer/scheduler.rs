@@ -97,7 +97,8 @@ impl Transfer {
         }
 
         let state = cache_state(&plan, &cached, may_cache, ordered_hasher.is_some());
-        let may_read_parts = file.uses_cache() && plan.uploader.is_none() && ordered_hasher.is_none();
+        let may_read_parts =
+            file.uses_cache() && !plan.reads_whole_blocks && plan.uploader.is_none() && ordered_hasher.is_none();
         self.context.reporter.add_total(plan.wanted.progress_bytes());
         for (block, wanted) in plan.wanted.blocks {
             let has_targets = !wanted.targets.is_empty();

@@ -310,7 +310,8 @@ class Node:
         if isinstance(data, Offer):
             offer, data = data, self._room(download.peer.piece_sizes[piece])
             try:
-                offer.fetch(data.data, download.timeout / 2)
+                # This ends well before the sender's patience does, so that it can try the other way.
+                offer.fetch(data.data, download.timeout / 8)
             except OSError:
                 return Outcome(_NOT_FETCHED)
         outcome = attempt(lambda: download.peer.write(piece, numpy.ascontiguousarray(data), crc))
@@ -334,8 +335,9 @@ class Node:
             raise UnreachableError("the node has moved on to another version")
         if may_lack:
             download.get_from_origin(piece)
-        tensor, crc = download.peer.read(piece)
-        data = numpy.asarray(tensor)
+        data: Any
+        data, crc = download.peer.read(piece)
+        data = numpy.asarray(data)
 
         def call_accept(carried: object) -> Any:
             return download.actors[to].accept.remote(version, piece, carried, crc)
@@ -344,9 +346,12 @@ class Node:
         taken = _offer(data, call_accept, timeout) if self._sends_directly else _NOT_FETCHED
         if taken == _NOT_FETCHED:
             self._sends_directly = False
-            taken = _value_of(call_accept(data), timeout)
+            call = call_accept(data)
+            # The object store has its own copy now.
+            del data
+            taken = _value_of(call, timeout)
         if taken:
-            self._counters.add("bytes_sent", data.nbytes)
+            self._counters.add("bytes_sent", download.peer.piece_sizes[piece])
 
 
 def _offer(data: Any, call_accept: Callable[[Offer], Any], timeout: float) -> object:

@@ -26,8 +26,8 @@ class Offer:
     ticket: bytes = dataclasses.field(repr=False)
 
     def fetch(self, into: memoryview, timeout: float) -> None:
-        """Fills `into` with the piece, or raises `OSError`."""
-        with socket.create_connection(self.address, _CONNECT_TIMEOUT) as connection:
+        """Fills `into` with the piece, or raises `OSError`, at the latest after `timeout` seconds of silence."""
+        with socket.create_connection(self.address, min(timeout, _CONNECT_TIMEOUT)) as connection:
             connection.settimeout(timeout)
             connection.sendall(self.ticket)
             _receive(connection, into)

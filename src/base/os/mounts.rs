@@ -1,5 +1,6 @@
 //! Filesystems: where they are mounted, and their types.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 /// A line of the mount table.
@@ -34,6 +35,13 @@ pub(crate) fn mount_of(path: &Path) -> Option<Mount> {
     let path = path.canonicalize().unwrap_or(path.into());
     let above = mounts().into_iter().filter(|mount| path.starts_with(&mount.point));
     above.max_by_key(|mount| mount.point.as_os_str().len())
+}
+
+/// Whether `file` is on a kind of filesystem that is known to need no network or server.
+pub(crate) fn is_on_own_disk(file: &File) -> bool {
+    // ext4, XFS, Btrfs, ZFS, tmpfs and overlayfs.
+    const TYPES: [u32; 6] = [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0x0102_1994, 0x794c_7630];
+    rustix::fs::fstatfs(file).is_ok_and(|filesystem| TYPES.contains(&(filesystem.f_type as u32)))
 }
 
 /// The type of the filesystem that holds `path`, such as `ext4`, or the words "an unknown filesystem".

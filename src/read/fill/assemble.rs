@@ -106,7 +106,7 @@ async fn run_batch(reader: &Arc<ModelReader>, jobs: Vec<AssemblyJob>) -> Result<
     let mut outcome = Outcome::default();
     let mut plans = Vec::new();
     for (shard, targets) in targets {
-        plans.push(plan_shard(&shards[shard], targets, None));
+        plans.push(plan_shard(reader, shard, targets, None));
         outcome.add_checked(shard, Route::new(&shards[shard].file.label, Backend::NoGds, "put together on the host"));
     }
     outcome.fetched = transfer::run(reader.context(), plans, Goal::Memory).await?.fetched;

@@ -114,7 +114,7 @@ pub(super) async fn copy(
     let (context, shards) = (reader.context(), &reader.model.shards);
     let mut plans = Vec::new();
     for ByNoGds { shard, .. } in &by_nogds {
-        plans.push(plan_shard(&shards[*shard], targets(&mut slots, *shard), destination.uploader.clone()));
+        plans.push(plan_shard(reader, *shard, targets(&mut slots, *shard), destination.uploader.clone()));
     }
     outcome.fetched |= transfer::run(context, plans, Goal::Memory).await?.fetched;
     if let Some(gpu) = destination.gpu() {

@@ -7,14 +7,20 @@ use mega_cache::BLOCK_SIZE;
 use crate::base::ranges::length;
 use crate::memory::target::Target;
 use crate::memory::upload::GpuUploader;
-use crate::model::Shard;
+use crate::read::reader::ModelReader;
 use crate::transfer::Plan;
 
 /// The transfer plan that fills `targets`, which do not overlap. `uploader` is the way to the GPU, if they are on one.
 ///
 /// A header or a footer may have blocks to itself. They are fetched along with the tensor next to them, so that reading
 /// all tensors leaves the file whole in the cache.
-pub(super) fn plan_shard(shard: &Shard, mut targets: Vec<Target>, uploader: Option<Arc<GpuUploader>>) -> Plan {
+pub(super) fn plan_shard(
+    reader: &ModelReader,
+    shard: usize,
+    mut targets: Vec<Target>,
+    uploader: Option<Arc<GpuUploader>>,
+) -> Plan {
+    let (checker, shard) = (&reader.checkers[shard], &reader.model.shards[shard]);
     targets.retain(|target| target.window.len() > 0);
     targets.sort_by_key(|target| target.offset);
     let data = &shard.header.data;
@@ -26,6 +32,8 @@ pub(super) fn plan_shard(shard: &Shard, mut targets: Vec<Target>, uploader: Opti
         margins.push(data.end..shard.file.size);
     }
     let mut plan = Plan::into_memory(&shard.file, targets, uploader);
+    // Only blocks that were checked whole count towards the mark.
+    plan.reads_whole_blocks = checker.has_checksums() && !checker.is_marked();
     for margin in margins {
         // Anything much longer than the header is some other data.
         if length(&margin) <= shard.header.len + BLOCK_SIZE {

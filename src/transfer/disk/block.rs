@@ -107,6 +107,7 @@ fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<
     };
     let mut crc = Crc::default();
     let mut hasher = file.verifier.block_hasher(job.block);
+    let compares_header = file.awaits_header_comparison(job.block);
     let mut agrees_with_header = true;
     let mut inspect = |offset, bytes: &[u8]| {
         let _hashing = file.context.reporter.meters.hashing.start(bytes.len() as u64);
@@ -128,6 +129,9 @@ fn read_cached(job: &mut Job, open: &OpenEntry, scratch: &mut Buffer) -> Result<
     }
     if !agrees_with_header {
         return Err(file.reject_header());
+    }
+    if compares_header {
+        file.note_header_comparison(job.block);
     }
     Ok(file.verifier.admit(job.block, crc.value(), hasher).then_some(read_from))
 }

@@ -2,10 +2,13 @@
 //!
 //! This is only a shortcut. If it fails, the caller reads the block in the usual way, which finds the cause.
 
-use mega_cache::{BLOCK_SIZE, Entry, block_range};
+use std::fs::File;
+
+use mega_cache::{BLOCK_SIZE, Entry};
 
 use crate::DirectIo;
 use crate::backend::nogds::read_exact;
+use crate::base::os;
 use crate::file::{Origin, SourceFile};
 use crate::transfer::plan::split_at_blocks;
 
@@ -15,15 +18,20 @@ pub(crate) fn read_small(file: &SourceFile, offset: u64, into: &mut [u8]) -> boo
     if file.check_not_rejected().is_err() || file.verifier.is_due() {
         return false;
     }
+    // Nothing can interrupt the caller's thread, so it must not wait for a mount that has stalled.
+    let is_on_own_disk = |data: &File| *file.is_on_own_disk.get_or_init(|| os::is_on_own_disk(data));
     if let Origin::Local(local) = &file.origin {
         let (Ok(data), None) = (local.file(), file.manifest_entry()) else { return false };
         let disk_reads = &file.context.reporter.meters.disk_reads;
         return file.context.options.direct_io != DirectIo::On
+            && is_on_own_disk(&data)
             && disk_reads.attempt(into.len(), || read_exact(&data, into, offset)).is_ok()
             && file.agrees_with_header(offset, into)
             && file.check_unwritten().is_ok();
     }
-    let Some(entry) = file.entry() else { return false };
+    let Some(entry) = file.entry().filter(|entry| entry.file().is_ok_and(|data| is_on_own_disk(&data))) else {
+        return false;
+    };
     split_at_blocks(offset..offset + into.len() as u64).all(|(_, part)| {
         read_cached_part(
             file,
@@ -39,8 +47,7 @@ pub(crate) fn read_small(file: &SourceFile, offset: u64, into: &mut [u8]) -> boo
 pub(super) fn read_cached_part(file: &SourceFile, entry: &Entry, offset: u64, into: &mut [u8]) -> bool {
     let block = (offset / BLOCK_SIZE) as usize;
     // A header is checked by comparing it with the blocks that hold it, so the first read of those takes them whole.
-    let holds_header = || file.header_bytes().is_some_and(|header| header.overlaps(&block_range(file.size, block)));
-    let needs_whole_block = file.verifier.lacks_sum(block) || (!entry.is_checked(block) && holds_header());
+    let needs_whole_block = file.verifier.lacks_sum(block) || file.awaits_header_comparison(block);
     if needs_whole_block || file.context.options.direct_io == DirectIo::On {
         return false;
     }
