@@ -55,10 +55,11 @@ def test_a_download_that_stalls_takes_no_requests_from_another_model(store, mode
 
 
 def test_models_side_by_side_share_one_limit_on_bandwidth(publish, watch):
-    models = [publish(name, shards=1, size=2_000_000) for name in "abcd"]
+    models = [publish(name, shards=1, size=6_000_000) for name in "abcd"]
     began = time.monotonic()
-    watch(*(model.url for model in models), "--max-bandwidth", "10MB/s").folders(4)
-    assert time.monotonic() - began > 1.1
+    watch(*(model.url for model in models), "--max-bandwidth", "20MB/s").folders(4)
+    # Each model may be a block ahead of the limit, which leaves 31 of the 48 MB. A limit for each would take 0.6 s.
+    assert time.monotonic() - began > 1.4
 
 
 def test_each_change_gets_a_line_and_runs_the_command_once(release, watch):
