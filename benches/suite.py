@@ -12,18 +12,34 @@ from typing import Any
 
 import loads
 import race
-from harness import HERE, Results, record, stored_results
+from harness import HERE, Results, Trials, record, stored_results
 
 # 100 Gbit/s.
 FAST_LINK_GBPS = 12.5
 
 
-def run(name: str, work: Path, runs: int) -> Any:
-    if name in race.SCENARIOS:
-        times, errors, _ = race.race(name, runs, work)
+def run_race(scenario: str, work: Path, runs: int) -> Trials:
+    """Every contender runs once. Peers that then take half as long again as the best are left out of the rest."""
+
+    def seconds(runs: int, only: list[str] | None) -> dict[str, list[float]]:
+        times, errors, _ = race.race(scenario, runs, work, only)
         if errors:
             sys.exit(f"contenders failed: {errors}")
-        return {contender: {"seconds": seconds} for contender, seconds in times.items()}
+        return times
+
+    first = seconds(1, None)
+    if scenario in ("disk", "hot"):
+        close = list(first)
+    else:
+        best = min(times[0] for name, times in first.items() if name != "mega")
+        close = [name for name, times in first.items() if name == "mega" or times[0] < 1.5 * best]
+    rest = seconds(runs - 1, close)
+    return {name: {"seconds": times + rest.get(name, [])} for name, times in first.items()}
+
+
+def run(name: str, work: Path, runs: int) -> Any:
+    if name in race.SCENARIOS:
+        return run_race(name, work, runs)
     if name == "prefetch":
         command = [sys.executable, HERE / "memory.py", "--work", work, "--runs", str(runs)]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)

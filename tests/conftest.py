@@ -1,10 +1,12 @@
 """Fixtures and options. Only NumPy and pytest are imported at the top, so that `--quick` needs nothing else."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import itertools
 import os
+import random
 import shutil
 import subprocess
 import tempfile
@@ -43,6 +45,7 @@ FULL_SUITE_FIXTURES = {"_minio", "cloud", "no_hub_client"}
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use this machine's drivers instead of the fakes")
     parser.addoption("--quick", action="store_true", help="run only fast tests that need nothing but NumPy")
+    parser.addoption("--sample", action="store_true", help="run a quarter of the cases of each test marked `sampled`")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -51,11 +54,22 @@ def pytest_ignore_collect(collection_path, config):
         return None if any(map(collection_path.match, QUICK_FILES)) else True
 
 
+def outside_the_sample(items):
+    """Three quarters of the cases of each test that is marked `sampled`, and always the same ones."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    return {item for test, own in cases.items() for item in random.Random(test).sample(own, 3 * len(own) // 4)}
+
+
 def pytest_collection_modifyitems(config, items):
+    unsampled = outside_the_sample(items) if config.getoption("--sample") else set()
+
     def is_left_out(item):
         needs_full_suite = not FULL_SUITE_FIXTURES.isdisjoint(item.fixturenames)
         is_unfit = config.getoption("--real-gpu") and item.get_closest_marker("fakes_only")
-        return is_unfit or (config.getoption("--quick") and needs_full_suite)
+        return is_unfit or item in unsampled or (config.getoption("--quick") and needs_full_suite)
 
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]

@@ -180,6 +180,7 @@ def test_a_source_truncated_under_a_default_load_is_an_error_and_no_signal(machi
     assert model.shard(2).name in fails("corrupt", "load", model.folder, "--device", device, **env)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("budget", [8 << 20, 64 << 20])
 @pytest.mark.parametrize("backend", ["nogds", "mmap", "gds", "3fs"])
 def test_a_load_takes_the_model_and_a_bounded_staging_area(machine, large, backend, budget):

@@ -110,6 +110,7 @@ def test_rot_beside_a_wanted_tensor_is_found_and_offline_is_an_error(machine, ca
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["auto", "gds"])
 @pytest.mark.parametrize(
     ("faults", "env", "words"),

@@ -95,6 +95,7 @@ def test_mega_files_with_unaligned_tensors_of_every_dtype(read, tmp_path):
         assert read(tmp_path / "model.mega") == MEGA_FIXTURES[artifact]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("buffers", [{}, SMALL_BUFFERS], ids=["default", "small"])
 def test_tensors_across_buffers_cold_warm_and_in_part(read, store, awkward, cache, tmp_path, buffers):
     (tmp_path / "megatensors.json").write_text(json.dumps(buffers))
@@ -106,6 +107,7 @@ def test_tensors_across_buffers_cold_warm_and_in_part(read, store, awkward, cach
     assert read(folder, "--include", "t[0358]") == {name: digests[name] for name in ("t0", "t3", "t5", "t8")}
 
 
+@pytest.mark.sampled
 @pytest.mark.fakes_only
 def test_short_and_interrupted_reads_go_on_to_the_end(read, awkward):
     evict(awkward[0])
@@ -129,6 +131,7 @@ BACKENDS += [{"MEGA_BACKEND": "gds", "MEGA_GDS_ENGINE": engine} for engine in ("
 each_backend = pytest.mark.parametrize("settings", BACKENDS, ids=lambda settings: "-".join(settings.values()))
 
 
+@pytest.mark.sampled
 @each_backend
 def test_dlpack_tensors_are_complete_for_any_stream_and_outlive_the_cache(machine, model, settings):
     assert on_gpu("export", model.url, **machine.env(**settings)) == hashes(model.digests)

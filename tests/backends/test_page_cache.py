@@ -19,6 +19,7 @@ def resident(cache):
     return sum(map(in_memory, {path.stat().st_ino: path for path in cached_files(cache, larger_than=BLOCK)}.values()))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("how", ["s3", "hub", "http without ranges", "manifest", "include"])
 def test_a_prefetch_keeps_only_its_last_blocks_in_memory(store, large, cache, how):
     if how == "manifest":

@@ -105,6 +105,7 @@ def overwrite(path):
     path.write_bytes(b"\xff" * path.stat().st_size)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "spoil", [os.unlink, lambda path: os.truncate(path, 3), overwrite], ids=["gone", "cut", "junk"]
 )

@@ -220,6 +220,7 @@ WEIGHTS = {"load": 6, "load_part": 3, "load_offline": 2, "prefetch": 3, "prefetc
 WEIGHTS |= {"pin": 2, "unpin": 2, "rm": 1, "prune": 1, "damage": 2}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_SEEDS", 3))))
 def test_the_cache_agrees_with_a_reference_after_every_step(store, cache, monkeypatch, seed):
     monkeypatch.setenv("MEGA_CACHE_LIMIT", str(LIMIT))

@@ -43,12 +43,14 @@ def limited(unlimited):
     return unlimited | at_most(1024)
 
 
+@pytest.mark.sampled
 def test_a_prefetch_is_whole_and_a_second_fetches_nothing(store, folder, digests, mounts, limited):
     assert contents(mounts.inside(prefetch(URL, **limited))) == contents(folder)
     store.reset()
     assert not warnings(mega("prefetch", URL, **limited)) and len(store.asked_for) == 0
 
 
+@pytest.mark.sampled
 def test_what_is_prefetched_loads_with_no_refetch(store, digests, unlimited, limited):
     prefetch(URL, **unlimited)
     store.reset()
@@ -58,6 +60,7 @@ def test_what_is_prefetched_loads_with_no_refetch(store, digests, unlimited, lim
         assert len(store.asked_for) == 0 and not warnings(loaded)
 
 
+@pytest.mark.sampled
 def test_a_cold_load_caches_every_shard(digests, limited):
     loaded = load(URL, **limited)
     assert loaded["tensors"] == digests

@@ -409,6 +409,7 @@ class Seen(set):
 
 
 # The rest add little but time here.
+@pytest.mark.sampled
 @pytest.mark.parametrize("work", list(WORK)[:4], indirect=True)
 def test_an_error_at_any_call_spares_the_next_run(work, disk):
     seen = Seen()
@@ -423,6 +424,7 @@ def test_an_error_at_any_call_spares_the_next_run(work, disk):
         sweep(disk, work, error, check)
 
 
+@pytest.mark.sampled
 def test_a_kill_or_a_power_cut_at_any_call_spares_the_next_run(work, disk):
     seen = Seen()
 
@@ -497,6 +499,7 @@ def fill_and_free(call, url, folder):
             return print(writes)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("call", ["load", "prefetch"])
 def test_a_process_goes_on_when_a_full_disk_has_room_again(store, shim, memory, call):
     model = publish(store, "new", config=True)

@@ -226,6 +226,7 @@ def fault_in(done, way, state, checksum, sample):
     return None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize(
     ("cloud", "checksum"), [(kind, name) for name, (kind, _) in CHECKSUMS.items()], ids=CHECKSUMS, indirect=["cloud"]

@@ -78,6 +78,7 @@ def assert_refused(name, source, **env):
         assert error["kind"] in ("corrupt", "access_denied", "not_found"), error
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_is_refused_by_name(folder, tmp_path, layout, change):
@@ -148,6 +149,7 @@ READS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("how", READS)
 def test_every_way_to_read_refuses_a_changed_weight(folder, layout, how):

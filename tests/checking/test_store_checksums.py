@@ -119,6 +119,7 @@ def hide_checksums(exchange):
     exchange.reply_headers = {name: value for name, value in exchange.reply_headers.items() if name[:6] != "x-amz-"}
 
 
+@pytest.mark.sampled
 @for_uploads(*UPLOADS)
 def test_a_bit_that_flips_on_the_way_is_found_and_the_load_is_exact(site, sample, upload):
     upload(site, sample.folder)

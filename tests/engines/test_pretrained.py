@@ -59,6 +59,7 @@ def test_a_published_model_gives_the_logits_and_chat_tokens_of_a_local_folder(mi
         assert torch.equal(*(model(torch.tensor([tokens[0]])).logits for model in (ours, theirs)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("format", ["safetensors", "mega"])
 def test_the_example_generates_text(minio, smol, tmp_path, monkeypatch, capsys, format):
     source = SMOL

@@ -102,6 +102,7 @@ SAVED_DIMS = {"rows": 1, "columns": 0, "short": 0, "cube": 1, "large": 0}
 LOADED_DIMS = {"rows": 0, "columns": 1, "short": 0, "cube": 2, "large": 0}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", ["safetensors", "sharded safetensors", "distcp", "distcp of one process"])
 def test_three_ranks_reshard_exactly_and_each_fetches_its_share(ranks, store, folder, form):
     if form == "safetensors":

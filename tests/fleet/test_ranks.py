@@ -125,6 +125,7 @@ def assert_each_restarts_offline(ranks, model):
         assert load(model.url, MEGA_CACHE_DIR=ranks.cache(rank), MEGA_OFFLINE=1)["tensors"] == model.digests
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["in order", "shuffled"])
 def test_three_ranks_take_one_copy_from_the_store_and_each_can_restart_offline(ranks, store, model, order):
     names = sorted(model.digests)

@@ -247,6 +247,7 @@ def test_the_first_releases_ledger_still_says_what_is_megas():
     assert tree(prefetch("b", "--to", out)) == tree("b")
 
 
+@pytest.mark.sampled
 def test_a_run_that_is_killed_at_any_change_needs_no_clean_up_and_no_force(command, tmp_path):
     flags = ["-shared", "-fPIC", "-O1", "-fno-delete-null-pointer-checks"]
     subprocess.run(["cc", *flags, ROOT / "tests/fakes/disk.c", "-o", "disk.so", "-ldl"], check=True)

@@ -30,6 +30,7 @@ def without(files, left_out):
     return {name: data for name, data in files.items() if not is_named(name, left_out)}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", ["s3", "hub", "disk"])
 @pytest.mark.parametrize("layout", WHOLE)
 def test_a_folder_is_handed_over_whole_cold_warm_and_offline(store, folder, layout, place):
@@ -42,6 +43,7 @@ def test_a_folder_is_handed_over_whole_cold_warm_and_offline(store, folder, layo
         assert not store.asked_for
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("layout", WHOLE)
 def test_such_a_folder_is_pushed_checked_and_served_over_plain_http(site, store, folder, layout, tmp_path):
     local = write_folder(tmp_path / "local", layout)
@@ -67,6 +69,7 @@ def test_a_converted_folder_keeps_its_config_over_plain_http(store, folder, tmp_
     assert (sorted(files), left_out) == (sorted(MODEL), [])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("layout", "kind", "words"),
     [
@@ -469,6 +472,7 @@ ENDINGS = ["", ".json", ".txt", ".pt", ".bin", ".onnx", ".safetensors", ".fp16.s
 PLACES = ["", "", "", "sub/", "sub/deep/", "onnx/", "original/", "checkpoint-7/", "runs/x/", ".cache/", "1_Pooling/"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(12))
 def test_whatever_is_pushed_comes_back_or_is_named(site, tmp_path, seed):
     chance = random.Random(seed)

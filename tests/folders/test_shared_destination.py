@@ -99,6 +99,7 @@ def choose_command(rng, source):
     return kind, arguments + ["--force"] * (kind != "manifest" and rng.random() < 0.15)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(6))
 def test_no_command_loses_a_strangers_bytes_and_a_refusal_changes_nothing(seed):
     rng = random.Random(seed)

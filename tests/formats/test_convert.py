@@ -48,6 +48,7 @@ def read_back(folder):
     return mega_digests(indexes[0]) if indexes else read_digests(folder)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_format_converts_from_every_place(store, folder, tmp_path, form):
     tensors = layers(6, rows=30, levels=16)
@@ -260,6 +261,7 @@ def save_as(folder, form, tensors):
     return save_sharded(folder, tensors, *SHARDED) if form == "sharded" else save(folder / form, tensors)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", ["disk", "s3", "http"])
 @pytest.mark.parametrize(
     ("first", "second", "target"),
@@ -324,6 +326,7 @@ def test_a_source_that_was_only_copied_is_read_at_most_once(store, folder, tmp_p
         assert with_source["stats"]["disk_reads"]["bytes"] == without["stats"]["disk_reads"]["bytes"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rows", [8, 2048, 5000])
 @pytest.mark.parametrize("tool", ["boto3", "push"])
 def test_an_uploaded_source_is_judged_without_being_fetched(minio, tmp_path, tool, rows):

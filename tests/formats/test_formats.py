@@ -40,6 +40,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", ["s3", "http", "http without ranges", "hub"])
 def test_every_format_loads_cold_warm_and_offline(store, written, place, request):
     folder, name, expected = written
@@ -60,6 +61,7 @@ def test_every_format_loads_cold_warm_and_offline(store, written, place, request
         assert load(source, MEGA_OFFLINE=1)["tensors"] == expected and not store.log
 
 
+@pytest.mark.sampled
 def test_every_format_fetches_only_what_is_asked_for(store, written):
     folder, _, expected = written
     listed = mega("inspect", "s3://models/m")["tensors"]
@@ -75,6 +77,7 @@ def test_every_format_fetches_only_what_is_asked_for(store, written):
     assert load(local)["tensors"] == expected
 
 
+@pytest.mark.sampled
 def test_every_format_loads_through_every_backend(machine, written, cache):
     folder, _, expected = written
     routes = [("cuda:0", name) for name in ("nogds", "gds", "mmap", "unified")]
@@ -94,6 +97,7 @@ def test_every_format_loads_in_python(written):
         assert digests(state) == expected and all(tensor.data_ptr() % 4 == 0 for tensor in state.values())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", ["safetensors", "mega", "mega zstd", "gguf", "gguf split", "pytorch legacy"])
 def test_a_file_that_was_cut_is_refused_with_both_sizes(machine, store, form):
     folder = store.root / "models/m"
@@ -151,6 +155,7 @@ def test_an_unknown_dtype_is_named_with_its_tensor(tmp_path):
     assert "F7_E9" in message and "odd.weight" in message
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["model.safetensors", "model.mega", "model.gguf", "model.pt"])
 def test_empty_and_scalar_tensors_need_no_empty_range(machine, store, name):
     tensors = {
@@ -169,6 +174,7 @@ def test_empty_and_scalar_tensors_need_no_empty_range(machine, store, name):
     assert all(request.range or request.headers["range"].endswith("-") for request in ranges)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(8))
 def test_any_alignment_and_selection_reads_the_same_on_every_route(store, seed):
     rng, tensors = random.Random(seed), {}

@@ -64,6 +64,7 @@ for magic in (b"MEGA", b"GGUF"):
         CLAIMS[f"{magic.decode().lower()} {claim}"] = (f"model.{magic.decode().lower()}", start, b"")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("claim", CLAIMS)
 def test_a_claim_beyond_a_limit_is_refused_without_reading_it(store, claim):
     name, start, end = CLAIMS[claim]
@@ -103,6 +104,7 @@ METADATA = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["model.safetensors", INDEX, "model_index.json"])
 @pytest.mark.parametrize("kind", METADATA)
 def test_json_metadata_is_counted_as_it_is_read(tmp_path, kind, name):
@@ -117,6 +119,7 @@ def test_json_metadata_is_counted_as_it_is_read(tmp_path, kind, name):
     assert name in message and f"metadata values past the limit of {MOST_VALUES}" in message
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("count", "shape", "words"),
     [
@@ -286,6 +289,7 @@ def test_a_deflated_entry_must_yield_exactly_its_size(tmp_path, size):
     assert "data/0" in refused("corrupt", "load", path)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["model.safetensors", INDEX, "model.mega.index.json", "model.gguf", "model.pt"])
 def test_a_model_of_200_000_tensors_loads(tmp_path, name):
     names = [f"model.layers.{n // 1000}.mlp.experts.{n % 1000}.down_proj.weight" for n in range(200_000)]

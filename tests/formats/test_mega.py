@@ -177,6 +177,7 @@ def test_the_signed_fixture_is_trusted_under_its_root_alone(tmp_path):
     fails("access_denied", "load", folder, "--trusted-roots", "roots.pem")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("leaf", "algorithm"),
     [
@@ -232,6 +233,7 @@ UNTRUSTED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("flaw", UNTRUSTED)
 def test_one_untrusted_shard_is_refused(unsigned, monkeypatch, tmp_path, flaw):
     monkeypatch.setattr(megatensors.signing, "_validate_signing_certificate", lambda *_: None)

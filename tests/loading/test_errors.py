@@ -24,6 +24,7 @@ SPOILED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", ["s3", "http", "disk"])
 @pytest.mark.parametrize("spoiled", SPOILED)
 def test_a_bad_shard_is_named_before_any_weights_move(store, model, cache, spoiled, place):

@@ -92,6 +92,7 @@ def large_versions(tmp_path_factory):
     shutil.rmtree(root)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("speed", ["full speed", "throttled"])
 @pytest.mark.parametrize("upload", [upload_by_default, with_s5cmd], ids=["boto3", "s5cmd"])
 def test_loads_during_a_replacement_never_mix(site, minio, large_versions, tmp_path, upload, speed):

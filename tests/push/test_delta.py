@@ -76,6 +76,7 @@ def test_pushing_an_unchanged_model_sends_next_to_nothing(big):
     assert (pushed["stats"]["bytes_uploaded"], pushed["stats"]["bytes_reused"]) == (0, shard.path.stat().st_size)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("grow", "most"), [(0, 35e6), (1000, 52e6)], ids=["in place", "with a longer header"])
 def test_five_megabytes_of_a_large_shard_move_as_little_more(big, grow, most):
     site, shard, node = big

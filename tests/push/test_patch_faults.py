@@ -38,6 +38,7 @@ def damage(site, name, how):
     site.delete(name) if data is None else site.put(name, data)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("how", DAMAGE)
 def test_a_reader_falls_back_from_a_patch_to_the_pack_to_the_file(site, trainer, node, how):
     pusher, first, second = node("pusher"), node("first"), node("second")
@@ -53,6 +54,7 @@ def test_a_reader_falls_back_from_a_patch_to_the_pack_to_the_file(site, trainer,
         assert name in fails("corrupt", "verify", site.source)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("how", DAMAGE)
 def test_a_patch_only_version_that_cannot_be_built_is_a_named_error(site, trainer, node, how):
     pusher, follower = node("pusher"), node("follower")

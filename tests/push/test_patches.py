@@ -144,6 +144,7 @@ def test_a_push_of_other_files_keeps_patch_only_weights(site, trainer, node, tmp
     assert contents(prefetch(site.source)) == contents(trainer.folder)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("change", ["longer header", "other shards", "a tensor grows", "a new tensor"])
 def test_a_patch_follows_the_tensors(site, trainer, node, change):
     pusher, follower = node("pusher"), node("follower")

@@ -96,6 +96,7 @@ class Fault:
         return exchange.drop()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("earlier", ["pushed", "copied"])
 @pytest.mark.parametrize("how", ["killed", "outage", "refused", "reply lost"])
 def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(minio, versions, tmp_path, how, earlier):
@@ -139,6 +140,7 @@ def test_a_push_struck_at_each_request_mixes_nothing_and_the_next_completes_it(m
     assert not [step for step in missed if not case(step).has_struck]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("flags", [["--pack"], ["--patch-only"]])
 def test_a_push_of_encodings_killed_at_each_write_mixes_nothing_and_leaves_nothing(minio, tmp_path, flags):
     old, new = (Trainer(tmp_path / name, tensors=1, elements=150_000, shards=1) for name in ("old", "new"))

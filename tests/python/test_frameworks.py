@@ -113,6 +113,7 @@ def check_paddle():
     assert (cast.dtype, cast.astype("float32").tolist()) == (paddle.bfloat16, [1.5])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("framework", ["jax", "paddle"])
 def test_every_dtype_arrives_exactly_and_with_no_copy(framework):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}

@@ -144,6 +144,7 @@ def test_a_layer_that_is_damaged_on_the_way_is_unpacked_again(repository, digest
     assert load(repository.source)["tensors"] == digests and flip.count == 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", ["tar", "tar+gzip", "tar+zstd"])
 def test_a_file_of_an_archive_is_fetched_again_if_the_cache_loses_it_or_has_no_room(repository, digests, form, cache):
     whole = tar(tree(FOLDER))

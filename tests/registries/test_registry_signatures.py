@@ -22,6 +22,7 @@ PUBLISHERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("has_manifest", [False, True])
 @pytest.mark.parametrize("publisher", PUBLISHERS)
 def test_a_signed_image_loads_and_a_changed_one_is_refused(repository, publisher, has_manifest):

@@ -20,6 +20,7 @@ def test_files_come_from_the_cdn_and_the_token_stays_with_the_hub(hub, store, mo
     assert load(model.url)["verified"] and not store.log
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("is_link", "megabytes"), [(False, 250), (True, 50)])
 def test_a_large_file_is_resolved_once_for_all_its_ranges(hub, store, model, is_link, megabytes):
     name = "large/model.safetensors"
@@ -120,6 +121,7 @@ def test_a_failure_of_the_cdn_costs_no_resolve_and_a_refusal_names_the_cdn(hub, 
     assert store.url in message and "firewall" in message and "ticket" not in message
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
 def test_the_hubs_offline_mode_holds_for_the_hub_alone(hub, store, model, monkeypatch, variable):
     link = f"{hub.front.url}/org/name/resolve/main/{model.shard(1).name}"

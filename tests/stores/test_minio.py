@@ -30,6 +30,7 @@ def test_the_command_reads_what_safetensors_reads(minio, smol):
     assert digests[0].digest() == digests[1].digest()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["model.gguf", "pytorch_model.bin"])
 def test_the_model_is_the_same_in_another_format(minio, smol, tmp_path, name):
     save(tmp_path / "saved" / name, safetensors.torch.load_file(smol / "model.safetensors"))
@@ -57,6 +58,7 @@ def one_by_one(url):
         return {name: model.get_tensor(name) for name in model.keys()}  # noqa: SIM118
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "read",
     [load_state_dict, lambda url: load_state_dict(url, borrow=True), lambda url: dict(iter_tensors(url)), one_by_one],

@@ -13,6 +13,7 @@ def waits(done):
     return [line for line in done["stderr"].splitlines() if "waiting for" in line]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("quota", "seconds"), [("resolvers", 8), ("api", 3)])
 def test_the_hubs_limit_is_waited_out_whatever_the_retry_timeout(hub, model, quota, seconds):
     hub.use_up(quota, seconds)
@@ -54,6 +55,7 @@ def refuse_for(seconds, applies, refused):
     return script
 
 
+@pytest.mark.sampled
 @each(*REMOTE)
 def test_every_store_is_left_alone_for_as_long_as_it_asks(cloud, tmp_path):
     digests, refused = write_model(tmp_path / "one", 1, 3, 4_000_000), []
