@@ -15,7 +15,7 @@ from race import race
 
 MODEL = "store/models/llama"
 # The fastest in the race's `link`.
-PEERS = ["runai-tuned", "s5cmd+safetensors"]
+PEERS = ["aws-crt", "runai-tuned", "s5cmd+safetensors"]
 
 
 def prepare(work: Path) -> None:

@@ -213,10 +213,10 @@ class Node:
         self._session: Session | None = None
         self._peer: Peer | None = None
         self._download: _Download | None = None
-        # If not, pieces go through Ray's object store. That is encrypted if Ray's own traffic is.
+        # Pieces go over plain TCP, unless Ray's own traffic is encrypted. They then go through its object store.
         self._sends_directly = os.environ.get("RAY_USE_TLS", "0").lower() in ("", "0", "false")
         # Each thread's memory for the piece that it receives. New pages would cost more than the transfer.
-        self._rooms = threading.local()
+        self._buffers = threading.local()
 
     @property
     def _loader(self) -> _native.Loader:
@@ -308,7 +308,7 @@ class Node:
         if download is None:
             return Outcome(False)
         if isinstance(data, Offer):
-            offer, data = data, self._room(download.peer.piece_sizes[piece])
+            offer, data = data, self._receive_buffer(download.peer.piece_sizes[piece])
             try:
                 # This ends well before the sender's patience does, so that it can try the other way.
                 offer.fetch(data.data, download.timeout / 8)
@@ -320,10 +320,10 @@ class Node:
         download.failure = download.failure or outcome.error
         return outcome
 
-    def _room(self, size: int) -> Any:
-        if len(getattr(self._rooms, "array", ())) < size:
-            self._rooms.array = numpy.empty(size, numpy.uint8)
-        return self._rooms.array[:size]
+    def _receive_buffer(self, size: int) -> Any:
+        if len(getattr(self._buffers, "array", ())) < size:
+            self._buffers.array = numpy.empty(size, numpy.uint8)
+        return self._buffers.array[:size]
 
     def _download_of(self, version: str) -> _Download | None:
         download = self._download
