@@ -143,7 +143,9 @@ int cuStreamCreate(struct stream **stream, unsigned flags) {
 
 int cuStreamSynchronize(struct stream *stream) {
     LOCKED;
-    return fault("skip_stream_waits") ? 0 : run(stream, stream->queued);
+    /* Work that is not waited for is dropped. If it ran later, it could write to memory that has been freed. */
+    if (fault("skip_stream_waits")) stream->done = stream->queued;
+    return run(stream, stream->queued);
 }
 
 int cuEventCreate(struct event **event, unsigned flags) {
