@@ -25,6 +25,10 @@ const LARGE_MODEL_SLOTS: u64 = 48;
 /// A model needs this many bytes for each of those slots, so that what a kill loses in the socket buffers stays a small
 /// part of it.
 const BYTES_PER_SLOT: u64 = 24 << 20;
+/// A window is wider than this only if each connection is slow.
+const WIDE_WINDOW: usize = 4 * BASE_LIMIT;
+/// If this many slots are free, a wave of requests is about to start together.
+const WAVE: usize = BASE_LIMIT / 2;
 /// A connection that is this many times slower than usual is a straggler.
 const STRAGGLER_RATIO: f64 = 5.0;
 /// A connection is watched for at least this many seconds before it counts as a straggler. A healthy TCP connection can
@@ -235,12 +239,21 @@ impl Link {
     /// How many blocks of `block_size` bytes the next request should ask for, when `remaining` are not yet asked for.
     pub fn request_size(&self, remaining: usize, block_size: u64) -> usize {
         let state = self.state();
+        let limit = state.window.as_ref().map_or(1, ConnectionWindow::limit);
+        // This counts the caller's own.
+        let free_slots = limit.saturating_sub(state.active) + 1;
         // Requests shrink towards the end, so that all connections finish together. The share is rounded up, or what
         // was rounded off would take another whole round of slow replies.
-        let fair_share = remaining.div_ceil(state.window.as_ref().map_or(1, ConnectionWindow::limit));
-        // A few connections take at most half of the rest between them, because whatever has been asked for may be lost
-        // in socket buffers at a kill.
-        let share = fair_share.min(remaining / (2 * BASE_LIMIT));
+        let fair_share = remaining.div_ceil(limit);
+        let share = if limit > WIDE_WINDOW && free_slots >= WAVE {
+            // The wave shares out all that is left if it nearly can, since a few leftovers would take a round of slow
+            // replies by themselves.
+            remaining.div_ceil(free_slots).min(fair_share + 1)
+        } else {
+            // A few connections take at most half of the rest between them, because whatever has been asked for may be
+            // lost in socket buffers at a kill.
+            fair_share.min(remaining / (2 * BASE_LIMIT))
+        };
         // No request takes so long that a later rise in concurrency leaves it running alone.
         let seconds = (8.0 * state.latency().as_secs_f64()).max(1.0);
         let in_that_time = state.rates.median.map_or(FIRST_REQUEST, |rate| (rate * seconds) as u64);
@@ -362,6 +375,17 @@ mod tests {
             link.state().window = Some(ConnectionWindow::new(256, Duration::from_millis(latency_ms), Instant::now()));
             assert_eq!(link.request_size(remaining, 4 << 20), expected);
         }
+    }
+
+    #[test]
+    fn many_connections_that_start_together_take_a_model_in_one_round() {
+        let link = Link::new(256, None, Meter::new(Instant::now(), false));
+        link.note_answer(Duration::from_millis(120));
+        let mut remaining = 483;
+        while remaining > 0 && link.take_slot(Demand::Bulk { least: 0 }) {
+            remaining -= link.request_size(remaining, 4 << 20);
+        }
+        assert_eq!((remaining, link.state().active), (0, 256));
     }
 
     #[test]
