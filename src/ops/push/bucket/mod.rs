@@ -15,6 +15,7 @@ mod hidden;
 mod lease;
 mod listing;
 mod parts;
+mod planner;
 mod relay;
 mod upload;
 
@@ -22,30 +23,30 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryFutureExt};
-use mega_remote::{ObjectInfo, Part, Uploader};
+use mega_remote::{Part, Uploader};
 
 pub(super) use self::conditional::ConditionalWriter;
-use self::copies::{KnownObjects, StoredObject, can_copy_between, copy_rest_from_original};
+use self::copies::{StoredObject, can_copy_between};
 pub(super) use self::dependents::is_marker;
-use self::encodings::{Encoded, EncodingPush, HiddenState};
+use self::encodings::{Encoded, EncodingPush};
 use self::hidden::HiddenWriter;
 use self::lease::{ExpectedManifest, Lease};
 pub(super) use self::listing::StoredManifest;
-use self::listing::{BucketListing, REQUESTS_AT_ONCE, list_objects};
+use self::listing::{BucketListing, REQUESTS_AT_ONCE};
+use self::planner::{Planner, UploadPlan, version_of};
 use self::upload::{FileUpload, StoredPart, resend_lost_parts, store_parts};
 use super::destination::another_push_is_writing;
 use super::encode::{keep_in_cache, list};
 use super::file_to_publish::{FileToPublish, etag_of};
-use super::identify::{ComparisonCache, OpenFiles, identify, relevant_names};
+use super::identify::ComparisonCache;
 use super::options::PushOptions;
-use super::plan::{DestinationState, ExistingFile, JournalStatus, PushPlan, Versions};
+use super::plan::PushPlan;
 use super::report::Pushed;
 use super::source::PushSource;
 use crate::base::runtime::all;
 use crate::context::Context;
-use crate::file::SourceFile;
 use crate::format::layout;
-use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, PushState, Sha, StagedFile};
+use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, PushState, StagedFile};
 use crate::resolve::Address;
 use crate::{Error, ErrorKind, Result};
 
@@ -74,13 +75,14 @@ pub(super) async fn push(
     }
     let originals =
         source.remote().and_then(|remote| Uploader::new(&remote.folder)).filter(|it| can_copy_between(it, &to));
-    let push = BucketPush { context, source, options, to: &to, base, originals };
+    let planner = Planner { context, source, options, to: &to, base, originals };
+    let push = BucketPush { context, source, options, to: &to, planner };
     // A push that is refused must write nothing, not even its journal. So it plans before it takes the lease, and again
     // once it holds it. The second plan reuses the comparisons, and reads only files that have changed.
     let mut comparisons = ComparisonCache::new();
     let journal = ConditionalWriter::new(context, &to).read(JOURNAL).await?;
     let inherited = journal.and_then(|found| Journal::parse(&found.bytes));
-    let upload_plan = push.plan(inherited.as_ref(), &mut comparisons).await?;
+    let upload_plan = push.planner.plan(inherited.as_ref(), &mut comparisons).await?;
     if options.dry_run {
         let encoded = push.encode(None, &upload_plan).await?;
         return Ok(push.report(&upload_plan, upload_plan.uploads.iter().map(FileUpload::bytes_to_send), &encoded));
@@ -108,27 +110,7 @@ struct BucketPush<'a> {
     source: &'a PushSource,
     options: &'a PushOptions,
     to: &'a Uploader,
-    /// The folder of `--base`, and what it holds.
-    base: Option<(Uploader, BucketListing)>,
-    /// The source's folder, if the store can copy from there.
-    originals: Option<Uploader>,
-}
-
-/// A [`PushPlan`], and the uploads that carry it out.
-struct UploadPlan<'a> {
-    plan: PushPlan,
-    /// What the destination holds.
-    listing: BucketListing,
-    hidden: HiddenState,
-    uploads: Vec<FileUpload<'a>>,
-    known_objects: KnownObjects,
-}
-
-impl UploadPlan<'_> {
-    /// Whether it writes or deletes any object outside the hidden folder, apart from the manifest.
-    fn touches_files(&self) -> bool {
-        !self.uploads.is_empty() || !self.plan.obsolete().is_empty()
-    }
+    planner: Planner<'a>,
 }
 
 /// Notes `uploads` in `journal`, and if they have all their parts, the hashes of their files.
@@ -150,16 +132,6 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self { error, is_in_completion: false }
     }
-}
-
-/// An upload of a killed push that the store has completed.
-struct CompletedUpload {
-    sha256: Sha,
-    etag: String,
-}
-
-fn version_of(info: &ObjectInfo) -> String {
-    etag_of(info).unwrap_or_default()
 }
 
 impl<'a> BucketPush<'a> {
@@ -189,16 +161,16 @@ impl<'a> BucketPush<'a> {
             let is_needed = lease.is_some() || options.pack || options.patch_only;
             FileToPublish::hash_in_phase(context, source.weights().filter(|_| is_needed).collect()).await?;
         }
-        let base = self.base.as_ref().map_or((to, listing), |(folder, listing)| (folder, listing));
+        let base = self.planner.base.as_ref().map_or((to, listing), |(folder, listing)| (folder, listing));
         let writer = lease.map(|lease| HiddenWriter { context, lease });
-        let originals = self.originals.as_ref();
+        let originals = self.planner.originals.as_ref();
         EncodingPush { context, source, options, plan, to, listing, hidden, base, originals, writer }.run().await
     }
 
     /// Plans the push again under the lease, and carries it out.
     async fn run(&self, lease: &Lease<'_>, comparisons: &mut ComparisonCache) -> Result<Pushed, Failure> {
         self.abort_outdated(lease).await?;
-        let mut upload_plan = self.plan(lease.inherited.as_ref(), comparisons).await?;
+        let mut upload_plan = self.planner.plan(lease.inherited.as_ref(), comparisons).await?;
         let expected =
             upload_plan.listing.manifest_etag.clone().map_or(ExpectedManifest::Absent, ExpectedManifest::Etag);
         lease.expect_manifest(expected).await;
@@ -214,150 +186,13 @@ impl<'a> BucketPush<'a> {
         let etags = completed.map_err(|error| Failure { error, is_in_completion: true })?;
         let manifest = self.publish(lease, &upload_plan, etags, &encoded).await?;
         if self.options.patch_only {
-            let base = self.base.as_ref().map_or(&upload_plan.listing, |(_, listing)| listing).manifest.as_ref();
+            let base =
+                self.planner.base.as_ref().map_or(&upload_plan.listing, |(_, listing)| listing).manifest.as_ref();
             let files: Vec<_> = self.source.weights().filter(|file| manifest.is_patch_only(file.name())).collect();
             keep_in_cache(self.context, &files, (self.to.place(), &manifest), base).await;
         }
         let sent = parts.iter().map(|parts| parts.iter().map(|part| part.bytes_sent).sum());
         Ok(self.report(&upload_plan, sent, &encoded))
-    }
-
-    /// Asks the store which of the uploads in the `inherited` journal were completed. The result is by file name.
-    async fn completed_uploads(&self, inherited: Option<&Journal>) -> Result<BTreeMap<String, CompletedUpload>> {
-        let results = inherited.into_iter().flat_map(Journal::complete_uploads).map(async |(upload, sha256)| {
-            Ok(self.to.result_of(upload).await?.map(|etag| (upload.name.clone(), CompletedUpload { sha256, etag })))
-        });
-        Ok(all(results.collect(), REQUESTS_AT_ONCE).await?.into_iter().flatten().collect())
-    }
-
-    /// The destination's state as far as ETags tell it, and its files, ready to be read.
-    async fn read_state(
-        &self,
-        listing: &BucketListing,
-        inherited: Option<&Journal>,
-    ) -> Result<(DestinationState, OpenFiles)> {
-        let completed = self.completed_uploads(inherited).await?;
-        let manifest_time = listing.objects.iter().find(|info| info.name == MANIFEST).and_then(|info| info.modified);
-        let mut files = BTreeMap::new();
-        let mut open_files = OpenFiles::new();
-        for info in &listing.objects {
-            let name = &info.name;
-            let version = version_of(info);
-            let upload = completed.get(name).filter(|upload| upload.etag == version);
-            let journal_status = match inherited {
-                Some(_) if upload.is_some() => JournalStatus::Placed,
-                Some(journal) => JournalStatus::of(journal, name, &version, info.modified <= manifest_time),
-                None => JournalStatus::Unmentioned,
-            };
-            let in_manifest = listing.known.get(name).map(|(_, sums)| sums.sha256);
-            let sha256 = upload.map(|upload| upload.sha256).or(in_manifest);
-            if let Ok(file) = SourceFile::direct(self.context, self.to.place(), info.clone()) {
-                open_files.insert(name.clone(), file);
-            }
-            let is_protected = self.source.remote().is_some_and(|remote| remote.contains(name));
-            files.insert(
-                name.clone(),
-                ExistingFile { version, sha256, journal_status, is_protected, is_patch_only: false },
-            );
-        }
-        for (name, sums) in listing.manifest.iter().flat_map(Manifest::patch_only_files) {
-            // An object of this name is no part of the model. It matters only if the push is going to write there.
-            let object = files.get(name);
-            if object.is_some() && self.source.has(name) {
-                continue;
-            }
-            let leftover =
-                object.filter(|it| matches!(it.journal_status, JournalStatus::Placed | JournalStatus::Stale));
-            let existing = ExistingFile {
-                version: leftover.map(|it| it.version.clone()).unwrap_or_default(),
-                sha256: Some(sums.sha256),
-                journal_status: JournalStatus::Unmentioned,
-                is_protected: false,
-                is_patch_only: true,
-            };
-            files.insert(name.clone(), existing);
-            open_files.remove(name);
-        }
-        let label = self.to.place().to_string();
-        let state = DestinationState { label, manifest: listing.manifest.clone(), files, indexes: BTreeMap::new() };
-        Ok((state, open_files))
-    }
-
-    /// Looks at the destination and decides what to do, without writing. `inherited` is the journal of a killed push.
-    async fn plan(&self, inherited: Option<&Journal>, comparisons: &mut ComparisonCache) -> Result<UploadPlan<'a>> {
-        let names = relevant_names(self.source, None, inherited);
-        let (listing, hidden) = tokio::try_join!(
-            BucketListing::read(self.context, self.to, &names),
-            HiddenState::read(self.context, self.to.place())
-        )?;
-        let (mut state, open_files) = self.read_state(&listing, inherited).await?;
-        identify(self.context, self.source, &mut state, &open_files, comparisons).await?;
-        let plan = PushPlan::new(self.source.summary(), state, self.options)?;
-        if listing.manifest.is_none()
-            && listing.manifest_etag.is_some()
-            && hidden.has_encodings()
-            && !self.options.force
-        {
-            let message = format!(
-                "the manifest of `{}` is damaged, and the push would delete the patches and packs that it lists",
-                self.to.place()
-            );
-            return Err(Error::new(ErrorKind::Conflict, message, "restore the manifest, or use --force"));
-        }
-        let breakage = hidden.dependents.hazard(self.to.place(), &plan.doomed());
-        if let Some(message) = breakage.as_ref().filter(|_| !self.options.force) {
-            let hint = "push to another folder; or first delete that version, or push it in full; or use --force";
-            return Err(Error::new(ErrorKind::Conflict, message, hint));
-        }
-        for warning in plan.warnings.iter().chain(&breakage) {
-            self.context.reporter.warn(warning, warning);
-        }
-
-        let mut known_objects = KnownObjects::default();
-        known_objects.add(self.to, &listing);
-        if let Some((base, base_listing)) = &self.base {
-            known_objects.add(base, base_listing);
-        }
-        // With nothing to copy from, local files can be hashed while they are sent. Remote ones always are.
-        if !known_objects.is_empty() && self.source.remote().is_none() {
-            FileToPublish::hash_in_phase(self.context, self.source.files.iter().collect()).await?;
-        }
-        let mut uploads = Vec::new();
-        for file in &self.source.files {
-            // If the store cannot abort a killed push's upload of other content, that upload may still be completed.
-            // The only way to prevent it is to write the file, even though it is unchanged.
-            let pending_hash = match inherited {
-                Some(journal) if !self.to.can_abort() => {
-                    journal.files.get(file.name()).and_then(|staged| staged.sha256)
-                }
-                _ => None,
-            };
-            let is_safe =
-                plan.is_in_place(file.name()) && pending_hash.is_none_or(|hash| Some(hash) == file.known_sha256());
-            if is_safe || plan.is_patch_only(file.name()) {
-                continue;
-            }
-            let mut sources = known_objects.find_all(file);
-            let copies_original =
-                self.originals.as_ref().is_some_and(|folder| copy_rest_from_original(&mut sources, file, folder));
-            uploads.push(FileUpload::new(file, sources, copies_original));
-        }
-        Ok(UploadPlan { plan, listing, hidden, uploads, known_objects })
-    }
-
-    /// Fails if someone else has written to the folder since `plan` was made.
-    async fn check_undisturbed(&self, inherited: Option<&Journal>, plan: &PushPlan) -> Result<()> {
-        let names = relevant_names(self.source, plan.destination.manifest.as_ref(), inherited);
-        let objects = list_objects(self.to, &names).await?;
-        let mut now: Versions = objects.iter().map(|info| (info.name.clone(), version_of(info))).collect();
-        // One of the killed push's uploads may have been completed since. That does no harm if this push writes the
-        // file.
-        for (name, upload) in self.completed_uploads(inherited).await? {
-            if self.source.has(&name) && !plan.is_unchanged(&name) && now.get(&name) == Some(&upload.etag) {
-                now.remove(&name);
-            }
-        }
-        plan.check_still_holds(&now)
     }
 
     /// Aborts the killed push's finished uploads whose content differs from the source's. It may have asked the store
@@ -433,7 +268,7 @@ impl<'a> BucketPush<'a> {
             return Ok(());
         }
         Self::check_copy_sources(uploads, parts).await?;
-        self.check_undisturbed(lease.inherited.as_ref(), plan).await?;
+        self.planner.check_undisturbed(lease.inherited.as_ref(), plan).await?;
         let commit = |journal: &mut Journal| {
             record_uploads(journal, uploads, true);
             journal.begin_commit(plan.obsolete());
