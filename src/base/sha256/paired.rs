@@ -82,11 +82,13 @@ impl Message {
         self.waiting.extend_from_slice(bytes.split_off(..lacking.min(bytes.len())).unwrap_or_default());
     }
 
-    /// Trades buffers with `other`, but not their bytes. `other` has just read its own, so that is in the core's cache.
-    fn trade_buffers(&mut self, other: &mut Self) {
-        let theirs = other.waiting.clone();
-        other.waiting.clone_from(&self.waiting);
-        self.waiting = std::mem::replace(&mut other.waiting, theirs);
+    /// Takes over the large buffer that `other` has just emptied, which is still in the core's cache. Both have less
+    /// than a block waiting, and keep those bytes.
+    fn take_buffer_of(&mut self, other: &mut Self) {
+        let their_bytes = other.waiting.clone();
+        let mut buffer = std::mem::replace(&mut other.waiting, their_bytes);
+        buffer.clone_from(&self.waiting);
+        self.waiting = buffer;
     }
 
     /// Notes that the first `len` waiting bytes have been hashed.
@@ -128,7 +130,7 @@ impl PairedHasher {
                 return WAITING.set(Arc::downgrade(&partner));
             }
             if message.waiting.len() < BLOCK {
-                message.trade_buffers(&mut other);
+                message.take_buffer_of(&mut other);
             }
         }
         message.waiting.extend_from_slice(bytes);

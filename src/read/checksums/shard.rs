@@ -75,6 +75,11 @@ impl ShardChecker {
         self.has_checksums() && self.file.entry().is_some_and(|entry| self.mark.holds_for(&entry))
     }
 
+    /// Whether it has checksums that no mark vouches for, so that a read has to compare them.
+    pub fn has_unmarked_checksums(&self) -> bool {
+        self.has_checksums() && !self.is_marked()
+    }
+
     /// Whether all the file's checksums are known to pass: by the mark, or for a local file by a check since it was
     /// opened.
     pub fn has_passed(&self) -> bool {

@@ -284,7 +284,7 @@ fn may_go_to_driver(reader: &ModelReader, shard: usize, destination: &DeviceBack
         return file.block_checksums().is_none() && !checker.has_checksums();
     }
     // The cache's CRCs stand for the checksums that its copy has passed.
-    destination.may_use_drivers() && (!checker.has_checksums() || checker.is_marked())
+    destination.may_use_drivers() && !checker.has_unmarked_checksums()
 }
 
 /// Has `engine` carry out `orders`, which are `size` bytes in all, and reports its progress. Returns each order's

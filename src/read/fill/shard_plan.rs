@@ -33,7 +33,7 @@ pub(super) fn plan_shard(
     }
     let mut plan = Plan::into_memory(&shard.file, targets, uploader);
     // Only blocks that were checked whole count towards the mark.
-    plan.reads_whole_blocks = checker.has_checksums() && !checker.is_marked();
+    plan.reads_whole_blocks = checker.has_unmarked_checksums();
     for margin in margins {
         // Anything much longer than the header is some other data.
         if length(&margin) <= shard.header.len + BLOCK_SIZE {

@@ -24,7 +24,7 @@ pub(super) fn read(reader: &ModelReader, request: &TensorRequest, options: ReadO
     let (shard, checker) = (&reader.model.shards[request.id.shard], &reader.checkers[request.id.shard]);
     let mut route = reader.log.route_of(&shard.file.label).filter(|route| route.backend == Backend::NoGds)?;
     let range = request.range_in_file()?;
-    if shard.has_required_signature || (checker.has_checksums() && !checker.is_marked()) {
+    if shard.has_required_signature || checker.has_unmarked_checksums() {
         return None;
     }
 
