@@ -47,6 +47,8 @@ pub use crate::format::{Cut, TensorInfo};
 pub use crate::loader::Loader;
 pub use crate::memory::device::Device;
 pub use crate::memory::tensor::Tensor;
+#[doc(hidden)]
+pub use crate::memory::tensor::TensorMemory;
 pub use crate::model::{Distrust, Signature};
 #[doc(hidden)]
 pub use crate::ops::artifact;

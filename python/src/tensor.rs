@@ -11,7 +11,7 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLManagedTensor, DLManag
 use dlpark::metadata::Dynamic;
 use dlpark::python::{DlpackExporter, ExportRequest, export_dlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use mega_loader::Device;
+use mega_loader::{Device, TensorMemory};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -49,52 +49,50 @@ fn whole_width(info: &mega_loader::TensorInfo) -> Option<u8> {
 /// A tensor that has been read. Frameworks take it by DLPack, by NumPy's array interface, or as its `allocation`.
 #[pyclass(frozen, module = "mega_loader._native")]
 pub(crate) struct Tensor {
+    info: mega_loader::TensorInfo,
     memory: Memory,
 }
 
 enum Memory {
-    Own(OwnMemory),
+    Own(Arc<TensorMemory>),
     /// What the framework's allocator has returned for it.
-    Allocated(Py<PyAny>, Box<TensorInfo>),
+    Allocated(Py<PyAny>),
 }
 
 impl Tensor {
     pub fn new(tensor: mega_loader::Tensor) -> Self {
-        let info = tensor.info().into();
-        let memory = match tensor.into_gpu_owner() {
-            Ok(allocation) => Memory::Allocated(allocation, Box::new(info)),
-            Err(tensor) => Memory::Own(OwnMemory { owner: Arc::new(tensor) }),
-        };
-        Self { memory }
+        let (info, memory) = tensor.into_parts();
+        let memory = memory.into_gpu_owner().map_or_else(|own| Memory::Own(Arc::new(own)), Memory::Allocated);
+        Self { info, memory }
     }
 
-    fn own(&self) -> PyResult<&OwnMemory> {
+    fn own(&self) -> PyResult<OwnMemory<'_>> {
         match &self.memory {
-            Memory::Own(memory) => Ok(memory),
-            Memory::Allocated(..) => Err(PyBufferError::new_err("the tensor's memory is its framework's")),
+            Memory::Own(owner) => Ok(OwnMemory { info: &self.info, owner }),
+            Memory::Allocated(_) => Err(PyBufferError::new_err("the tensor's memory is its framework's")),
         }
     }
 }
 
-/// Memory that the library has allocated.
-struct OwnMemory {
-    /// Rust never reads the bytes again: they are the framework's to change.
-    owner: Arc<mega_loader::Tensor>,
+/// A tensor whose memory the library has allocated.
+struct OwnMemory<'a> {
+    info: &'a mega_loader::TensorInfo,
+    /// It is all that the framework keeps alive. Rust never reads the bytes again: they are the framework's to change.
+    owner: &'a Arc<TensorMemory>,
 }
 
-impl OwnMemory {
+impl OwnMemory<'_> {
     /// The shape that is exported.
     fn shape(&self) -> Vec<i64> {
-        let info = self.owner.info();
-        match whole_width(info) {
-            Some(_) => info.shape.iter().map(|length| *length as i64).collect(),
-            None => vec![info.size as i64],
+        match whole_width(self.info) {
+            Some(_) => self.info.shape.iter().map(|length| *length as i64).collect(),
+            None => vec![self.info.size as i64],
         }
     }
 
     /// The bytes of one exported element.
     fn width(&self) -> u8 {
-        element_width(self.owner.info())
+        element_width(self.info)
     }
 
     fn export<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
@@ -111,7 +109,7 @@ impl OwnMemory {
     }
 }
 
-impl DlpackExporter for OwnMemory {
+impl DlpackExporter for OwnMemory<'_> {
     fn device(&self) -> DLDevice {
         if let Device::Cuda(ordinal) = self.owner.device() { DLDevice::cuda(ordinal as i32) } else { DLDevice::CPU }
     }
@@ -138,16 +136,13 @@ impl DlpackExporter for OwnMemory {
 impl Tensor {
     #[getter]
     fn info(&self) -> TensorInfo {
-        match &self.memory {
-            Memory::Own(memory) => memory.owner.info().into(),
-            Memory::Allocated(_, info) => (**info).clone(),
-        }
+        (&self.info).into()
     }
 
     /// What the framework's allocator has returned for this tensor, if its memory is from there.
     #[getter]
     fn allocation(&self) -> Option<&Py<PyAny>> {
-        if let Memory::Allocated(allocation, _) = &self.memory { Some(allocation) } else { None }
+        if let Memory::Allocated(allocation) = &self.memory { Some(allocation) } else { None }
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -159,7 +154,7 @@ impl Tensor {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
-        export_dlpack(self.own()?, py, ExportRequest::parse(stream, max_version, dl_device, copy)?)
+        export_dlpack(&self.own()?, py, ExportRequest::parse(stream, max_version, dl_device, copy)?)
     }
 
     fn __dlpack_device__(&self) -> PyResult<(u32, i32)> {

@@ -33,6 +33,9 @@ impl HeaderCache {
     }
 
     pub fn insert(&self, key: Key, header: Arc<Header>) {
-        self.0.insert(key, header);
+        // One that is too large would be freed only during later calls, and most processes load one model.
+        if header.memory_size() <= CAPACITY {
+            self.0.insert(key, header);
+        }
     }
 }

@@ -57,14 +57,10 @@ impl Tensor {
         Ok(Self { info, data })
     }
 
-    /// The owner that was given to [`Tensor::from_raw`], if that is a `T` and the tensor is on a GPU. Unlike dropping
-    /// the tensor, this does not wait for the copies of other reads.
+    /// Its description and its memory, for a caller that keeps only the second.
     #[doc(hidden)]
-    #[allow(unsafe_code)]
-    pub fn into_gpu_owner<T: 'static>(self) -> Result<T, Self> {
-        let Self { info, data: Memory::Gpu(memory) } = self else { return Err(self) };
-        // SAFETY: a read makes a tensor only when its copies have finished, and every method waits for its own.
-        unsafe { memory.into_owner() }.map_err(|memory| Self { info, data: Memory::Gpu(memory) })
+    pub fn into_parts(self) -> (TensorInfo, TensorMemory) {
+        (self.info, TensorMemory(self.data))
     }
 
     /// Its name, dtype and shape.
@@ -100,5 +96,31 @@ impl Tensor {
         }
         self.data.visit(|piece| bytes.extend_from_slice(piece))?;
         Ok(bytes)
+    }
+}
+
+/// The memory of a [`Tensor`]. Not part of the stable interface.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct TensorMemory(Memory);
+
+impl TensorMemory {
+    /// The owner that was given to [`Tensor::from_raw`], if that is a `T` and the memory is on a GPU. Unlike dropping
+    /// the memory, this does not wait for the copies of other reads.
+    #[allow(unsafe_code)]
+    pub fn into_gpu_owner<T: 'static>(self) -> Result<T, Self> {
+        let Memory::Gpu(memory) = self.0 else { return Err(self) };
+        // SAFETY: a read makes a tensor only when its copies have finished, and every method waits for its own.
+        unsafe { memory.into_owner() }.map_err(|memory| Self(Memory::Gpu(memory)))
+    }
+
+    /// As [`Tensor::device`].
+    pub fn device(&self) -> Device {
+        self.0.device()
+    }
+
+    /// As [`Tensor::address`].
+    pub fn address(&self) -> u64 {
+        self.0.addresses().start
     }
 }

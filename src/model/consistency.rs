@@ -1,11 +1,12 @@
 //! Checks that a model's shards belong together and agree with their index, and indexes the tensors by name.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::Value;
 
-use super::shard::{Shard, TensorId};
+use super::names::NameIndex;
+use super::shard::Shard;
 use crate::base::runtime::all;
 use crate::context::Context;
 use crate::file::forget_header;
@@ -13,15 +14,13 @@ use crate::resolve::{Need, Snapshot};
 use crate::transfer::{HEADERS_AT_ONCE, reread_document, reread_header};
 use crate::{Error, ErrorKind, Result};
 
-type ByName = HashMap<String, TensorId>;
-
 /// Each tensor of `shards` by its name. `is_lenient` allows the disagreements that other programs can load.
 pub(super) async fn index_tensors(
     context: &Context,
     snapshots: &[Snapshot],
     shards: &[Shard],
     is_lenient: bool,
-) -> Result<ByName> {
+) -> Result<NameIndex> {
     let checked = check(context, snapshots, shards, is_lenient).await;
     if checked.is_err() {
         forget_possible_damage(snapshots, shards).await?;
@@ -29,19 +28,19 @@ pub(super) async fn index_tensors(
     checked
 }
 
-async fn check(context: &Context, snapshots: &[Snapshot], shards: &[Shard], is_lenient: bool) -> Result<ByName> {
+async fn check(context: &Context, snapshots: &[Snapshot], shards: &[Shard], is_lenient: bool) -> Result<NameIndex> {
     check_gguf_splits(shards)?;
     let has_index = snapshots.iter().any(|snapshot| !snapshot.files.indexes.is_empty());
-    let by_name = match by_name(shards) {
+    let by_name = match NameIndex::new(shards) {
         // Each rank's share of a model has the same names.
-        Err(_) if is_lenient && !has_index => return Ok(ByName::new()),
+        Err(_) if is_lenient && !has_index => return Ok(NameIndex::default()),
         other => other?,
     };
     for snapshot in snapshots {
         let indexes: Vec<_> = snapshot.indexes().collect();
         for (file, index) in indexes {
             let component = snapshot.files.component(&file.name);
-            let is_present = |name: &str| by_name.contains_key(&[component, name].concat());
+            let is_present = |name: &str| by_name.find(shards, &[component, name].concat()).is_some();
             let Some((name, shard)) = index.weight_map.iter().find(|(name, _)| !is_present(name)) else { continue };
             let message = format!("`{}` puts tensor `{name}` in `{shard}`, which does not have it", file.label);
             if !is_lenient {
@@ -54,22 +53,6 @@ async fn check(context: &Context, snapshots: &[Snapshot], shards: &[Shard], is_l
                 reread_document(file).await?;
             }
             context.reporter.warn(&file.label, message);
-        }
-    }
-    Ok(by_name)
-}
-
-/// Fails if two shards have a tensor of the same name.
-pub(super) fn by_name(shards: &[Shard]) -> Result<ByName> {
-    let mut by_name = ByName::with_capacity(shards.iter().map(|shard| shard.header.tensors.len()).sum());
-    for (number, shard) in shards.iter().enumerate() {
-        for (tensor, info) in shard.infos().enumerate() {
-            if let Some(first) = by_name.insert(info.name.clone(), TensorId { shard: number, tensor }) {
-                let first = &shards[first.shard].file.label;
-                let message = format!("tensor `{}` is in both `{first}` and `{}`", info.name, shard.file.label);
-                let hint = "these files are not one model; name the file or the index that you want";
-                return Err(Error::new(ErrorKind::InvalidFormat, message, hint));
-            }
         }
     }
     Ok(by_name)

@@ -5,6 +5,7 @@
 
 mod consistency;
 mod headers;
+mod names;
 mod open;
 mod shard;
 mod signature;

@@ -1,11 +1,11 @@
 //! A model that has been opened: one version of each of its sources, and its tensors by name.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::consistency::{by_name, index_tensors};
+use super::consistency::index_tensors;
 use super::headers::{fetch_if_many_and_small, read_shards, read_shards_by_file};
+use super::names::NameIndex;
 use super::shard::{Shard, TensorId};
 use super::signature::TrustedRoots;
 use crate::base::os;
@@ -24,7 +24,7 @@ pub(crate) struct OpenModel {
     /// Set if there are several snapshots.
     source_set: Option<SourceSetRecord>,
     pub shards: Vec<Shard>,
-    by_name: HashMap<String, TensorId>,
+    by_name: NameIndex,
 }
 
 impl OpenModel {
@@ -58,7 +58,7 @@ impl OpenModel {
             Ok(shards) => model.shards = shards,
             Err(error) => return Err(model.explain(error).await),
         }
-        model.by_name = by_name(&model.shards)?;
+        model.by_name = NameIndex::new(&model.shards)?;
         model.record().await
     }
 
@@ -78,7 +78,7 @@ impl OpenModel {
     }
 
     fn new(context: Arc<Context>, snapshots: Vec<Snapshot>, need: Need) -> Self {
-        let model = Self { context, snapshots, source_set: None, shards: Vec::new(), by_name: HashMap::new() };
+        let model = Self { context, snapshots, source_set: None, shards: Vec::new(), by_name: NameIndex::default() };
         // Each file is told the model's size, so that the cache evicts nothing for a model that cannot fit.
         let files = model.needed(need);
         let footprint = files.iter().filter(|file| file.is_remote()).map(|file| file.size).sum();
@@ -149,7 +149,7 @@ impl OpenModel {
     }
 
     pub fn find(&self, name: &str) -> Result<TensorId> {
-        self.by_name.get(name).copied().ok_or_else(|| {
+        self.by_name.find(&self.shards, name).ok_or_else(|| {
             let message = format!("`{}` has no tensor `{name}`", self.files().folder);
             Error::new(ErrorKind::NotFound, message, "`mega inspect` lists the names")
         })
