@@ -60,6 +60,8 @@ impl Process {
     fn start() -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(os::cores().clamp(2, 32))
+            // By default, tokio looks at sockets and timers once in 61 polls of tasks. Here a poll can move 512 KiB.
+            .event_interval(16)
             .thread_name("mega")
             .on_thread_start(os::block_sigpipe_on_this_thread)
             .enable_all()

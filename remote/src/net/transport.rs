@@ -11,7 +11,7 @@ use reqwest::{RequestBuilder, Response};
 use url::Url;
 
 use super::address::origin;
-use super::direct::{AGENT, DirectClient};
+use super::direct::{AGENT, DirectClient, Failure};
 use super::dns::SharedLookups;
 use super::link::Link;
 use super::reply::header;
@@ -89,7 +89,7 @@ impl Clients {
         // A user name and a password have been moved from this one to a header.
         let bare_url = request.url().clone();
         let sent = self.direct.send(bare_url, request.try_into().map_err(explain)?).await;
-        sent.map_err(|error| explain_any_failure(subject, url, error.is_connect(), error))
+        sent.map_err(|failure| explain_any_failure(subject, url, matches!(failure, Failure::Connect(_)), failure))
     }
 }
 
