@@ -1,10 +1,12 @@
 """The race's model and contenders in other settings, with the CPU time of each load."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,6 @@ with open({path!r}, "w") as file:
     file.write(str(sum(os.times()[:4]) - cpu))
 """
 S5CMD = "s5cmd+safetensors"
-PEERS = {name: race.REMOTE[name] for name in ("mega", S5CMD, "runai-tuned")}
 # It has no room, so nothing is written to it.
 UNCACHED = (*race.MEGA[:2], {"MEGA_CACHE_LIMIT": "1MB"})
 NO_TENSORS = "tensors = {}"
@@ -65,40 +66,59 @@ def trials(
     return results
 
 
-def stages(work: Path, runs: int) -> Trials:
-    """Cold loads that each leave a stage out or add one, beside the peers; then hot ones."""
+@contextlib.contextmanager
+def store_with_manifest(work: Path) -> Iterator[SimStore]:
     with tempfile.TemporaryDirectory(dir=work) as listed:
         copy = shutil.copytree(race_model(work), Path(listed, "models/llama"), copy_function=os.link)
         subprocess.run([MEGA, "manifest", "--quiet", copy], check=True, stdout=subprocess.DEVNULL)
-        with SimStore(work / "store", **S3_LIKE) as plain, SimStore(listed, **S3_LIKE) as verified:
-            entries = {name: (contender, plain) for name, contender in PEERS.items()}
-            entries |= {"mega, manifest": (race.MEGA, verified), "mega, uncached": (UNCACHED, plain)}
-            cold = trials(entries, work, runs)
-            return cold | trials({"mega, hot": (race.MEGA, plain)}, work, runs, is_hot=True)
+        with SimStore(listed, **S3_LIKE) as store:
+            yield store
 
 
-def bare_program(store: Any, model: Path, connections: int) -> Contender:
-    """remote/examples/bare.rs on the shards of `model`."""
+def stages(work: Path, runs: int) -> Trials:
+    """Cold loads that each leave a stage out or add one, beside the peers and the bare program."""
+    model = race_model(work)
+    with store_with_manifest(work) as verified, SimStore(work / "store", **S3_LIKE) as plain:
+        entries = {name: (race.REMOTE[name], plain) for name in ("mega", S5CMD, "s5cmd-wide")}
+        entries["mega, manifest"] = race.MEGA, verified
+        entries["mega, uncached"] = UNCACHED, plain
+        entries["bare"] = bare_program(signed_urls(plain, model), threads=48), plain
+        entries["bare, manifest"] = bare_program(signed_urls(plain, model), threads=48, check="sha256"), plain
+        return trials(entries, work, runs)
+
+
+def signed_urls(store: Any, model: Path) -> dict[Path, str]:
+    """Where `store` has each shard of `model`."""
     env = store.s3_env()
     keys = {name.lower(): env[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
     s3 = boto3.client("s3", "us-east-1", endpoint_url=store.url, config=Config(signature_version="s3v4"), **keys)
-    objects = []
-    for path in sorted(model.glob("*.safetensors")):
-        url = s3.generate_presigned_url("get_object", {"Bucket": "models", "Key": f"llama/{path.name}"})
-        objects += [url, str(path.stat().st_size)]
-    program = str(Path(MEGA).with_name("examples") / "bare")
-    return "", f"subprocess.run([{program!r}, '{connections}', SCRATCH, *{objects}], check=True)\n{NO_TENSORS}", {}
+    return {
+        path: s3.generate_presigned_url("get_object", {"Bucket": "models", "Key": f"llama/{path.name}"})
+        for path in sorted(model.glob("*.safetensors"))
+    }
+
+
+def bare_program(urls: dict[Path, str], threads: int, check: str = "crc") -> Contender:
+    """remote/examples/bare.rs on some shards."""
+    objects = [word for path, url in urls.items() for word in (url, str(path.stat().st_size))]
+    start = [str(Path(MEGA).with_name("examples") / "bare"), check, str(threads)]
+    return "", f"subprocess.run([*{start}, SCRATCH, *{objects}], check=True)\n{NO_TENSORS}", {}
 
 
 def bare(work: Path, runs: int) -> Trials:
-    """The bare program beside mega and the fastest peer, in the scenarios where the cores are the limit."""
-    model, results = race_model(work), {}
-    for scenario, connections, peer in ("tls", 8, S5CMD), ("cold", 48, S5CMD), ("far", 256, "s5cmd-wide"):
-        shape = race.SCENARIOS[scenario][1]
-        with SimStore(work / "store", **shape) if shape else MinioOverTls(work / "minio", model) as store:
-            contenders = {"mega": race.MEGA, peer: race.REMOTE[peer], "bare": bare_program(store, model, connections)}
-            results |= trials({f"{name}, {scenario}": (it, store) for name, it in contenders.items()}, work, runs)
-    return results
+    """The bare program beside mega and the fastest peer, over TLS and on a restart."""
+    model = race_model(work)
+
+    def compare(scenario: str, store: Any, peer: str, program: Contender) -> Trials:
+        contenders = {"mega": race.MEGA, peer: race.SCENARIOS[scenario][0][peer], "bare": program}
+        entries = {f"{name}, {scenario}": (contender, store) for name, contender in contenders.items()}
+        return trials(entries, work, runs, is_hot=scenario == "hot")
+
+    with MinioOverTls(work / "minio", model) as store:
+        tls = compare("tls", store, S5CMD, bare_program(signed_urls(store, model), threads=8))
+    with SimStore(work / "store", **S3_LIKE) as store:
+        files = {path: f"file://{path}" for path in model.glob("*.safetensors")}
+        return tls | compare("hot", store, "runai-tuned", bare_program(files, threads=len(os.sched_getaffinity(0))))
 
 
 def cut(model: Path, folder: Path, count: int) -> None:

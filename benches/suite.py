@@ -66,11 +66,16 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
 
     yield "tls: fastest peer / mega, at least 1.25", lead("tls")
     yield "cold: fastest peer / mega, at least 1.6", lead("cold")
-    yield "cold with a manifest: s5cmd / mega, at least 1.4", ratio("stages", loads.S5CMD, "mega, manifest")
+    yield (
+        "cold with a manifest: s5cmd / mega, at least 1.4",
+        lambda: min(ratio("stages", peer, "mega, manifest")() for peer in (loads.S5CMD, "s5cmd-wide")),
+    )
     yield "link: mega's share of it, at least 0.93", lambda: size / median("link", "mega") / 0.625
     yield "stragglers: fastest peer / mega, at least 2.5", lead("stragglers")
     yield "far: fastest peer / mega, at least 1.8", lead("far")
-    for scenario in ("tls", "cold", "far"):
+    yield "cold: mega / the bare program", ratio("stages", "mega", "bare")
+    yield "cold with a manifest: mega / the bare program", ratio("stages", "mega, manifest", "bare, manifest")
+    for scenario in ("tls", "hot"):
         yield f"{scenario}: mega / the bare program", ratio("bare", f"mega, {scenario}", f"bare, {scenario}")
     yield "disk: mega / runai-tuned, at most 1", ratio("disk", "mega", "runai-tuned")
     yield "hot: runai-tuned / mega, at least 2", ratio("hot", "runai-tuned", "mega")
@@ -87,10 +92,10 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     yield "prefetch: peak memory at 20 GB / at 4", ratio("prefetch", "mega, 20 GB", "mega, 4 GB", "peak_mib")
     costs = {
         "receiving, and filling tensors": lambda: cpu("mega, uncached"),
-        "TLS": lambda: cpu("mega, tls", "bare") - cpu("mega, cold", "bare"),
+        "TLS": lambda: cpu("mega, tls", "bare") - cpu("mega"),
         "CRC and cache": lambda: cpu("mega") - cpu("mega, uncached"),
         "SHA-256": lambda: cpu("mega, manifest") - cpu("mega"),
-        "a hot load": lambda: cpu("mega, hot"),
+        "a hot load": lambda: cpu("mega, hot", "bare"),
     }
     for stage, cost in costs.items():
         yield f"CPU-seconds a GB: {stage}", cost

@@ -1,12 +1,14 @@
 //! The least that a checked, cached load has to do. `benches/loads.py` times it, to show how much a machine allows.
 //!
 //! Threads receive ranges straight into new memory, compute their CRCs, and write them to files. There is no listing,
-//! no parsing, no retry and no table.
+//! no parsing, no retry and no table. A `file://` URL stands for a cached file, which is only read and checked.
 //!
-//! usage: bare CONNECTIONS FOLDER [URL SIZE]...
+//! usage: bare crc|sha256 THREADS FOLDER [URL SIZE]...
 
 #[path = "../src/net/gcm.rs"]
 mod gcm;
+#[path = "../../src/base/sha256/rounds.rs"]
+mod rounds;
 
 use std::fs::File;
 use std::hint::black_box;
@@ -58,11 +60,15 @@ struct Request<'a> {
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let [connections, folder, objects @ ..] = &arguments[..] else { return Err("too few arguments".into()) };
+    let [check, threads, folder, objects @ ..] = &arguments[..] else { return Err("too few arguments".into()) };
     std::fs::create_dir_all(folder)?;
     let mut shards = Vec::new();
     for (number, [url, size]) in objects.as_chunks().0.iter().enumerate() {
-        let (file, memory) = (File::create(format!("{folder}/{number}"))?, MmapMut::map_anon(size.parse()?)?);
+        let file = match url.strip_prefix("file://") {
+            Some(path) => File::open(path)?,
+            None => File::create(format!("{folder}/{number}"))?,
+        };
+        let memory = MmapMut::map_anon(size.parse()?)?;
         memory.advise(Advice::HugePage)?;
         shards.push((Url::parse(url)?, file, memory));
     }
@@ -79,12 +85,15 @@ fn main() -> Result<()> {
     requests.sort_by_key(|request| request.offset);
     let requests = Mutex::new(requests);
     let work = || -> Result<()> {
+        let mut mine = std::iter::from_fn(|| requests.lock().expect("no thread has panicked").pop());
+        if address.scheme() == "file" {
+            return mine.try_for_each(read);
+        }
         let mut connection = BufReader::new(connect(&address, &tls)?);
-        let next = || requests.lock().expect("no thread has panicked").pop();
-        std::iter::from_fn(next).try_for_each(|request| fetch(&mut connection, request))
+        mine.try_for_each(|request| fetch(&mut connection, request, check == "sha256"))
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..connections.parse()?).map(|_: usize| scope.spawn(work)).collect();
+        let threads: Vec<_> = (0..threads.parse()?).map(|_: usize| scope.spawn(work)).collect();
         threads.into_iter().try_for_each(|thread| thread.join().expect("no thread has panicked"))
     })
 }
@@ -110,9 +119,18 @@ fn connect(url: &Url, tls: &Option<Arc<ClientConfig>>) -> Result<Box<dyn Connect
     Ok(Box::new(StreamOwned::new(session, Buffered(BufReader::with_capacity(PIECE, socket)))))
 }
 
+fn read(Request { file, offset, memory, .. }: Request) -> Result<()> {
+    for (number, piece) in memory.chunks_mut(PIECE).enumerate() {
+        file.read_exact_at(piece, (offset + number * PIECE) as u64)?;
+        black_box(crc_fast::crc32_iscsi(piece));
+    }
+    Ok(())
+}
+
 fn fetch(
     connection: &mut BufReader<Box<dyn Connection>>,
     Request { url, file, offset, memory }: Request,
+    has_manifest: bool,
 ) -> Result<()> {
     let (path, host, last) = (&url[Position::BeforePath..], url.authority(), offset + memory.len() - 1);
     let request = format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nRange: bytes={offset}-{last}\r\n\r\n");
@@ -125,6 +143,13 @@ fn fetch(
     for (number, piece) in memory.chunks_mut(PIECE).enumerate() {
         connection.read_exact(piece)?;
         black_box(crc_fast::crc32_iscsi(piece));
+        if has_manifest {
+            // As much work as hashing two replies side by side.
+            let (blocks, mut states) = (piece.as_chunks().0, [[0; 8]; 2]);
+            let half = blocks.len() / 2;
+            rounds::compress_two(states.each_mut(), [&blocks[..half], &blocks[half..2 * half]]);
+            black_box(states);
+        }
         // Only MinIO, which is the store with TLS, has a checksum of its own.
         if url.scheme() == "https" {
             black_box(crc32fast::hash(piece));
