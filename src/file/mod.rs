@@ -1,8 +1,8 @@
 //! One immutable file of a source, and the checks of its bytes.
 //!
 //! A [`SourceFile`] is one version of one file. Its [`Origin`] says where its bytes are: in a local file, in a store
-//! with a copy in the cache, or in a store alone. It is shared by all reads of the file, and holds what they learn
-//! about it:
+//! with a copy in the cache, in a store alone, or for a push in the caller's memory. It is shared by all reads of the
+//! file, and holds what they learn about it:
 //!
 //! | part | what it knows |
 //! |---|---|

@@ -10,7 +10,8 @@
 //!
 //! After a read, [`Snapshot::revalidate`] lists the folder again, to show that the files still belong together.
 //!
-//! This layer reads indexes, manifests and headers, but no tensors. It reads whole files only to check a signature.
+//! This layer reads indexes, manifests and headers, but no tensors. It reads whole files only to check a signature, or
+//! to see whether a conversion's source has changed.
 
 mod cache_name;
 pub(crate) mod conversion_record;

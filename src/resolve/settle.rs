@@ -3,7 +3,7 @@
 //! Without a manifest, nothing says which shards belong together: a folder in which two of three have been replaced is
 //! a valid model. So a folder that [looks half replaced](super::uploads) must stay unchanged for the settle time first.
 //! Meanwhile the last whole version in the cache is used, or else the open waits. An upload that has died half way
-//! stays unchanged too, and only a manifest can catch that.
+//! stays unchanged too, and only a manifest or a demanded signature can catch that.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;

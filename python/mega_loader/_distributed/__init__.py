@@ -6,4 +6,5 @@ and write it to their own caches. After that, each peer reads its tensors from i
 - `peer`: one peer's pieces, whatever carries them.
 - `reports`, `group`, `broadcast`, `group_model`: the peers are the ranks of a torch.distributed group.
 - `ray_calls`, `ray_node`, `ray_driver`: the peers are the nodes of a Ray cluster. These three import Ray.
+- `wire`: carries a piece between two of Ray's nodes over TCP.
 """

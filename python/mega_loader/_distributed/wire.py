@@ -1,8 +1,7 @@
 """Carries one piece between two nodes over a TCP connection of its own.
 
-Ray's object store copies a piece several times on its way, which costs about 3 CPU-seconds a GB. So the sender listens
-on a port for as long as it offers the piece, and gives it to whoever shows the ticket. The offer and the piece's CRC
-travel through Ray.
+Ray's object store copies a piece several times on its way. So the sender listens on a port for as long as it offers
+the piece, and gives it to whoever shows the ticket. The offer and the piece's CRC travel through Ray.
 """
 
 from __future__ import annotations

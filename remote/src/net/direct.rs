@@ -1,7 +1,7 @@
 //! Requests that go through no proxy.
 //!
-//! hyper speaks HTTP on a [pooled](super::pool) connection. For a GET, it stops after the head of the reply, and the
-//! [body](super::sized_body) is read straight from the socket. reqwest has no way to do that.
+//! hyper speaks HTTP on a [pooled](super::pool) connection. If the reply to a GET gives its length, hyper stops after
+//! the head, and the [body](super::sized_body) is read straight from the socket. reqwest has no way to do that.
 
 use std::future::poll_fn;
 use std::io;

@@ -1,8 +1,8 @@
 //! Pages of memory and of the page cache: asking the kernel about them, and giving it advice.
 //!
-//! Advice changes only the speed, so its failures are ignored. rustix lacks `sync_file_range`, `mincore` and
-//! `getrusage`, and reaches `preadv2` under another symbol than the one that the tests' preloaded libraries replace.
-//! So those four are called through libc.
+//! Advice changes only the speed, so its failures are ignored. rustix lacks `sync_file_range`, `mincore`, `getrusage`
+//! and `malloc_trim`, and reaches `preadv2` under another symbol than the one that the tests' preloaded libraries
+//! replace. So those are called through libc.
 #![allow(unsafe_code)]
 
 use std::fs::File;
