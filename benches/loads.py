@@ -29,6 +29,8 @@ with open({path!r}, "w") as file:
     file.write(str(sum(os.times()[:4]) - cpu))
 """
 S5CMD = "s5cmd+safetensors"
+# The fastest peers in the race's `cold`.
+COLD_PEERS = ("runai-tuned", S5CMD, "s5cmd-wide")
 # It has no room, so nothing is written to it.
 UNCACHED = (*race.MEGA[:2], {"MEGA_CACHE_LIMIT": "1MB"})
 NO_TENSORS = "tensors = {}"
@@ -79,7 +81,7 @@ def stages(work: Path, runs: int) -> Trials:
     """Cold loads that each leave a stage out or add one, beside the peers and the bare program."""
     model = race_model(work)
     with store_with_manifest(work) as verified, SimStore(work / "store", **S3_LIKE) as plain:
-        entries = {name: (race.REMOTE[name], plain) for name in ("mega", S5CMD, "s5cmd-wide")}
+        entries = {name: (race.REMOTE[name], plain) for name in ("mega", *COLD_PEERS)}
         entries["mega, manifest"] = race.MEGA, verified
         entries["mega, uncached"] = UNCACHED, plain
         entries["bare"] = bare_program(signed_urls(plain, model), threads=48), plain

@@ -67,8 +67,8 @@ def conclusions(results: Results, size: float) -> Iterator[tuple[str, Callable[[
     yield "tls: fastest peer / mega, at least 1.25", lead("tls")
     yield "cold: fastest peer / mega, at least 1.6", lead("cold")
     yield (
-        "cold with a manifest: s5cmd / mega, at least 1.4",
-        lambda: min(ratio("stages", peer, "mega, manifest")() for peer in (loads.S5CMD, "s5cmd-wide")),
+        "cold with a manifest: fastest peer / mega, at least 1.4",
+        lambda: min(ratio("stages", peer, "mega, manifest")() for peer in loads.COLD_PEERS),
     )
     yield "link: mega's share of it, at least 0.93", lambda: size / median("link", "mega") / 0.625
     yield "stragglers: fastest peer / mega, at least 2.5", lead("stragglers")
