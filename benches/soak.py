@@ -12,6 +12,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -21,6 +22,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +72,10 @@ def choose(rng: random.Random) -> Model:
 
 def hash_all(items: Iterable[tuple[str, Any]]) -> Hashes:
     return {name: hashlib.sha256(data).hexdigest()[:16] for name, data in items}
+
+
+def load_hashes(url: str, endpoint_url: str) -> Hashes:
+    return hash_all(mega_loader.load_state_dict(url, framework="numpy", endpoint_url=endpoint_url).items())
 
 
 def publish(work: Path, model: Model, version: int) -> None:
@@ -340,10 +346,11 @@ class Supervisor:
         """With the faults over, every model loads in its latest version."""
         for store in self.stores:
             store.config = type(store.config)()
-        for model in MODELS:
-            url = self.stores[bool(model.shards)].url
-            state = mega_loader.load_state_dict(model.url, framework="numpy", endpoint_url=url)
-            assert hash_all(state.items()) == next(versions(self.work, model, "tensors")), f"{model.url} is stale"
+        # A process seals files after its load has returned, so it must end before the cache can be deleted.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as loader:
+            for model in MODELS:
+                found = loader.submit(load_hashes, model.url, self.stores[bool(model.shards)].url).result()
+                assert found == next(versions(self.work, model, "tensors")), f"{model.url} is stale"
 
     def report(self) -> None:
         faults = sum((store.stats for store in self.stores), collections.Counter())

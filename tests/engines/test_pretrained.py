@@ -15,7 +15,7 @@ import transformers
 from mega_loader import convert_model, from_pretrained, load_tokenizer
 from mega_loader._engines import pretrained
 from servers.stores import published
-from support.command import ROOT
+from support.command import ROOT, wait_for_seals
 from support.llamas import write_gguf_llama, write_llama
 from support.models import cached_files, flip_inside
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
@@ -77,6 +77,7 @@ def test_the_example_generates_text(minio, smol, tmp_path, monkeypatch, capsys, 
 @pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"device_map": "cpu"}], ids=str)
 def test_a_model_has_its_weights_ties_and_generation_config(llama, original, cache, cls, options):
     model = from_pretrained(cls, URL, **options)
+    wait_for_seals(cache)
     shutil.rmtree(cache)
     assert_same(model, original[0])
     assert torch.equal(model(TOKENS).logits, original[0](TOKENS).logits)
@@ -144,6 +145,7 @@ def test_a_warm_start_moves_nothing_but_what_is_damaged(llama, original, store, 
     from_pretrained(AutoModelForCausalLM, URL, stats=(stats := {}))
     assert stats["bytes_fetched"] == 0 and stats["requests"] > 0
     weights = original[0].model.embed_tokens.weight.detach().numpy().tobytes()
+    wait_for_seals(cache)
     for data in (weights, b'"repetition_penalty": 1.25'):
         flip_inside(next(path for path in cached_files(cache) if data in path.read_bytes()), data)
     with pytest.warns(mega_loader.MegaWarning):

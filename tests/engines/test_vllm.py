@@ -20,7 +20,7 @@ import safetensors.torch
 import torch
 from mega_loader._engines import serving, vllm_hooks
 from servers.stores import published
-from support.command import listed, run, wait_until
+from support.command import listed, run, wait_for_seals, wait_until
 from support.llamas import edit_config, write_llama
 from support.models import cached_files, flip_inside
 from vllm import distributed
@@ -108,6 +108,7 @@ def test_a_source_is_streamed_through_the_checked_cache(llama, bare, store, cach
     assert_same(load(configure(bare, source=URL)), llama)
     assert not store.asked_for
     data = model.model.embed_tokens.weight.detach().numpy().tobytes()
+    wait_for_seals(cache)
     flip_inside(next(path for path in cached_files(cache) if data in path.read_bytes()), data)
     with pytest.warns(mega_loader.MegaWarning):
         assert_same(load(configure(bare, source=URL)), llama)

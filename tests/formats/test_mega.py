@@ -11,7 +11,7 @@ import torch
 from checking import signers
 from cryptography.x509.oid import ExtendedKeyUsageOID as Usage
 from mega_loader import CorruptError, MegaWarning, mega_open
-from support.command import ROUTES, fails, load, mega, prefetch
+from support.command import ROUTES, fails, load, mega, prefetch, wait_for_seals
 from support.crafted import Stored, write_mega
 from support.models import FIXTURES, MEGA_FIXTURES, cached_files, flip_byte, flip_inside
 from support.writers import convert_with_megatensors, digests, layers, mega_digests, mega_header, noise, raw, stored
@@ -301,6 +301,7 @@ def test_an_open_signed_model_recovers_from_damage_in_the_cache(store, cache):
     LEAF.sign(path)
     with mega_open("s3://models", trusted_roots=ROOT.pem) as model:
         assert raw(model.get_tensor("w")) == raw(tensor)
+        wait_for_seals(cache)
         flip_byte(cached_files(cache, 1 << 19)[0], 500_000)
         with pytest.warns(MegaWarning, match="damaged in the cache"), pytest.raises(CorruptError):
             model.get_tensor("w")

@@ -19,7 +19,7 @@ from mega_loader import open_file
 from mega_loader.fsspec import MegaFileSystem
 from servers.faults import held
 from servers.stores import published
-from support.command import on_gpu
+from support.command import on_gpu, wait_for_seals
 from support.models import BLOCK, cached_files, flip_byte
 
 URL, FOLDER = "s3://models/data/blob", "s3/models/data"
@@ -129,6 +129,7 @@ def test_only_the_blocks_that_are_read_are_fetched_and_only_once(store, folder):
 def test_a_damaged_block_is_fetched_again(folder, cache):
     with open_file(URL) as file:
         file.read()
+    wait_for_seals(cache)
     flip_byte(cached_files(cache, larger_than=BLOCK)[0], BLOCK + 7)
     with pytest.warns(mega_loader.MegaWarning), open_file(URL) as file:
         assert file.read(BLOCK, 10) == DATA[BLOCK : BLOCK + 10]

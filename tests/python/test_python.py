@@ -19,7 +19,7 @@ import pytest
 import safetensors.torch
 import torch
 from mega_loader import DType, iter_tensors, load_state_dict, load_tensor, mega_open, prefetch
-from support.command import wait_until
+from support.command import wait_for_seals, wait_until
 from support.models import BLOCK, contents, hash_arrays, hashes, write_model
 
 NUMPY = {"framework": "numpy"}
@@ -77,6 +77,7 @@ def test_tensors_are_the_callers(model, cache, framework, borrow):
     assert hash_arrays(load_state_dict(model.url, borrow=borrow, **NUMPY)) == hashes(model.digests)
     changed, kept = state["layers.1.w0"], state["layers.1.w1"]
     state.close() if borrow else state.clear()
+    wait_for_seals(cache)
     shutil.rmtree(cache)
     gc.collect()
     assert (changed == 7).all()

@@ -135,6 +135,11 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
+def wait_for_seals(cache):
+    """After a load in this process, whole files move to `sealed` in the background. Touch them only once they have."""
+    wait_until(lambda: not any(cache.glob("v1/partial/*")))
+
+
 class Mounts:
     """A mount namespace that lasts until `process`, a `cat` inside it, has its input closed."""
 
