@@ -28,7 +28,9 @@ def test_a_prefetch_keeps_only_its_last_blocks_in_memory(store, large, cache, ho
         folder = prefetch(source, *["--include", "*"] * (how == "include"))
     assert TRAIL - 5 * BLOCK < resident(cache) <= TRAIL + BLOCK
     assert contents(folder).items() <= contents(large.folder).items()
-    assert len(list(folder.glob("*.safetensors"))) == large.shards and store.moved < 1.05 * large.size
+    # Without ranges, mega hangs up once it has a header. By then the server may have filled the socket's buffers.
+    unread = large.shards * 2 * BLOCK if how == "http without ranges" else 0
+    assert len(list(folder.glob("*.safetensors"))) == large.shards and store.moved < 1.05 * large.size + unread
 
 
 def test_a_delta_does_not_bring_the_old_version_into_memory(store, large, cache):
