@@ -10,6 +10,7 @@ use std::task::{Context, Poll, Wake};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
+use futures_util::stream::FuturesOrdered;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::runtime::Runtime;
 use tokio::task::{JoinError, JoinHandle};
@@ -125,6 +126,27 @@ pub(crate) async fn stoppable<T: Send + 'static>(work: impl FnOnce(&AtomicBool) 
 /// The results of `work`, in order, with up to `at_once` items under way. It stops at the first failure in that order.
 pub(crate) async fn all<T>(work: Vec<impl Future<Output = Result<T>>>, at_once: usize) -> Result<Vec<T>> {
     futures_util::stream::iter(work).buffered(at_once).try_collect().await
+}
+
+/// Like [`all`], but after a failure it waits for the items that are under way. It starts no others.
+pub(crate) async fn all_without_cancelling<T>(
+    work: Vec<impl Future<Output = Result<T>>>,
+    at_once: usize,
+) -> Result<Vec<T>> {
+    let mut waiting = work.into_iter();
+    let mut under_way: FuturesOrdered<_> = waiting.by_ref().take(at_once).collect();
+    let mut results = Vec::new();
+    while let Some(result) = under_way.next().await {
+        match result {
+            Ok(value) => results.push(value),
+            Err(error) => {
+                while under_way.next().await.is_some() {}
+                return Err(error);
+            }
+        }
+        under_way.extend(waiting.next());
+    }
+    Ok(results)
 }
 
 /// Locks `mutex`, even if a thread has panicked while holding it.

@@ -7,6 +7,7 @@ import json
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -325,6 +326,23 @@ def test_a_refused_completion_is_shown_and_leaves_the_old_model(site, versions, 
     assert done.returncode == 1 and "InvalidPart" in done.stderr
     assert_published(site, versions[0].folder)
     assert load(site.source)["tensors"] == versions[0].digests
+
+
+def test_a_refused_push_aborts_an_upload_that_was_slow_to_begin(site, versions):
+    is_on_its_way = threading.Event()
+
+    def script(exchange):
+        if (exchange.action, exchange.name) == ("create", shard_name(2, 2)):
+            is_on_its_way.set()
+            time.sleep(1)
+        elif exchange.action == "create":
+            wait_until(is_on_its_way.is_set)
+            exchange.refuse(403, "AccessDenied")
+
+    site.script = script
+    assert outcome(start_push(site, versions[0].folder)) == "access_denied"
+    site.settle()
+    assert not site.uploads() and not site.names()
 
 
 def test_a_store_that_wants_equal_parts_takes_uploads_and_copies(site, wide):

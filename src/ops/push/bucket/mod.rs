@@ -43,7 +43,7 @@ use super::options::PushOptions;
 use super::plan::PushPlan;
 use super::report::Pushed;
 use super::source::PushSource;
-use crate::base::runtime::all;
+use crate::base::runtime::{all, all_without_cancelling};
 use crate::context::Context;
 use crate::format::layout;
 use crate::format::manifest::{JOURNAL, Journal, MANIFEST, Manifest, PushState, StagedFile};
@@ -244,7 +244,9 @@ impl<'a> BucketPush<'a> {
             journal.placed = plan.placed().map(|(name, etag)| (name.clone(), [etag.clone()].into())).collect();
         };
         lease.update(announce).await?;
-        all(uploads.iter_mut().map(|upload| self.begin(lease, upload)).collect(), REQUESTS_AT_ONCE).await?;
+        // After a failure, the clean-up lists the uploads. It would miss one that the store has yet to begin.
+        let begins = uploads.iter_mut().map(|upload| self.begin(lease, upload)).collect();
+        all_without_cancelling(begins, REQUESTS_AT_ONCE).await?;
         lease.update(|journal| record_uploads(journal, uploads, false)).await?;
 
         // A remote file is hashed by the read that sends it.
