@@ -131,8 +131,7 @@ class Worker:
         raise AssertionError(f"wrong bytes, or a mixture, in the {part} of {model.url}: {found}")
 
     def load(self, model: Model) -> str:
-        state = mega_loader.load_state_dict(model.url, framework="numpy", **self.store(model))
-        self.check(model, hash_all(state.items()))
+        self.check(model, load_hashes(model.url, **self.store(model)))
         return "exact"
 
     def borrow(self, model: Model) -> str:
